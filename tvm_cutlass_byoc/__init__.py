@@ -1,0 +1,1 @@
+"""A CUTLASS backend for Apache TVM."""
