@@ -1,0 +1,96 @@
+import re
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import tvm_ffi
+
+from tvm_cutlass_byoc.codegen import cache, locate, toolchain
+from tvm_cutlass_byoc.errors import CutlassError
+
+
+def exporting(name, value):
+    return f"""
+__global__ void kernel_{name}() {{}}
+extern "C" int __tvm_ffi_{name}(void*, void*, int, long long* result) {{
+  result[0] = 1, result[1] = {value};  // An integer, as tvm-ffi lays it out.
+  return 0;
+}}"""
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TVM_CUTLASS_CACHE", str(tmp_path / 'a $cache "é"'))
+
+
+@pytest.fixture
+def nvcc_runs(monkeypatch):
+    runs, run = [], subprocess.run
+
+    def counting(command, **options):
+        if "-O3" in command:
+            runs.append(command)
+        return run(command, **options)
+
+    monkeypatch.setattr(subprocess, "run", counting)
+    return runs
+
+
+def test_objects_link_into_a_library_that_exports_only_its_functions(tmp_path, nvcc_runs):
+    sources = [exporting("one", 1), exporting("two", 2), exporting("one", 1)]
+    library = toolchain.link_shared(toolchain.compile_objects(sources, 90), tmp_path / "both.so")
+    module = tvm_ffi.load_module(library)
+    assert (module.one(), module.two(), len(nvcc_runs)) == (1, 2, 2)
+    symbols = subprocess.check_output(["nm", "-D", "--defined-only", library], text=True)
+    assert re.findall(r" T (\w+)", symbols) == ["__tvm_ffi_one", "__tvm_ffi_two"]
+
+
+def test_concurrent_compiles_share_one_run_and_a_corrupt_entry_is_rebuilt(nvcc_runs):
+    def compile_one(_=None):
+        return toolchain.compile_objects([exporting("one", 1)], 80)[0]
+
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(compile_one, range(2))
+    assert (first, len(nvcc_runs)) == (second, 1)
+    size = first.stat().st_size
+    first.write_bytes(first.read_bytes()[:100])
+    assert (compile_one().stat().st_size, len(nvcc_runs)) == (size, 2)
+
+
+def test_a_header_that_is_included_indirectly_is_part_of_the_key(tmp_path, monkeypatch):
+    monkeypatch.setattr(toolchain, "PACKAGE_ROOT", tmp_path)
+    (tmp_path / "kernels").mkdir()
+    (tmp_path / "kernels/outer.cuh").write_text('#include "inner.cuh"')
+
+    def entry(inner, unrelated):
+        (tmp_path / "kernels/inner.cuh").write_text(inner)
+        (tmp_path / "kernels/unrelated.cuh").write_text(unrelated)
+        return toolchain._entry('#include "kernels/outer.cuh"', ())
+
+    assert entry("a", "a") == entry("a", "b") != entry("b", "b")
+
+
+def test_a_failure_shows_the_first_error_and_keeps_the_source():
+    source = "#warning early\nint f() { return first; }\n\n\n\n\nint g() { return second; }\n"
+    with pytest.raises(CutlassError, match='"first" is undefined') as caught:
+        toolchain.compile_objects([source], 90)
+    assert "second" not in str(caught.value)
+    assert Path(re.search(r"kept in (.*\.cu)", str(caught.value))[1]).read_text() == source
+
+
+def test_a_full_disk_caches_nothing(monkeypatch):
+    usage = shutil.disk_usage("/")._replace(free=0)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    with pytest.raises(CutlassError, match=r"No space left.*TVM_CUTLASS_CACHE"):
+        toolchain.compile_objects([""], 90)
+    assert not list(cache.cache_dir().rglob("product-*"))
+
+
+def test_a_missing_nvcc_is_named_with_the_remedy(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CUDA_HOME", raising=False)
+    monkeypatch.setattr(locate, "pip_cuda_roots", list)
+    with pytest.raises(CutlassError, match=r"nvcc.*not found.*\[nvcc\]"):
+        toolchain.compile_objects([""], 90)

@@ -1,0 +1,96 @@
+"""Finds the CUDA compiler, the host's tools and the headers."""
+
+import functools
+import os
+import re
+import shutil
+import subprocess
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+from tvm_ffi import libinfo
+
+from ..errors import CutlassError
+from ..runtime.device import pip_cuda_roots
+
+PACKAGE_ROOT = Path(__file__).parents[1]
+OLDEST_NVCC = (12, 3)
+_INSTALL_NVCC = (
+    "Run `pip install 'tvm-cutlass-byoc[nvcc]'`, or put the CUDA toolkit's nvcc on PATH, "
+    "or set CUDA_HOME."
+)
+
+
+@dataclass(frozen=True)
+class Nvcc:
+    path: Path
+    version: tuple[int, ...]
+    host_compiler: str
+    library_dirs: tuple[Path, ...]
+
+    def library(self, name: str) -> Path:
+        for folder in self.library_dirs:
+            if (folder / name).exists():
+                return folder / name
+        raise CutlassError(f"The CUDA toolkit of {self.path} has no {name}. {_INSTALL_NVCC}")
+
+
+def find_nvcc() -> Nvcc:
+    """The first nvcc on PATH, in CUDA_HOME, or from the pip extra."""
+    homes = [*filter(None, [os.environ.get("CUDA_HOME")]), *pip_cuda_roots()]
+    folders = [*os.get_exec_path(), *(str(Path(home) / "bin") for home in homes)]
+    path = shutil.which("nvcc", path=os.pathsep.join(folders))
+    if path is None:
+        raise CutlassError(f"nvcc, the CUDA compiler, was not found. {_INSTALL_NVCC}")
+    return _inspect(Path(path).absolute())
+
+
+def find_host_tool(name: str) -> str:
+    if path := shutil.which(name):
+        return path
+    raise CutlassError(
+        f"{name} was not found. Install a C++ compiler and binutils, "
+        "for example with `apt install g++`."
+    )
+
+
+@functools.cache
+def include_dirs() -> tuple[Path, ...]:
+    """The headers of this package, CUTLASS, tvm-ffi and TVM's runtime."""
+    cutlass = _package_dir("cutlass_library", "nvidia-cutlass") / "source"
+    return (
+        PACKAGE_ROOT,
+        cutlass / "include",
+        cutlass / "tools/util/include",
+        Path(libinfo.find_include_path()),
+        Path(libinfo.find_dlpack_include_path()),
+        _package_dir("tvm", "apache-tvm") / "include",
+    )
+
+
+def _package_dir(module: str, distribution: str) -> Path:
+    spec = find_spec(module)
+    if spec is None or not spec.submodule_search_locations:
+        raise CutlassError(f"{distribution} is not installed. Run `pip install {distribution}`.")
+    return Path(next(iter(spec.submodule_search_locations)))
+
+
+@functools.cache
+def _inspect(path: Path) -> Nvcc:
+    host_compiler = _output(find_host_tool("g++"), "--version").partition("\n")[0]
+    release = re.search(r"\bV(\d+)\.(\d+)\.(\d+)", _output(path, "--version"))
+    version = tuple(map(int, release.groups())) if release else ()
+    if version < OLDEST_NVCC:
+        oldest = ".".join(map(str, OLDEST_NVCC))
+        raise CutlassError(f"{path} is broken or older than CUDA {oldest}. {_INSTALL_NVCC}")
+    # nvcc may be a wrapper script, so it is asked where its toolkit is.
+    plan = _output(path, "--dryrun", "-c", "probe.cu")
+    tops = [Path(top) / "lib" for top in re.findall(r"^#\$ TOP=(.+)$", plan, re.MULTILINE)]
+    listed = [Path(folder) for folder in re.findall(r'"-L([^"]+)"', plan)]
+    return Nvcc(path, version, host_compiler, (*listed, *tops, *Path("/usr/lib").glob("*-gnu")))
+
+
+def _output(*command: str | Path) -> str:
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    return done.stdout + done.stderr

@@ -1,0 +1,1 @@
+"""Loads and calls a compiled model. Needs TVM's runtime alone."""

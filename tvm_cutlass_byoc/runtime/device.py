@@ -1,0 +1,82 @@
+"""Asks the driver about GPUs, and loads TVM's CUDA runtime. Needs no compiler."""
+
+import ctypes
+import functools
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+from ..errors import CutlassError
+
+_CUDART = "libcudart.so.13"
+# Values of CUdevice_attribute.
+_MULTIPROCESSOR_COUNT, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 75, 76
+
+
+@dataclass(frozen=True)
+class GpuInfo:
+    name: str
+    sm: int
+    multiprocessors: int
+
+
+@functools.cache
+def driver() -> ctypes.CDLL | None:
+    """NVIDIA's driver library, if it is installed."""
+    try:
+        library = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    return library if hasattr(library, "cuInit") else None
+
+
+def driver_version() -> tuple[int, int] | None:
+    """The newest CUDA release that the driver can run."""
+    cuda, version = driver(), ctypes.c_int()
+    if cuda is None or cuda.cuDriverGetVersion(ctypes.byref(version)):
+        return None
+    return version.value // 1000, version.value % 1000 // 10
+
+
+def gpu_info(index: int = 0) -> GpuInfo | None:
+    """What GPU `index` is, or None if there is none. Creates no CUDA context."""
+    cuda, handle = driver(), ctypes.c_int()
+    if cuda is None or cuda.cuInit(0) or cuda.cuDeviceGet(ctypes.byref(handle), index):
+        return None
+    name = ctypes.create_string_buffer(256)
+    cuda.cuDeviceGetName(name, len(name), handle)
+
+    def attribute(which: int) -> int:
+        value = ctypes.c_int()
+        cuda.cuDeviceGetAttribute(ctypes.byref(value), which, handle)
+        return value.value
+
+    sm = 10 * attribute(_CAPABILITY_MAJOR) + attribute(_CAPABILITY_MINOR)
+    return GpuInfo(name.value.decode(), sm, attribute(_MULTIPROCESSOR_COUNT))
+
+
+def pip_cuda_roots() -> list[Path]:
+    """The folders in which NVIDIA's wheels put CUDA 13."""
+    spec = find_spec("nvidia")
+    folders = spec.submodule_search_locations if spec else None
+    return [Path(folder) / "cu13" for folder in folders or ()]
+
+
+@functools.cache
+def load_tvm_cuda() -> None:
+    """Load TVM's CUDA runtime, which TVM skips without its compiler or if it finds no libcudart."""
+    import tvm
+
+    from_pip = [path for root in pip_cuda_roots() for path in root.glob(f"lib/{_CUDART}")]
+    runtime = Path(tvm.__file__).parent / "lib/libtvm_runtime_cuda.so"
+    try:
+        try:
+            ctypes.CDLL(_CUDART)
+        except OSError:
+            ctypes.CDLL(str(from_pip[0]) if from_pip else f"/usr/local/cuda/lib64/{_CUDART}")
+        ctypes.CDLL(str(runtime))
+    except OSError as error:
+        raise CutlassError(
+            f"TVM's CUDA runtime does not load: {error}. It needs an NVIDIA driver and {_CUDART}, "
+            "which `pip install 'nvidia-cuda-runtime>=13,<14'` provides."
+        ) from error
