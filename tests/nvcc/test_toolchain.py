@@ -1,3 +1,4 @@
+import ctypes
 import re
 import shutil
 import subprocess
@@ -45,6 +46,12 @@ def test_objects_link_into_a_library_that_exports_only_its_functions(tmp_path, n
     assert (module.one(), module.two(), len(nvcc_runs)) == (1, 2, 2)
     symbols = subprocess.check_output(["nm", "-D", "--defined-only", library], text=True)
     assert re.findall(r" T (\w+)", symbols) == ["__tvm_ffi_one", "__tvm_ffi_two"]
+
+
+def test_an_ampere_build_knows_its_sm_and_exports_plain_c_functions(tmp_path):
+    source = 'extern "C" int built_for() { return TVM_CUTLASS_SM; }'
+    library = toolchain.link_shared(toolchain.compile_objects([source], 86), tmp_path / "c.so")
+    assert ctypes.CDLL(library).built_for() == 86
 
 
 def test_concurrent_compiles_share_one_run_and_a_corrupt_entry_is_rebuilt(nvcc_runs):

@@ -32,7 +32,7 @@ def compile_objects(
     sources: Sequence[str], sm: int, *, threads: int | None = None, flags: Sequence[str] = ()
 ) -> list[Path]:
     """One object file for each source, in order. The files belong to the cache."""
-    all_flags = (*_COMMON_FLAGS, *_OBJECT_FLAGS, _gencode(sm), *flags)
+    all_flags = (*_COMMON_FLAGS, *_OBJECT_FLAGS, *_architecture_flags(sm), *flags)
     entries = {source: _entry(source, all_flags) for source in sources}
     found = {source: cache.lookup(entry) for source, entry in entries.items()}
     objects = {source: path for source, path in found.items() if path}
@@ -51,7 +51,8 @@ def compile_objects(
 
 def compile_fatbin(source: str, sm: int) -> bytes:
     """The machine code of a source's kernels, with no host code."""
-    return _compile(source, (*_COMMON_FLAGS, "--fatbin", _gencode(sm)), ".fatbin").read_bytes()
+    flags = (*_COMMON_FLAGS, "--fatbin", *_architecture_flags(sm))
+    return _compile(source, flags, ".fatbin").read_bytes()
 
 
 def link_object(objects: Sequence[Path], out: Path) -> Path:
@@ -66,12 +67,15 @@ def link_object(objects: Sequence[Path], out: Path) -> Path:
 
 
 def link_shared(objects: Sequence[Path], out: Path) -> Path:
-    """Link objects into a library for `tvm_ffi.load_module`."""
+    """Link objects into a library that exports their `extern "C"` symbols and nothing else."""
     out = Path(out)
+    inputs = [*dict.fromkeys(objects), find_nvcc().library("libcudart_static.a")]
     with tempfile.TemporaryDirectory(dir=out.parent) as scratch:
-        merged = link_object(objects, Path(scratch) / "merged.o")
-        run_host_tool("g++", "-shared", merged, "-o", Path(scratch) / out.name)
-        return (Path(scratch) / out.name).replace(out)
+        exports, library = Path(scratch) / "exports.map", Path(scratch) / "library.so"
+        exports.write_text("{ global: *; local: _Z*; };")
+        hide = ("-Wl,--exclude-libs,ALL", "-Xlinker", f"--version-script={exports}")
+        run_host_tool("g++", "-shared", *inputs, *hide, "-o", library)
+        return library.replace(out)
 
 
 def run_host_tool(name: str, *arguments: str | Path) -> None:
@@ -81,10 +85,12 @@ def run_host_tool(name: str, *arguments: str | Path) -> None:
         raise CutlassError(f"{name} failed:\n{_first_error(done.stderr)}")
 
 
-def _gencode(sm: int) -> str:
-    # wgmma exists only in Hopper's architecture-specific target.
-    arch = f"{sm}a" if sm == 90 else str(sm)
-    return f"-gencode=arch=compute_{arch},code=sm_{arch}"
+def _architecture_flags(sm: int) -> tuple[str, ...]:
+    # wgmma exists only in Hopper's architecture-specific target, which no other GPU runs. Every
+    # other build also holds its PTX, which the driver compiles for a newer GPU.
+    arch, codes = ("90a", ["sm"]) if sm == 90 else (str(sm), ["sm", "compute"])
+    gencodes = (f"-gencode=arch=compute_{arch},code={code}_{arch}" for code in codes)
+    return (*gencodes, f"-DTVM_CUTLASS_SM={sm}")
 
 
 def _compile(source: str, flags: Sequence[str], suffix: str) -> Path:
