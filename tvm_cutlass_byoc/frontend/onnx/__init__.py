@@ -1,0 +1,1 @@
+"""ONNX models: `reader` parses the file, and `ops` maps each op to Relax."""

@@ -1,0 +1,240 @@
+"""The table from ONNX op to Relax."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from tvm_cutlass_byoc.frontend.onnx import layers as onnx_layers
+from tvm_cutlass_byoc.frontend.onnx.reader import dtype_name
+from tvm_cutlass_byoc.frontend.tracing import indexing, layers, layout, limits
+from tvm_cutlass_byoc.frontend.tracing.dimensions import Dim, is_static, plain, product
+from tvm_cutlass_byoc.frontend.tracing.elementwise import apply, cast, clip, fill, where
+from tvm_cutlass_byoc.frontend.tracing.source import Converter, Node
+from tvm_cutlass_byoc.frontend.tracing.values import (
+    Constant,
+    Value,
+    constant,
+    is_float,
+    known,
+    made_by,
+    scalar,
+    sizes,
+)
+
+_ELEMENTWISE = {
+    "Add": "add",
+    "Sub": "subtract",
+    "Mul": "multiply",
+    "Div": "divide",
+    "Neg": "negative",
+    "Equal": "equal",
+    "Less": "less",
+    "LessOrEqual": "less_equal",
+    "Greater": "greater",
+    "GreaterOrEqual": "greater_equal",
+    "And": "logical_and",
+    "Or": "logical_or",
+    "Xor": "logical_xor",
+    "Not": "logical_not",
+    "BitwiseAnd": "bitwise_and",
+    "BitwiseOr": "bitwise_or",
+    "BitwiseXor": "bitwise_xor",
+    "BitwiseNot": "bitwise_not",
+    **{
+        op: op.lower()
+        for op in (
+            "Abs Sqrt Exp Log Erf Tanh Sigmoid Sin Cos Tan Sinh Cosh Floor Ceil Round Sign IsNaN"
+        ).split()
+    },
+}
+_VARIADIC = {"Sum": "add", "Max": "maximum", "Min": "minimum"}
+
+
+def _elementwise(op: str, node: Node, *operands: Value) -> Value:
+    return apply(op, *operands)
+
+
+def _variadic(op: str, node: Node, *operands: Value) -> Value:
+    return functools.reduce(functools.partial(apply, op), operands)
+
+
+def _axes(node: Node, operand: Value | None) -> list[int] | None:
+    """Axes were an attribute before they became an operand."""
+    return known(operand) if operand else node.attrs.get("axes")
+
+
+def _pow(node: Node, x: Value, exponent: Value) -> Value:
+    dtype = x.dtype if is_float(x.dtype) else "float64"
+    return cast(apply("power", cast(x, dtype), cast(exponent, dtype)), x.dtype)
+
+
+def _is_inf(node: Node, x: Value) -> Value:
+    signs = [sign for sign in ("negative", "positive") if node.attrs.get(f"detect_{sign}", 1)]
+    if len(signs) == 1:
+        return apply("equal", x, float("-inf" if signs == ["negative"] else "inf"))
+    return apply("isinf", x) if signs else fill(x.shape, constant(False, "bool"))
+
+
+def _reshape(node: Node, x: Value, shape: Value) -> Value:
+    copies = not node.attrs.get("allowzero")
+    return layout.reshape(
+        x, [x.shape[axis] if copies and dim == 0 else dim for axis, dim in enumerate(known(shape))]
+    )
+
+
+def _slice(
+    node: Node,
+    x: Value,
+    starts: Value,
+    ends: Value,
+    axes: Value | None = None,
+    steps: Value | None = None,
+) -> Value:
+    count = len(known(starts))
+    for axis, begin, end, step in zip(
+        known(axes) if axes else range(count),
+        known(starts),
+        known(ends),
+        known(steps) if steps else [1] * count,
+        strict=True,
+    ):
+        x = layout.slice_axis(x, axis, begin, end, step)
+    return x
+
+
+def _chunks(size: Dim, length: Dim, count: int) -> list[Dim]:
+    limits.check("The number of parts of a split", count, limits.NODES)
+    return [length] * (count - 1) + [plain(size - length * (count - 1))]
+
+
+def _split(node: Node, x: Value, lengths: Value | None = None) -> tuple[Value, ...]:
+    axis, count = node.attrs.get("axis", 0), node.attrs["num_results"]
+    even = _chunks(x.shape[axis], plain((x.shape[axis] + count - 1) // count), count)
+    return layout.split(x, known(lengths) if lengths else node.attrs.get("split", even), axis)
+
+
+def _split_to_sequence(node: Node, x: Value, lengths: Value | None = None) -> list[Value]:
+    axis = node.attrs.get("axis", 0)
+    if lengths and lengths.shape:
+        return list(layout.split(x, known(lengths), axis))
+    size, length = x.shape[axis], scalar(lengths) if lengths else 1
+    if not is_static(size, length):
+        raise ValueError("the number of parts depends on a dynamic size")
+    parts = layout.split(x, _chunks(size, length, -(-size // length)), axis)
+    keeps_axis = lengths or node.attrs.get("keepdims", 1)
+    return [part if keeps_axis else layout.squeeze(part, [axis]) for part in parts]
+
+
+def _gather(node: Node, x: Value, indices: Value) -> Value:
+    axis = node.attrs.get("axis", 0)
+    size = x.shape[axis]
+    if isinstance(indices, Constant) and not indices.is_symbolic and is_static(size):
+        if ((indices.array < -size) | (indices.array >= size)).any():
+            raise ValueError(f"an index is outside an axis of size {size}")
+    return indexing.take(x, indices, axis, "wrap")
+
+
+def _range(node: Node, *bounds: Value) -> Value:
+    # A range of floats up to a dynamic size is spelled with a cast of that size.
+    start, end, step = (scalar((made_by(bound, "astype") or [bound])[0]) for bound in bounds)
+    return indexing.arange(start, end, step, bounds[0].dtype)
+
+
+def _cumsum(node: Node, x: Value, axis: Value) -> Value:
+    turn = layout.flip if node.attrs.get("reverse") else lambda x, axis: x
+    sums = layers.cumsum(turn(x, scalar(axis)), scalar(axis), node.attrs.get("exclusive", 0))
+    return turn(sums, scalar(axis))
+
+
+def _reduce(op: str, node: Node, x: Value, axes: Value | None = None) -> Value:
+    default: Any = [] if node.attrs.get("noop_with_empty_axes") else None
+    return layers.reduce(op, x, _axes(node, axes) or default, node.attrs.get("keepdims", 1))
+
+
+def _arg_reduce(op: str, node: Node, x: Value) -> Value:
+    get = node.attrs.get
+    return layers.arg_reduce(op, x, get("axis", 0), get("keepdims", 1), get("select_last_index", 0))
+
+
+def _one_hot(node: Node, indices: Value, depth: Value, values: Value) -> Value:
+    count = plain(scalar(depth))
+    indices = cast(indices, "int64")
+    indices = where(apply("less", indices, 0), apply("add", indices, count), indices)
+    off, on = indexing.unstack(values, 0)
+    return indexing.one_hot(indices, count, node.attrs.get("axis", -1), on, off)
+
+
+def _dropout(node: Node, x: Value, ratio: Any = None, training: Value | None = None) -> tuple:
+    if training and scalar(training):
+        raise ValueError("the model was exported in training mode; call eval() first")
+    return x, fill(x.shape, constant(True, "bool"))
+
+
+def _scatter_elements(node: Node, x: Value, indices: Value, updates: Value) -> Value:
+    if node.attrs.get("reduction", b"none") != b"none":
+        raise ValueError("a reduction is not supported")
+    return indexing.scatter_elements(x, indices, updates, node.attrs.get("axis", 0))
+
+
+CONVERTERS: dict[str, Converter] = {
+    **onnx_layers.CONVERTERS,
+    **{name: functools.partial(_elementwise, op) for name, op in _ELEMENTWISE.items()},
+    **{name: functools.partial(_variadic, op) for name, op in _VARIADIC.items()},
+    "Mean": lambda node, *xs: apply("divide", _variadic("add", node, *xs), len(xs)),
+    "Pow": _pow,
+    "Mod": lambda node, a, b: apply("mod" if node.attrs.get("fmod") else "floor_mod", a, b),
+    "Reciprocal": lambda node, x: apply("divide", 1, x),
+    "IsInf": _is_inf,
+    "Where": lambda node, *operands: where(*operands),
+    "Clip": lambda node, x, low=None, high=None: clip(x, low, high),
+    "Cast": lambda node, x: cast(x, dtype_name(node.attrs["to"])),
+    "CastLike": lambda node, x, like: cast(x, like.dtype),
+    "Identity": lambda node, x: x,
+    "Dropout": _dropout,
+    # Shapes
+    "Shape": lambda node, x: sizes(x.shape[node.attrs.get("start") : node.attrs.get("end")]),
+    "Size": lambda node, x: constant(product(x.shape), "int64"),
+    "Range": _range,
+    "ConstantOfShape": lambda node, shape: fill(
+        known(shape), node.attrs.get("value", constant(0, "float32"))
+    ),
+    # Layout
+    "Reshape": _reshape,
+    "Flatten": lambda node, x: layout.flatten(x, node.attrs.get("axis", 1)),
+    "Squeeze": lambda node, x, axes=None: layout.squeeze(x, _axes(node, axes)),
+    "Unsqueeze": lambda node, x, axes=None: layout.expand_dims(x, _axes(node, axes) or []),
+    "Transpose": lambda node, x: layout.transpose(x, node.attrs.get("perm")),
+    "Expand": lambda node, x, shape: layout.broadcast_to(x, known(shape)),
+    "Tile": lambda node, x, repeats: layout.tile(x, known(repeats)),
+    "Concat": lambda node, *parts: layout.concat(parts, node.attrs["axis"]),
+    "Slice": _slice,
+    "Split": _split,
+    "SplitToSequence": _split_to_sequence,
+    "SequenceConstruct": lambda node, *items: list(items),
+    "SequenceAt": lambda node, items, index: items[scalar(index)],
+    # Indexing
+    "Gather": _gather,
+    "GatherElements": lambda node, x, indices: indexing.gather_elements(
+        x, indices, node.attrs.get("axis", 0)
+    ),
+    "GatherND": lambda node, x, indices: indexing.gather_nd(
+        x, indexing.unstack(indices, -1), node.attrs.get("batch_dims", 0)
+    ),
+    "ScatterElements": _scatter_elements,
+    "OneHot": _one_hot,
+    "Trilu": lambda node, x, diagonal=None: indexing.triangle(
+        x, scalar(diagonal) if diagonal else 0, node.attrs.get("upper", 1)
+    ),
+    # Reductions
+    **{
+        f"Reduce{op.title()}": functools.partial(_reduce, op)
+        for op in ("sum", "mean", "max", "min", "prod")
+    },
+    "ReduceL1": lambda node, x, axes=None: _reduce("sum", node, apply("abs", x), axes),
+    "ReduceSumSquare": lambda node, x, axes=None: _reduce("sum", node, apply("multiply", x, x), axes),
+    "ReduceL2": lambda node, *operands: apply("sqrt", CONVERTERS["ReduceSumSquare"](node, *operands)),
+    "ArgMax": functools.partial(_arg_reduce, "argmax"),
+    "ArgMin": functools.partial(_arg_reduce, "argmin"),
+    "CumSum": _cumsum,
+}

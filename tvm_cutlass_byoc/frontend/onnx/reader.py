@@ -1,0 +1,188 @@
+"""Read an ONNX file and its external data."""
+
+from __future__ import annotations
+
+import graphlib
+from collections.abc import Iterator
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx.inliner
+from google.protobuf.message import DecodeError
+
+from tvm_cutlass_byoc.errors import CutlassError
+from tvm_cutlass_byoc.frontend.tracing import files, limits
+from tvm_cutlass_byoc.frontend.tracing.inputs import Input
+from tvm_cutlass_byoc.frontend.tracing.source import MALFORMED, Block, Model, Node, listing
+from tvm_cutlass_byoc.frontend.tracing.values import DTYPES, Constant, constant, stored
+
+OPSETS = range(11, 29)
+_STANDARD_DOMAINS = ("", "ai.onnx")
+_LITERALS = {"value_int": "int64", "value_ints": "int64", "value_float": "float32", "value_floats": "float32"}
+
+
+def read_model(path: files.PathLike) -> Model:
+    proto = _parse(path)
+    opset = next(entry.version for entry in proto.opset_import if entry.domain in _STANDARD_DOMAINS)
+    if opset not in OPSETS:
+        raise CutlassError(
+            f"{path} uses opset {opset}. Export it again with one from {OPSETS[0]} to "
+            f"{OPSETS[-1]}, or convert it with onnx.version_converter."
+        )
+    try:
+        limits.check("The number of ops", _count_inlined(proto), limits.NODES)
+        if proto.functions:
+            proto = onnx.inliner.inline_local_functions(proto)
+        reader = _GraphReader(Path(path).expanduser(), opset)
+        weights = {tensor.name for tensor in proto.graph.initializer}
+        inputs = [_input(info) for info in proto.graph.input if info.name not in weights]
+        body, undefined = reader.block(proto.graph, 0)
+    except (*MALFORMED, RuntimeError, onnx.checker.ValidationError) as error:
+        raise CutlassError(f"{path} is a damaged ONNX model: {error}. Export it again.") from error
+    if reader.absent:
+        lost = "; ".join(f"{listing(names)} in {file!r}" for file, names in reader.absent.items())
+        raise CutlassError(
+            f"The external data of {path} is missing or truncated: {lost}. "
+            "Copy the data files, whole, into the model's folder."
+        )
+    if missing := sorted(undefined - {spec.name for spec in inputs}):
+        raise CutlassError(
+            f"{path} uses weights or values that it does not hold: {listing(missing)}. "
+            "Export it again, with its parameters."
+        )
+    return Model(inputs, body, body.results)
+
+
+def dtype_name(code: int) -> str:
+    name = onnx.helper.tensor_dtype_to_np_dtype(code).name
+    if name not in DTYPES:
+        raise ValueError(f"the type {onnx.TensorProto.DataType.Name(code)} is not supported")
+    return name
+
+
+def _parse(path: files.PathLike) -> onnx.ModelProto:
+    data = files.read(path, limits.ONNX_FILE_BYTES)
+    problem = CutlassError(
+        f"{path} is not a whole ONNX model: it is {files.describe(data)}. "
+        "Pass the .onnx file that the exporter wrote, or copy it again."
+    )
+    try:
+        proto = onnx.load_model_from_string(data)
+    except DecodeError as error:
+        raise problem from error
+    # The opsets are stored after the graph, so a file cut between fields parses without them.
+    has_opset = any(entry.domain in _STANDARD_DOMAINS for entry in proto.opset_import)
+    if not (proto.graph.output and has_opset):
+        raise problem
+    return proto
+
+
+def _count_inlined(proto: onnx.ModelProto) -> int:
+    """The number of ops once functions are inlined, found without inlining them."""
+
+    def ops(nodes: Any) -> Iterator[tuple[str, str, str]]:
+        for node in nodes:
+            yield node.domain, node.op_type, node.overload
+            for attribute in node.attribute:
+                yield from ops(attribute.g.node)
+
+    if not proto.functions:
+        return len(proto.graph.node)
+    bodies = {(f.domain, f.name, f.overload): list(ops(f.node)) for f in proto.functions}
+    counts: dict[tuple[str, str, str], int] = {}
+    for op in graphlib.TopologicalSorter(bodies).static_order():
+        counts[op] = min(1 + sum(counts[inner] for inner in bodies.get(op, ())), 2**63)
+    return sum(counts.get(op, 1) for op in ops(proto.graph.node))
+
+
+def _input(info: onnx.ValueInfoProto) -> Input:
+    if not info.type.HasField("tensor_type"):
+        raise CutlassError(f"The input {info.name!r} is no tensor. Export the model with tensors.")
+    tensor = info.type.tensor_type
+    dims = [
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
+        for dim in tensor.shape.dim
+    ]
+    return Input(info.name, dtype_name(tensor.elem_type), dims if tensor.HasField("shape") else None)
+
+
+class _GraphReader:
+    def __init__(self, path: Path, opset: int) -> None:
+        self.path, self.opset = path, opset
+        self.absent: dict[str, list[str]] = {}  # Data file: the weights that it should hold.
+        self.external_bytes = 0
+
+    def block(self, graph: onnx.GraphProto, depth: int) -> tuple[Block, set[str]]:
+        """The nodes that the outputs need, and the names that they take from outside."""
+        limits.check("The nesting of subgraphs", depth, limits.NESTING)
+        results = [info.name for info in graph.output]
+        needed = set(results)
+        nodes, constants = [], {}
+        for node in reversed(graph.node):
+            if needed.isdisjoint(node.output):
+                continue
+            count = max(i for i, name in enumerate(node.output) if name in needed) + 1
+            needed.difference_update(node.output)
+            needed.update(name for name in node.input if name)
+            op = node.op_type if node.domain in _STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
+            attrs = {item.name: onnx.helper.get_attribute_value(item) for item in node.attribute}
+            if op == "Constant":
+                constants[node.output[0]] = self._literal(node.output[0], attrs)
+                continue
+            branches = []
+            for key in ("then_branch", "else_branch") if op == "If" else ():
+                branch, outer = self.block(attrs[key], depth + 1)
+                branches.append(branch)
+                needed.update(outer)
+            if op == "ConstantOfShape" and "value" in attrs:
+                attrs["value"] = self._literal(node.name, attrs)
+            attrs.update(opset=self.opset, num_results=len(node.output))
+            nodes.append(Node(op, list(node.input), node.output[:count], attrs, node.name, branches))
+        for tensor in graph.initializer:
+            if tensor.name in needed:
+                constants[tensor.name] = stored(tensor.name, self._array(tensor))
+        return Block(nodes[::-1], results, constants), needed - set(constants)
+
+    def _literal(self, name: str, attrs: dict[str, Any]) -> Constant:
+        ((kind, value),) = attrs.items()
+        if kind == "value":
+            return stored(name, self._array(value))
+        return constant(value, _LITERALS[kind])
+
+    def _array(self, tensor: onnx.TensorProto) -> np.ndarray:
+        dtype = np.dtype(dtype_name(tensor.data_type))
+        if tensor.data_location != onnx.TensorProto.EXTERNAL:
+            return onnx.numpy_helper.to_array(tensor)
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        file, offset = self._data_file(entries["location"]), int(entries.get("offset", 0))
+        count = int(np.prod(tensor.dims, dtype=object))
+        size = count * dtype.itemsize
+        if min(offset, *tensor.dims, 0) < 0 or int(entries.get("length", size)) != size:
+            raise ValueError(f"the stored size of {tensor.name!r} does not suit its shape")
+        self.external_bytes += size
+        limits.check("The size of the weights in bytes", self.external_bytes, limits.WEIGHT_BYTES)
+        try:
+            return np.fromfile(file, dtype, count, offset=offset).reshape(tensor.dims) if (
+                file.is_file() and offset + size <= file.stat().st_size
+            ) else self._lost(entries["location"], tensor.name)
+        except OSError as error:
+            raise CutlassError(f"Cannot read {file}: {error.strerror}. Check the file.") from error
+
+    def _lost(self, location: str, name: str) -> np.ndarray:
+        self.absent.setdefault(location, []).append(name)
+        return np.zeros(())
+
+    def _data_file(self, location: str) -> Path:
+        # PureWindowsPath reads both kinds of slash.
+        file = self.path.parent.joinpath(*PureWindowsPath(location).parts)
+        is_relative = not PureWindowsPath(location).anchor and ".." not in PureWindowsPath(location).parts
+        # In the HuggingFace cache, the model and its data are links into one other folder.
+        folders = (self.path.parent.resolve(), self.path.resolve().parent)
+        if not (is_relative and any(map(file.resolve().is_relative_to, folders))):
+            raise CutlassError(
+                f"{self.path} keeps weights in {location!r}, outside its folder, which is never "
+                "read. Save the model with its data beside it."
+            )
+        return file

@@ -1,0 +1,130 @@
+"""Sizes: integers, or SymPy expressions over the dynamic dimensions of the inputs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import sympy
+
+Dim: TypeAlias = Any  # int | sympy.Expr
+Shape: TypeAlias = tuple[Dim, ...]
+
+
+class Symbol(sympy.Dummy):
+    """A dynamic dimension, at least 1."""
+
+    axis: int
+    bounds: tuple[int, int] | None
+
+    @classmethod
+    def create(cls, name: str, axis: int, bounds: tuple[int, int] | None) -> Symbol:
+        symbol = cls(name, integer=True, positive=True)
+        symbol.axis, symbol.bounds = axis, bounds
+        return symbol
+
+    def _sympystr(self, printer: Any) -> str:
+        return self.name
+
+
+class SameSize(Exception):
+    """The graph shows that input dimensions are tied. Tracing starts again, knowing that."""
+
+    def __init__(self, replacements: dict[Symbol, Dim]) -> None:
+        self.replacements = replacements
+
+
+def plain(dim: Dim) -> Dim:
+    """One spelling for a size, so that `==` compares sizes: an int, or an expanded expression."""
+    if not isinstance(dim, sympy.Basic):
+        return int(dim)
+    if dim.is_Integer or dim in (sympy.true, sympy.false):
+        return int(dim) if dim.is_Integer else int(bool(dim))
+    if dim.has(sympy.Add) and (expanded := sympy.expand(dim)) != dim:
+        return plain(expanded)
+    return dim
+
+
+def is_static(*dims: Dim) -> bool:
+    return all(isinstance(dim, int) for dim in dims)
+
+
+def product(dims: Sequence[Dim]) -> Dim:
+    return plain(math.prod(dims))
+
+
+def at_most(low: Dim, high: Dim) -> bool:
+    """Whether `low <= high` is certain."""
+    gap = plain(high - low)
+    if is_static(gap):
+        return gap >= 0
+    if gap.is_nonnegative:
+        return True
+    if len(gap.free_symbols) != 1:
+        return False
+    (symbol,) = gap.free_symbols
+    is_linear = gap.is_polynomial(symbol) and sympy.degree(gap, symbol) == 1
+    return bool(is_linear and symbol.bounds and all(gap.subs(symbol, n) >= 0 for n in symbol.bounds))
+
+
+def minimum(a: Dim, b: Dim) -> Dim:
+    return a if at_most(a, b) else b if at_most(b, a) else plain(sympy.Min(a, b))
+
+
+def maximum(a: Dim, b: Dim) -> Dim:
+    return b if at_most(a, b) else a if at_most(b, a) else plain(sympy.Max(a, b))
+
+
+def require_equal(a: Dim, b: Dim) -> None:
+    """Files often leave unsaid that two inputs share a dimension; an op that needs it says so."""
+    if a == b:
+        return
+    for symbol, other in ((b, a), (a, b)):
+        if isinstance(symbol, Symbol) and (isinstance(other, Symbol) or is_static(other)):
+            if is_static(other) and (symbol.bounds or other < 1):
+                raise ValueError(f"the model fixes {symbol} at {other}, so it cannot have a range")
+            raise SameSize({symbol: other})
+    _tie_like_axes(sympy.Tuple(a, b), lambda pair: plain(pair[0]) == plain(pair[1]))
+    raise ValueError(f"the sizes {a} and {b} should be equal")
+
+
+def exact_quotient(total: Dim, part: Dim) -> Dim:
+    if part == 0:
+        raise ValueError("a size cannot be inferred beside an empty dimension")
+    quotient = sympy.sympify(total) / part
+    if quotient.has(sympy.Add):
+        quotient = sympy.cancel(quotient)
+    if not quotient.is_integer:
+        _tie_like_axes(quotient, lambda tied: tied.is_integer)
+        raise ValueError(f"{total} is not always a multiple of {part}")
+    return plain(quotient)
+
+
+def broadcast(*shapes: Shape) -> Shape:
+    rank = max(map(len, shapes))
+    result = []
+    for dims in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
+        first, *others = [dim for dim in dims if dim != 1] or [1]
+        for other in others:
+            require_equal(first, other)
+        result.append(first)
+    return tuple(result)
+
+
+def axis_in(rank: int, axis: int) -> int:
+    if not -rank <= axis < rank:
+        raise ValueError(f"axis {axis} is out of range for rank {rank}")
+    return axis % rank
+
+
+def _tie_like_axes(expression: sympy.Basic, holds: Callable[[Any], bool]) -> None:
+    """Tie symbols that are the same axis of different inputs, if that makes `holds` true."""
+    first_on_axis: dict[int, Symbol] = {}
+    replacements = {}
+    for symbol in sorted(expression.free_symbols, key=lambda symbol: symbol.dummy_index):
+        first = first_on_axis.setdefault(symbol.axis, symbol)
+        if first != symbol:
+            replacements[symbol] = first
+    if replacements and holds(expression.subs(replacements)):
+        raise SameSize(replacements)

@@ -1,0 +1,49 @@
+"""Open the files that a user names."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TypeAlias
+
+from tvm_cutlass_byoc.errors import CutlassError
+from tvm_cutlass_byoc.frontend.tracing import limits
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+# What users hand over by mistake, by how it starts.
+_FOREIGN = {
+    b"version https://git-lfs": "a Git LFS pointer; fetch the real file with `git lfs pull`",
+    b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint or an .npz file",
+    b"\x80\x02": "a pickle, which is never loaded because it can run code",
+    b"\x80\x03": "a pickle, which is never loaded because it can run code",
+    b"\x80\x04": "a pickle, which is never loaded because it can run code",
+    b"\x80\x05": "a pickle, which is never loaded because it can run code",
+    b"\x7fELF": "a compiled library",
+    b"<": "a web page or XML, perhaps from a failed download",
+    b"\xb7\x9c\x04\x05\x4f\x8d\xe5\xf7": "a Relay parameter file",
+    b"\x1f\x8b": "gzipped",
+    b"{": "JSON",
+}
+
+
+def read(path: PathLike, limit: int) -> bytes:
+    if not isinstance(path, str | os.PathLike):
+        raise CutlassError(f"Pass the path of a file, not a {type(path).__name__} object.")
+    file = Path(path).expanduser()
+    try:
+        if not file.is_file():
+            problem = "is not a file" if file.exists() else "does not exist"
+            raise CutlassError(f"{file} {problem}. Check the path.")
+        limits.check(f"The size of {file} in bytes", file.stat().st_size, limit)
+        return file.read_bytes()
+    except OSError as error:
+        raise CutlassError(f"Cannot read {file}: {error.strerror}. Check the path.") from error
+
+
+def describe(data: bytes) -> str:
+    """What a file that did not parse seems to be."""
+    if not data:
+        return "empty"
+    kinds = (kind for start, kind in _FOREIGN.items() if data.startswith(start))
+    return next(kinds, "truncated, damaged or in another format")

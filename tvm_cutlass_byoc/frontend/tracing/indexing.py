@@ -1,0 +1,135 @@
+"""Ops that make indices, or read and write through them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from tvm_cutlass_byoc.frontend.tracing import dimensions, layout, ramps
+from tvm_cutlass_byoc.frontend.tracing.dimensions import Dim, axis_in, is_static, plain, product
+from tvm_cutlass_byoc.frontend.tracing.elementwise import apply, cast, where
+from tvm_cutlass_byoc.frontend.tracing.values import (
+    FOLD_LIMIT,
+    Constant,
+    Tensor,
+    Value,
+    constant,
+    foldable,
+    is_float,
+    made_by,
+)
+
+
+def arange(start: Dim, end: Dim, step: Dim, dtype: str) -> Value:
+    if not isinstance(step, int | float) or step == 0:
+        raise ValueError(f"a range cannot have the step {step}")
+    if all(isinstance(bound, int | float) for bound in (start, end)):
+        count = max(math.ceil((end - start) / step), 0)
+    else:
+        count = dimensions.maximum(plain((end - start + step - np.sign(step)) // step), 0)
+    if is_static(count) and count <= FOLD_LIMIT:
+        return constant(start + step * np.arange(count), dtype)
+    if is_float(dtype):
+        steps = apply("multiply", cast(arange(0, count, 1, "int64"), dtype), step)
+        return apply("add", steps, cast(constant(start, "int64"), dtype) if start else 0)
+    return Tensor("arange", (), (count,), dtype, {"start": start, "step": step})
+
+
+def take(x: Value, indices: Value, axis: int, mode: str) -> Value:
+    """`mode` is "wrap" where negative indices count from the end, or "clip"."""
+    axis = axis_in(len(x.shape), axis)
+    size = x.shape[axis]
+    shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
+    if isinstance(indices, Constant) and not indices.is_symbolic and is_static(size):
+        within = indices.array % size if mode == "wrap" else indices.array.clip(0, size - 1)
+        indices, mode = constant(within, indices.dtype), "fast"
+        if (arrays := foldable(x)) and product(shape) <= FOLD_LIMIT:
+            return constant(np.take(arrays[0], indices.array, axis), x.dtype)
+    if isinstance(indices, Constant) and not indices.shape:
+        index = plain(indices.array.item())
+        index = plain(index + size) if mode == "wrap" and dimensions.at_most(index, -1) else index
+        if dimensions.at_most(0, index) and dimensions.at_most(index + 1, size):
+            return layout.reshape(layout.slice_axis(x, axis, index, index + 1), shape)
+    if isinstance(x, Tensor) and (read := _whole_axis(indices, size)) is not None:
+        return layout.broadcast_to(
+            layout.reshape(x, (*x.shape[:axis], *read, *x.shape[axis + 1 :])), shape
+        )
+    if (source := made_by(indices, "astype")) and source[0].dtype in ("int32", "int64"):
+        (indices,) = source
+    return Tensor("take", (x, indices), shape, x.dtype, {"axis": axis, "mode": mode})
+
+
+def gather_nd(x: Value, coordinates: Sequence[Value], batch_dims: int) -> Value:
+    """`x[*batch, *coordinates]`, as one `take` from the flattened leading axes."""
+    rank = len(coordinates[0].shape)
+    batch = [_along(axis, rank, x.shape[axis]) for axis in range(batch_dims)]
+    leading, trailing = x.shape[: batch_dims + len(coordinates)], x.shape[batch_dims + len(coordinates) :]
+    flat = None
+    for coordinate, size in zip([*batch, *coordinates], leading, strict=True):
+        index = _from_start(cast(coordinate, "int64"), size)
+        flat = apply("add", apply("multiply", flat, size), index) if flat else index
+    assert flat is not None
+    flat = layout.broadcast_to(flat, coordinates[0].shape)
+    return take(layout.reshape(x, (product(leading), *trailing)), flat, 0, "wrap")
+
+
+def gather_elements(x: Value, indices: Value, axis: int) -> Value:
+    rank = len(x.shape)
+    coordinates = [_along(index, rank, dim) for index, dim in enumerate(indices.shape)]
+    coordinates[axis_in(rank, axis)] = indices
+    return gather_nd(x, [layout.broadcast_to(c, indices.shape) for c in coordinates], 0)
+
+
+def unstack(x: Value, axis: int) -> list[Value]:
+    return [layout.squeeze(part, [axis]) for part in layout.split(x, [1] * x.shape[axis], axis)]
+
+
+def scatter_elements(x: Value, indices: Value, updates: Value, axis: int) -> Value:
+    """Importers patch lists of sizes with this; on data it is not supported."""
+    arrays = foldable(x, indices, updates)
+    if not arrays:
+        raise ValueError("it is supported on shapes and constants, not on data")
+    result = arrays[0].astype(np.result_type(arrays[0], arrays[2]))
+    for position in np.ndindex(arrays[1].shape):
+        target = list(position)
+        target[axis] = arrays[1][position]
+        result[tuple(target)] = arrays[2][position]
+    return constant(result, x.dtype)
+
+
+def triangle(x: Value, diagonal: Dim, upper: bool) -> Value:
+    rows, columns = x.shape[-2:]
+    edge = layout.reshape(arange(diagonal, plain(rows + diagonal), 1, "int64"), (rows, 1))
+    kept = apply("greater_equal" if upper else "less_equal", _along(1, 2, columns), edge)
+    if x.dtype == "bool":
+        return apply("logical_and", kept, x)
+    return where(kept, x, constant(0, x.dtype))
+
+
+def one_hot(indices: Value, depth: Dim, axis: int, on: Value, off: Value) -> Value:
+    rank = len(indices.shape) + 1
+    spread = layout.expand_dims(cast(indices, "int64"), [axis])
+    return where(apply("equal", spread, _along(axis_in(rank, axis), rank, depth)), on, off)
+
+
+def _along(axis: int, rank: int, size: Dim) -> Value:
+    shape = [size if index == axis else 1 for index in range(rank)]
+    return layout.reshape(arange(0, size, 1, "int64"), shape)
+
+
+def _from_start(index: Value, size: Dim) -> Value:
+    return index if ramps.is_natural(index) else apply("floor_mod", index, size)
+
+
+def _whole_axis(indices: Value, size: Dim) -> list[Dim] | None:
+    """If `indices` count 0, 1, ... through all of an axis, the shape in which they do."""
+    ramp = ramps.ramp_of(indices)
+    if ramp is None or ramp.offset != 0:
+        return None
+    shape = [1 if step == 0 else dim for step, dim in zip(ramp.steps, indices.shape, strict=True)]
+    in_order = all(
+        dim == 1 or ramp.steps[axis] == product(shape[axis + 1 :]) for axis, dim in enumerate(shape)
+    )
+    return shape if in_order and product(shape) == size else None

@@ -1,0 +1,136 @@
+"""A model as its file describes it, and the loop that traces it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+from tvm import IRModule
+
+from tvm_cutlass_byoc.errors import CutlassError
+from tvm_cutlass_byoc.frontend.tracing import inputs, limits
+from tvm_cutlass_byoc.frontend.tracing.dimensions import SameSize
+from tvm_cutlass_byoc.frontend.tracing.to_relax import to_relax
+from tvm_cutlass_byoc.frontend.tracing.values import Constant, Tensor, Value
+
+# Called with the node and its operands. A tuple is several results; a list is one, of many values.
+Converter: TypeAlias = Callable[..., Any]
+
+# What an op with the wrong operands or attributes raises on its way through a converter.
+MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError)
+
+
+@dataclass(frozen=True)
+class Node:
+    op: str
+    operands: Sequence[str]  # "" is an optional operand that is left out.
+    results: Sequence[str]
+    attrs: Any = None
+    label: str = ""
+    branches: Sequence[Block] = ()  # An "If" has two; they may read any earlier value.
+
+
+@dataclass(frozen=True)
+class Block:
+    nodes: Sequence[Node]  # In the order of execution.
+    results: Sequence[str]
+    constants: Mapping[str, Constant] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Model:
+    inputs: Sequence[inputs.Input]
+    body: Block
+    output_names: Sequence[str] | None = None
+
+
+def import_model(
+    model: Model,
+    converters: Mapping[str, Converter],
+    shapes: inputs.Shapes | None,
+    dtype: str | None,
+) -> tuple[IRModule, dict[str, np.ndarray]]:
+    _check_ops(model.body, converters)
+    tensors = inputs.declare(model.inputs, shapes)
+    while True:
+        try:
+            outputs = list(_flatten(_run(model.body, dict(tensors), converters)))
+            break
+        except SameSize as found:  # Each round removes a symbol, so this ends.
+            tensors = inputs.tie(tensors, found.replacements)
+    names = model.output_names or [f"output_{index}" for index in range(len(outputs))]
+    if not outputs or len(names) != len(outputs):
+        raise CutlassError("The model must return one or more tensors. Export it so that it does.")
+    mod, params = to_relax(tensors, outputs, names)
+    if dtype is None:
+        return mod, params
+    from tvm_cutlass_byoc.frontend.precision import convert_precision
+
+    return convert_precision(mod, params, dtype)
+
+
+def listing(names: Iterable[str]) -> str:
+    return ", ".join(name if name.isprintable() else repr(name) for name in names)
+
+
+def _all_nodes(block: Block) -> Iterator[Node]:
+    for node in block.nodes:
+        yield node
+        for branch in node.branches:
+            yield from _all_nodes(branch)
+
+
+def _check_ops(body: Block, converters: Mapping[str, Converter]) -> None:
+    ops = [node.op for node in _all_nodes(body) if not node.branches]
+    limits.check("The number of ops", len(ops), limits.NODES)
+    if unsupported := sorted(set(ops) - set(converters)):
+        raise CutlassError(
+            f"The model uses unsupported ops: {listing(unsupported)}. "
+            "Export the part of it that comes before them, or rewrite them with other ops."
+        )
+
+
+def _run(block: Block, values: dict[str, Any], converters: Mapping[str, Converter]) -> tuple:
+    values.update(block.constants)
+    for node in block.nodes:
+        try:
+            operands = [values[name] if name else None for name in node.operands]
+            if node.branches:
+                result = _run(_taken_branch(node, *operands), values, converters)
+            else:
+                result = converters[node.op](node, *operands)
+
+            results = result if isinstance(result, tuple) else (result,)
+            if len(results) < len(node.results):
+                raise ValueError(f"only its first {len(results)} results are supported")
+            values.update(zip(node.results, results, strict=False))
+        except MALFORMED as error:
+            cause = f"{error} is missing" if isinstance(error, KeyError) else error
+            place = f" {node.label!r}" if node.label else ""
+            raise CutlassError(
+                f"Cannot import the {node.op} op{place}: {cause}. Check that `shapes` suits the "
+                "model, or export it again."
+            ) from error
+    return tuple(values[name] for name in block.results)
+
+
+def _taken_branch(node: Node, condition: Any) -> Block:
+    if not isinstance(condition, Constant) or condition.is_symbolic:
+        raise ValueError("its condition is known only at run time")
+    return node.branches[0 if condition.array.item() else 1]
+
+
+def _flatten(results: Sequence[Any]) -> Iterator[Value]:
+    pending = [(result, 0) for result in reversed(results)]
+    count = 0
+    while pending:
+        result, depth = pending.pop()
+        count += 1
+        limits.check("The nesting of the model's outputs", depth, limits.NESTING)
+        limits.check("The number of the model's outputs", count, limits.NODES)
+        if isinstance(result, Constant | Tensor):
+            yield result
+        else:
+            pending.extend((item, depth + 1) for item in reversed(result))

@@ -1,0 +1,168 @@
+"""Write traced values out as a Relax module."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import sympy
+from tvm import IRModule, relax, tirx
+
+from tvm_cutlass_byoc.errors import CutlassError
+from tvm_cutlass_byoc.frontend.tracing import layout
+from tvm_cutlass_byoc.frontend.tracing.dimensions import Dim, Symbol, is_static, plain
+from tvm_cutlass_byoc.frontend.tracing.elementwise import cast
+from tvm_cutlass_byoc.frontend.tracing.inputs import unique
+from tvm_cutlass_byoc.frontend.tracing.values import Constant, Tensor, Value, constant
+
+_SIZE_OPS: dict[type, Callable[..., Any]] = {
+    sympy.Add: operator.add,
+    sympy.Mul: operator.mul,
+    sympy.Min: tirx.Min,
+    sympy.Max: tirx.Max,
+    sympy.Mod: tirx.floormod,
+    sympy.Eq: tirx.EQ,
+    sympy.Ne: tirx.NE,
+    sympy.Lt: tirx.LT,
+    sympy.Le: tirx.LE,
+    sympy.Gt: tirx.GT,
+    sympy.Ge: tirx.GE,
+}
+
+
+def to_relax(
+    inputs: Mapping[str, Tensor], outputs: Sequence[Value], output_names: Sequence[str]
+) -> tuple[IRModule, dict[str, np.ndarray]]:
+    """Only what the outputs need is written, so unused weights are dropped."""
+    values = _in_order(outputs)
+    arguments: dict[str, Value] = dict(inputs)
+    params = {}
+    for value in values:
+        if isinstance(value, Constant) and value.name:
+            name = unique(value.name, arguments)
+            arguments[name], params[name] = value, value.array
+
+    writer = _Writer()
+    variables = [writer.declare(name, value) for name, value in arguments.items()]
+    attrs = {"num_input": len(inputs), "output_names": list(output_names), **writer.bounds()}
+    with writer.builder.function("main", variables, attrs):
+        with writer.builder.dataflow():
+            for value in values:
+                writer.write(value)
+            results = [writer.written[output] for output in outputs]
+            result = writer.builder.emit_output(
+                results[0] if len(results) == 1 else relax.Tuple(results)
+            )
+        writer.builder.emit_func_output(result)
+    return writer.builder.get(), params
+
+
+def _in_order(outputs: Sequence[Value]) -> list[Value]:
+    """Each value after its operands, without recursion: graphs are deep."""
+    ordered: dict[Value, None] = {}
+    pending = [(value, False) for value in reversed(outputs)]
+    while pending:
+        value, is_ready = pending.pop()
+        if is_ready or isinstance(value, Constant):
+            ordered[value] = None
+        elif value not in ordered:
+            pending.append((value, True))
+            pending.extend((operand, False) for operand in reversed(value.operands))
+    return list(ordered)
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self.builder = relax.BlockBuilder()
+        self.written: dict[Value, relax.Expr] = {}
+        self.symbols: dict[Symbol, tirx.Var] = {}
+
+    def declare(self, name: str, value: Value) -> relax.Var:
+        self.written[value] = relax.Var(name, self._type(value))
+        return self.written[value]
+
+    def bounds(self) -> dict[str, dict[str, int]]:
+        ranges = {symbol.name: symbol.bounds for symbol in self.symbols if symbol.bounds}
+        if not ranges:
+            return {}
+        return {
+            "tir_var_lower_bound": {name: low for name, (low, _) in ranges.items()},
+            "tir_var_upper_bound": {name: high for name, (_, high) in ranges.items()},
+        }
+
+    def write(self, value: Value) -> None:
+        if value in self.written:
+            return
+        if isinstance(value, Constant):
+            self.written[value] = self._constant(value)
+            return
+        try:
+            result = self._tensor(value, [self.written[operand] for operand in value.operands])
+            if result.ty.shape is None:
+                raise ValueError(f"TVM cannot tell that its shape is {value.shape}")
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise CutlassError(
+                f"TVM refuses a {value.op} in the model: {str(error).splitlines()[0]}. "
+                "Check that the model runs in the framework that saved it."
+            ) from error
+        self.written[value] = result
+
+    def _tensor(self, tensor: Tensor, operands: list[relax.Expr]) -> relax.Expr:
+        attrs, emit = tensor.attrs, self.builder.emit
+        match tensor.op:
+            case "match_cast":
+                return self.builder.match_cast(operands[0], self._type(tensor))
+            case "reshape" | "broadcast_to":
+                shape = relax.ShapeExpr([self._size(dim) for dim in tensor.shape])
+                return emit(getattr(relax.op, tensor.op)(operands[0], shape))
+            case "concat":
+                return emit(relax.op.concat(operands, **attrs))
+            case "arange":
+                end = plain(attrs["start"] + attrs["step"] * tensor.shape[0])
+                bounds = map(self._size, (attrs["start"], end, attrs["step"]))
+                return emit(relax.op.arange(*bounds, dtype=tensor.dtype))
+            case "strided_slice":
+                window = ([self._size(attrs[key])] for key in ("axis", "begin", "end", "step"))
+                return emit(relax.op.strided_slice(operands[0], *window, assume_inbound=True))
+        return emit(operator.attrgetter(tensor.op)(relax.op)(*operands, **attrs))
+
+    def _constant(self, value: Constant) -> relax.Expr:
+        if not value.is_symbolic:
+            return relax.const(np.asarray(value.array, order="C"), value.dtype)
+        # The model computes with a dynamic size, as in x / seq. Relax has no tensor of sizes on
+        # the device, but arange(n, n + 1) is one.
+        elements = [
+            constant([dim], "int64") if is_static(dim) else self._size_tensor(dim)
+            for dim in value.array.flat
+        ]
+        result = cast(layout.reshape(layout.concat(elements, 0), value.shape), value.dtype)
+        for step in _in_order([result]):
+            self.write(step)
+        return self.written[result]
+
+    def _size_tensor(self, dim: Dim) -> Tensor:
+        size = self._size(dim).astype("int64")
+        tensor = Tensor("size", (), (1,), "int64")
+        self.written[tensor] = self.builder.emit(relax.op.arange(size, size + 1, dtype="int64"))
+        return tensor
+
+    def _type(self, value: Value) -> relax.TensorType:
+        return relax.TensorType([self._size(dim) for dim in value.shape], value.dtype)
+
+    def _size(self, dim: Dim) -> tirx.Expr:
+        if is_static(dim) or dim.is_Integer:
+            return tirx.IntImm("int64", int(dim))
+        if isinstance(dim, Symbol):
+            if dim not in self.symbols:
+                self.symbols[dim] = tirx.Var(dim.name, "int64")
+            return self.symbols[dim]
+        if isinstance(dim, sympy.Pow) and dim.exp.is_positive:
+            return functools.reduce(operator.mul, [self._size(dim.base)] * int(dim.exp))
+        if isinstance(dim, sympy.floor):
+            return tirx.floordiv(*map(self._size, dim.args[0].as_numer_denom()))
+        # A constant factor goes last, where TVM's own simplifier puts it.
+        terms = sorted(dim.args, key=lambda term: dim.is_Mul and bool(term.is_Integer))
+        return functools.reduce(_SIZE_OPS[type(dim)], map(self._size, terms))
