@@ -17,7 +17,6 @@ from tvm_cutlass_byoc.frontend.tracing.values import (
     constant,
     is_float,
     known,
-    made_by,
     scalar,
     sizes,
 )
@@ -135,12 +134,6 @@ def _gather(node: Node, x: Value, indices: Value) -> Value:
     return indexing.take(x, indices, axis, "wrap")
 
 
-def _range(node: Node, *bounds: Value) -> Value:
-    # A range of floats up to a dynamic size is spelled with a cast of that size.
-    start, end, step = (scalar((made_by(bound, "astype") or [bound])[0]) for bound in bounds)
-    return indexing.arange(start, end, step, bounds[0].dtype)
-
-
 def _cumsum(node: Node, x: Value, axis: Value) -> Value:
     turn = layout.flip if node.attrs.get("reverse") else lambda x, axis: x
     sums = layers.cumsum(turn(x, scalar(axis)), scalar(axis), node.attrs.get("exclusive", 0))
@@ -195,7 +188,7 @@ CONVERTERS: dict[str, Converter] = {
     # Shapes
     "Shape": lambda node, x: sizes(x.shape[node.attrs.get("start") : node.attrs.get("end")]),
     "Size": lambda node, x: constant(product(x.shape), "int64"),
-    "Range": _range,
+    "Range": lambda node, start, end, step: indexing.arange_between(start, end, step, start.dtype),
     "ConstantOfShape": lambda node, shape: fill(
         known(shape), node.attrs.get("value", constant(0, "float32"))
     ),

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 import scipy.special
 import sympy
@@ -104,6 +105,8 @@ def apply(op: str, *operands: Value | float) -> Value:
     like = next(x for x in reversed(operands) if isinstance(x, Constant | Tensor))
     values = [x if isinstance(x, Constant | Tensor) else constant(x, like.dtype) for x in operands]
     dtype = common_dtype(*(values[1:] if op == "where" else values))
+    if op in ("floor", "ceil", "trunc", "round") and not is_float(dtype):
+        return values[0]
     if dtype == "bool":
         op = op.replace("bitwise", "logical")
     shape = dimensions.broadcast(*(value.shape for value in values))
@@ -145,6 +148,13 @@ def cast(x: Value, dtype: str) -> Value:
 
 def fill(shape: list[Dim] | dimensions.Shape, value: Value) -> Value:
     return layout.broadcast_to(layout.reshape(value, ()), shape)
+
+
+def saturated(number: float, dtype: str) -> Constant:
+    """The value of `dtype` that is nearest to `number`."""
+    info = ml_dtypes.finfo(dtype) if is_float(dtype) else np.iinfo(dtype)
+    kind = float if is_float(dtype) else int
+    return constant(min(max(number, kind(info.min)), kind(info.max)), dtype)
 
 
 def clip(x: Value, low: Value | None, high: Value | None) -> Value:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import gzip
+import io
 import os
+import zlib
 from pathlib import Path
 from typing import TypeAlias
 
@@ -24,6 +27,7 @@ _FOREIGN = {
     b"\xb7\x9c\x04\x05\x4f\x8d\xe5\xf7": "a Relay parameter file",
     b"\x1f\x8b": "gzipped",
     b"{": "JSON",
+    b"\x08": "an ONNX model, or the start of one",
 }
 
 
@@ -39,6 +43,21 @@ def read(path: PathLike, limit: int) -> bytes:
         return file.read_bytes()
     except OSError as error:
         raise CutlassError(f"Cannot read {file}: {error.strerror}. Check the path.") from error
+
+
+def read_unzipped(path: PathLike, limit: int) -> bytes:
+    data = read(path, limit)
+    if not data.startswith(b"\x1f\x8b"):
+        return data
+    limit = min(limit, max(len(data) * limits.GZIP_EXPANSION, limits.GZIP_ANY_EXPANSION_BYTES))
+    unzipped = io.BytesIO()
+    try:
+        with gzip.open(io.BytesIO(data)) as stream:
+            while unzipped.write(stream.read(2**24)):
+                limits.check(f"The unzipped size of {path} in bytes", unzipped.tell(), limit)
+    except (OSError, EOFError, zlib.error) as error:
+        raise CutlassError(f"{path} is a truncated or damaged gzip file. Copy it again.") from error
+    return unzipped.getvalue()
 
 
 def describe(data: bytes) -> str:

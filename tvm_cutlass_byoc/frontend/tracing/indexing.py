@@ -19,6 +19,7 @@ from tvm_cutlass_byoc.frontend.tracing.values import (
     foldable,
     is_float,
     made_by,
+    scalar,
 )
 
 
@@ -35,6 +36,16 @@ def arange(start: Dim, end: Dim, step: Dim, dtype: str) -> Value:
         steps = apply("multiply", cast(arange(0, count, 1, "int64"), dtype), step)
         return apply("add", steps, cast(constant(start, "int64"), dtype) if start else 0)
     return Tensor("arange", (), (count,), dtype, {"start": start, "step": step})
+
+
+def arange_between(start: Value, end: Value, step: Value, dtype: str) -> Value:
+    # A range of floats up to a dynamic size is spelled with a cast of that size.
+    first, last, stride = (scalar((made_by(x, "astype") or [x])[0]) for x in (start, end, step))
+    if not is_float(end.dtype) or isinstance(end, Constant):
+        return arange(first, last, stride, dtype)
+    if first != int(first) or stride != int(stride):
+        raise ValueError("a range up to a dynamic size must count whole numbers")
+    return arange(int(first), last, int(stride), dtype)
 
 
 def take(x: Value, indices: Value, axis: int, mode: str) -> Value:

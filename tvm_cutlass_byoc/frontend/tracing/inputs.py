@@ -122,7 +122,14 @@ def _paired(spec: Input, given: list[Size] | None) -> list[tuple[Any, Size]]:
         raise CutlassError(
             f"`shapes` gives {spec.name!r} {len(given)} dimensions, but it has {len(declared)}."
         )
-    for dim in declared:
+    pairs = list(zip(declared, given or [None] * len(declared), strict=True))
+    for axis, (dim, size) in enumerate(pairs):
         if isinstance(dim, int):
             limits.check(f"A dimension of {spec.name!r}", dim, limits.DIMENSION)
-    return list(zip(declared, given or [None] * len(declared), strict=True))
+        # An exporter writes a fixed size into reshapes and divisors too, where it cannot be found.
+        if isinstance(dim, int) and size not in (None, dim):
+            raise CutlassError(
+                f"The model fixes axis {axis} of {spec.name!r} at {dim}, but `shapes` gives {size}. "
+                "Export it again, at that size or with that axis dynamic."
+            )
+    return pairs

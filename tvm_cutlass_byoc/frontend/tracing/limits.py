@@ -6,6 +6,7 @@ ONNX_FILE_BYTES = 2**31 - 1  # Protobuf's own limit; larger models use external 
 RELAY_JSON_BYTES = 2**32  # Once unzipped. Bound weights are inside, in base64.
 WEIGHT_BYTES = 2**36
 GZIP_EXPANSION = 200
+GZIP_ANY_EXPANSION_BYTES = 2**28  # Up to this size, a file may expand by more.
 RELAY_JSON_OBJECTS = 5_000_000
 NODES = 500_000
 NESTING = 32

@@ -78,7 +78,9 @@ def sizes(dims: Sequence[Dim], dtype: str = "int64") -> Constant:
 def stored(name: str, array: np.ndarray) -> Constant:
     """An array from the model's file: a weight, unless it is a scalar, an index or a mask."""
     dtype = array.dtype.name
-    is_weight = array.size > 1 and (is_float(dtype) or dtype in ("int8", "uint8"))
+    # A head with one output has a bias of one element, which only its name tells from a scale.
+    is_learned = array.size > 1 or name.endswith(("weight", "bias"))
+    is_weight = is_learned and (dtype in ("int8", "uint8") or (is_float(dtype) and not _is_mask(array)))
     return Constant(array, dtype, name if is_weight else None)
 
 
@@ -115,6 +117,14 @@ def common_dtype(*values: Value) -> str:
 
 def is_float(dtype: str) -> bool:
     return "float" in dtype
+
+
+def _is_mask(array: np.ndarray) -> bool:
+    """Whether it holds zeros and hugely negative numbers, and nothing else."""
+    if array.ndim < 2 or array.size == 0 or array.flat[0] != 0:
+        return False
+    hidden = array <= -9000  # -1e4 and below, however it was rounded.
+    return bool(hidden.any() and (hidden | (array == 0)).all())
 
 
 def _check_type(shape: Shape, dtype: str) -> None:

@@ -1,0 +1,246 @@
+"""The table from Relay op to Relax."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+from tvm_cutlass_byoc.frontend.relay import shapes
+from tvm_cutlass_byoc.frontend.tracing import elementwise, indexing, layers, layout
+from tvm_cutlass_byoc.frontend.tracing.dimensions import Dim, axis_in, broadcast, product
+from tvm_cutlass_byoc.frontend.tracing.elementwise import apply, cast, clip, fill, where
+from tvm_cutlass_byoc.frontend.tracing.source import Converter, Node
+from tvm_cutlass_byoc.frontend.tracing.values import Value, constant, is_float, known, scalar, sizes
+
+_REDUCTIONS = {op: op for op in ("sum", "mean", "max", "min", "prod")} | {"all": "min", "any": "max"}
+
+
+def _elementwise(op: str, node: Node, *operands: Value) -> Value:
+    return apply(op, *operands)
+
+
+def _round(node: Node, x: Value) -> Value:
+    """Relay rounds halves away from zero, and Relax to even."""
+    if not is_float(x.dtype):
+        return x
+    whole = apply("trunc", x)
+    is_far = apply("greater_equal", apply("abs", apply("subtract", x, whole)), 0.5)
+    return where(is_far, apply("add", whole, apply("sign", x)), whole)
+
+
+def _clip(node: Node, x: Value) -> Value:
+    low, high = (elementwise.saturated(node.attrs.real(key), x.dtype) for key in ("a_min", "a_max"))
+    return clip(x, low, high)
+
+
+def _matmul(transposes_b: int, node: Node, a: Value, b: Value) -> Value:
+    a = layout.swap_last_axes(a) if node.attrs.integer("transpose_a", 0) else a
+    b = layout.swap_last_axes(b) if node.attrs.integer("transpose_b", transposes_b) else b
+    return layers.matmul(a, b, node.attrs.text("out_dtype") or None)
+
+
+def _conv2d(node: Node, x: Value, weight: Value) -> Value:
+    if (node.attrs.text("data_layout"), node.attrs.text("kernel_layout")) != ("NCHW", "OIHW"):
+        raise ValueError("only the layouts NCHW and OIHW are supported")
+    strides, padding, dilation = map(node.attrs.boxed, ("strides", "padding", "dilation"))
+    dtype = node.attrs.text("out_dtype") or x.dtype
+    operands = cast(x, dtype), cast(weight, dtype)
+    padding = (padding * 4)[:4]
+    return layers.conv2d(*operands, strides, padding, dilation, node.attrs.integer("groups"))
+
+
+def _layer_norm(node: Node, x: Value, gain: Value, bias: Value) -> Value:
+    """Relay normalises along one axis, which need not be the last."""
+    get = node.attrs.integer
+    order = list(range(len(x.shape)))
+    order[get("axis")], order[-1] = order[-1], order[get("axis")]
+    affine = (gain if get("scale") else None, bias if get("center") else None)
+    y = layers.layer_norm(layout.transpose(x, order), *affine, -1, node.attrs.real("epsilon"))
+    return layout.transpose(y, order)
+
+
+def _batch_norm(node: Node, x: Value, gain: Value, bias: Value, *moments: Value) -> list[Value]:
+    get = node.attrs.integer
+    gain = gain if get("scale") else fill(gain.shape, constant(1, x.dtype))
+    bias = bias if get("center") else fill(bias.shape, constant(0, x.dtype))
+    y = layers.batch_norm(x, (gain, bias, *moments), get("axis"), node.attrs.real("epsilon"))
+    return [y, *moments]
+
+
+def _per_channel(node: Node, vector: Value, x: Value) -> Value:
+    return layers.along_axis(vector, x, node.attrs.integer("axis"))
+
+
+def _softmax(op: str, node: Node, x: Value) -> Value:
+    return layers.softmax(op, x, node.attrs.integer("axis"))
+
+
+def _reduce(op: str, node: Node, x: Value) -> Value:
+    return layers.reduce(op, x, shapes.reduced_axes(node, x), bool(node.attrs.integer("keepdims")))
+
+
+def _logsumexp(node: Node, x: Value) -> Value:
+    peak = layers.reduce("max", x, shapes.reduced_axes(node, x), True)
+    total = _reduce("sum", node, apply("exp", apply("subtract", x, peak)))
+    return apply("add", apply("log", total), layout.reshape(peak, total.shape))
+
+
+def _variance(node: Node, x: Value, mean: Value) -> Value:
+    axes = shapes.reduced_axes(node, x)
+    spread = layers.variance(x, mean, axes, bool(node.attrs.integer("keepdims")))
+    if not node.attrs.integer("unbiased", 0):
+        return spread
+    count = cast(constant(product([x.shape[axis] for axis in axes]), "int64"), "float32")
+    return apply("multiply", spread, cast(apply("divide", count, apply("subtract", count, 1)), x.dtype))
+
+
+def _arg_reduce(op: str, node: Node, x: Value) -> Value:
+    axes, get = shapes.reduced_axes(node, x), node.attrs.integer
+    kept = [axis for axis in range(len(x.shape)) if axis not in axes]
+    rows = layout.reshape(layout.transpose(x, kept + axes), [*(x.shape[axis] for axis in kept), -1])
+    index = layers.arg_reduce(op, rows, -1, False, bool(get("select_last_index", 0)))
+    return cast(layout.expand_dims(index, axes if get("keepdims") else []), "int32")
+
+
+def _flat_unless_axis(node: Node, x: Value) -> tuple[Value, int]:
+    axis = node.attrs.boxed("axis")
+    return (layout.reshape(x, [-1]), 0) if axis is None else (x, axis)
+
+
+def _cumsum(node: Node, x: Value) -> Value:
+    x, axis = _flat_unless_axis(node, cast(x, node.attrs.text("dtype") or x.dtype))
+    return layers.cumsum(x, axis, bool(node.attrs.boxed("exclusive")))
+
+
+def _take(node: Node, x: Value, indices: Value) -> Value:
+    if node.attrs.boxed("batch_dims"):
+        raise ValueError("batch_dims is not supported")
+    x, axis = _flat_unless_axis(node, x)
+    return indexing.take(x, indices, axis, "wrap" if node.attrs.text("mode") == "wrap" else "clip")
+
+
+def _adv_index(node: Node, operands: list[Value]) -> Value:
+    x, *indices = operands
+    shape = broadcast(*(index.shape for index in indices))
+    return indexing.gather_nd(x, [layout.broadcast_to(index, shape) for index in indices], 0)
+
+
+def _scatter_elements(node: Node, x: Value, indices: Value, updates: Value) -> Value:
+    if node.attrs.text("reduction") not in ("", "update"):
+        raise ValueError("a reduction is not supported")
+    return indexing.scatter_elements(x, indices, updates, node.attrs.boxed("axis"))
+
+
+def _one_hot(node: Node, indices: Value, on: Value, off: Value, depth: Value | None = None) -> Value:
+    count = scalar(depth) if depth else node.attrs.integer("depth")
+    values = (cast(value, node.attrs.text("dtype")) for value in (on, off))
+    return indexing.one_hot(indices, count, node.attrs.integer("axis"), *values)
+
+
+def _stack(node: Node, parts: list[Value]) -> Value:
+    axis = axis_in(len(parts[0].shape) + 1, node.attrs.boxed("axis"))
+    return layout.concat([layout.expand_dims(part, [axis]) for part in parts], axis)
+
+
+def _full(node: Node, value: Value, shape: Value | None = None) -> Value:
+    dims: list[Dim] = known(shape) if shape else node.attrs.boxed("shape")
+    return fill(dims, cast(value, node.attrs.text("dtype") or value.dtype))
+
+
+CONVERTERS: dict[str, Converter] = {
+    # Structure
+    "relay.Tuple": lambda node, *fields: list(fields),
+    "relay.TupleGetItem": lambda node, fields: fields[node.attrs.integer("index")],
+    "relay.Let": lambda node, value, body: body,
+    **dict.fromkeys(
+        ("copy", "annotation.stop_fusion", "annotation.cast_hint", "on_device", "device_copy"),
+        lambda node, x: x,
+    ),
+    "nn.dropout": lambda node, x: [x, fill(x.shape, constant(1, x.dtype))],
+    # Elementwise: Relax kept Relay's names.
+    **{op: functools.partial(_elementwise, op) for op in elementwise.OPS},
+    **{f"fast_{op}": functools.partial(_elementwise, op) for op in ("exp", "erf", "tanh")},
+    "trunc_divide": lambda node, a, b: apply("trunc", apply("divide", a, b)),
+    "trunc_mod": functools.partial(_elementwise, "mod"),
+    "log2": lambda node, x: apply("divide", apply("log", x), math.log(2)),
+    "log10": lambda node, x: apply("divide", apply("log", x), math.log(10)),
+    "round": _round,
+    "clip": _clip,
+    "where": lambda node, *operands: where(*operands),
+    "cast": lambda node, x: cast(x, node.attrs.text("dtype")),
+    "cast_like": lambda node, x, like: cast(x, like.dtype),
+    # Layers
+    "nn.dense": functools.partial(_matmul, 1),
+    "nn.matmul": functools.partial(_matmul, 0),
+    "nn.batch_matmul": functools.partial(_matmul, 1),
+    "einsum": lambda node, operands: layers.einsum(node.attrs.text("equation"), operands),
+    "nn.conv2d": _conv2d,
+    "nn.bias_add": lambda node, x, bias: apply("add", x, _per_channel(node, bias, x)),
+    "nn.layer_norm": _layer_norm,
+    "nn.batch_norm": _batch_norm,
+    "nn.softmax": functools.partial(_softmax, "softmax"),
+    "nn.fast_softmax": functools.partial(_softmax, "softmax"),
+    "nn.log_softmax": functools.partial(_softmax, "log_softmax"),
+    "nn.relu": lambda node, x: layers.activation("relu", x),
+    "nn.leaky_relu": lambda node, x: layers.activation(
+        "leakyrelu", x, alpha=node.attrs.real("alpha")
+    ),
+    "nn.prelu": lambda node, x, slope: layers.prelu(x, _per_channel(node, slope, x)),
+    # Reductions
+    **{name: functools.partial(_reduce, op) for name, op in _REDUCTIONS.items()},
+    "logsumexp": _logsumexp,
+    "variance": _variance,
+    "argmax": functools.partial(_arg_reduce, "argmax"),
+    "argmin": functools.partial(_arg_reduce, "argmin"),
+    "cumsum": _cumsum,
+    # Sizes and fills. A dyn op takes as an operand what the static one has as an attribute.
+    "shape_of": lambda node, x: sizes(x.shape, node.attrs.text("dtype")),
+    "ndarray_size": lambda node, x: constant(product(x.shape), node.attrs.text("dtype")),
+    "arange": lambda node, *bounds: indexing.arange_between(*bounds, node.attrs.text("dtype")),
+    **dict.fromkeys(("full", "dyn.full"), _full),
+    **dict.fromkeys(
+        ("zeros", "dyn.zeros"), lambda node, *shape: _full(node, constant(0, "int32"), *shape)
+    ),
+    **dict.fromkeys(
+        ("ones", "dyn.ones"), lambda node, *shape: _full(node, constant(1, "int32"), *shape)
+    ),
+    "full_like": lambda node, x, value: fill(x.shape, cast(value, x.dtype)),
+    "zeros_like": lambda node, x: fill(x.shape, constant(0, x.dtype)),
+    "ones_like": lambda node, x: fill(x.shape, constant(1, x.dtype)),
+    # Layout
+    "reshape": lambda node, x: shapes.reshape(node, x, node.attrs.boxed("newshape")),
+    "dyn.reshape": lambda node, x, shape: shapes.reshape(node, x, known(shape)),
+    "contrib_reverse_reshape": shapes.reverse_reshape,
+    "reshape_like": shapes.reshape_like,
+    "nn.batch_flatten": lambda node, x: layout.flatten(x, 1),
+    "expand_dims": lambda node, x: shapes.expand_dims(node, x, node.attrs.integer("axis")),
+    "dyn.expand_dims": lambda node, x, axis: shapes.expand_dims(node, x, scalar(axis)),
+    "squeeze": lambda node, x: layout.squeeze(x, node.attrs.boxed("axis")),
+    "dyn.squeeze": lambda node, x, axes: layout.squeeze(x, known(axes)),
+    "transpose": lambda node, x: layout.transpose(x, node.attrs.boxed("axes")),
+    "broadcast_to": lambda node, x: layout.broadcast_to(x, node.attrs.boxed("shape")),
+    "dyn.broadcast_to": lambda node, x, shape: layout.broadcast_to(x, known(shape)),
+    "broadcast_to_like": lambda node, x, like: layout.broadcast_to(x, like.shape),
+    "tile": lambda node, x: layout.tile(x, node.attrs.boxed("reps")),
+    "dyn.tile": lambda node, x, repeats: layout.tile(x, known(repeats)),
+    "repeat": lambda node, x: layout.repeat(x, *map(node.attrs.boxed, ("repeats", "axis"))),
+    "reverse": lambda node, x: layout.flip(x, node.attrs.boxed("axis")),
+    "concatenate": lambda node, parts: layout.concat(parts, node.attrs.integer("axis")),
+    "stack": _stack,
+    "split": shapes.split,
+    "strided_slice": lambda node, x: shapes.strided_slice(
+        node, x, *(node.attrs.boxed(key) or () for key in ("begin", "end", "strides"))
+    ),
+    "dyn.strided_slice": lambda node, x, *bounds: shapes.strided_slice(node, x, *map(known, bounds)),
+    "slice_like": shapes.slice_like,
+    # Indexing
+    "take": _take,
+    "gather": lambda node, x, indices: indexing.gather_elements(x, indices, node.attrs.boxed("axis")),
+    "gather_nd": lambda node, x, indices: indexing.gather_nd(
+        x, indexing.unstack(indices, 0), node.attrs.boxed("batch_dims") or 0
+    ),
+    "adv_index": _adv_index,
+    **dict.fromkeys(("scatter", "scatter_elements"), _scatter_elements),
+    **dict.fromkeys(("one_hot", "dyn.one_hot"), _one_hot),
+    "trilu": lambda node, x, k: indexing.triangle(x, scalar(k), bool(node.attrs.integer("upper"))),
+}

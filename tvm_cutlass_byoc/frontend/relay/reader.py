@@ -1,0 +1,138 @@
+"""Turn the `main` function of a saved Relay module into a list of nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from tvm_cutlass_byoc.errors import CutlassError
+from tvm_cutlass_byoc.frontend.relay import weights
+from tvm_cutlass_byoc.frontend.relay.arrays import read_params
+from tvm_cutlass_byoc.frontend.relay.objects import Object, read_root
+from tvm_cutlass_byoc.frontend.tracing import files, limits
+from tvm_cutlass_byoc.frontend.tracing.inputs import Input, Shapes, unique
+from tvm_cutlass_byoc.frontend.tracing.source import MALFORMED, Block, Model, Node
+from tvm_cutlass_byoc.frontend.tracing.values import Constant, stored
+
+# For each kind of expression but a call: the fields that hold its operands.
+_OPERANDS = {
+    "relay.TupleGetItem": ("tuple_value",),
+    "relay.Let": ("value", "body"),
+    "relay.If": ("cond",),
+}
+
+
+def read_model(
+    path: files.PathLike,
+    params: files.PathLike | Mapping[str, np.ndarray] | None,
+    shapes: Shapes | None,
+) -> Model:
+    root = read_root(path)
+    arrays = params if isinstance(params, Mapping) else {} if params is None else read_params(params)
+    try:
+        function = _main(root)
+        variables: dict[str, Input] = {}
+        names = {}
+        for variable in function.children("params"):
+            name = unique(variable.child("vid").text("name_hint"), variables)
+            variables[name], names[variable.index] = _input(name, variable), name
+        reader = _ExpressionReader(names)
+        body = reader.block(function.child("body"), 0)
+    except MALFORMED as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else error
+        raise CutlassError(
+            f"Cannot read {path} as a Relay module: {cause}. Save it with tvm.ir.save_json(mod)."
+        ) from error
+    bound = weights.bind(variables, arrays, body, shapes or {})
+    inputs = [spec for name, spec in variables.items() if name not in bound]
+    return Model(inputs, Block(body.nodes, body.results, {**reader.constants, **bound}))
+
+
+def _main(root: Object) -> Object:
+    function = root
+    if root.kind == "IRModule":
+        entries = root.children("functions")
+        names = [variable.text("name_hint") for variable in entries[::2]]
+        function = dict(zip(names, entries[1::2], strict=True))["main"]
+    if function.kind != "relay.Function":
+        raise ValueError(f"it holds a {function.kind}, not a Relay function")
+    return function
+
+
+def _input(name: str, variable: Object) -> Input:
+    declared = variable.child("type_annotation") or variable.child("_checked_type_")
+    if declared.kind != "relay.TensorType":
+        raise ValueError(f"its parameter {name!r} is not declared as a tensor")
+    dims = [
+        dim.unboxed() if dim.kind == "IntImm" else dim.text("name") or None
+        for dim in declared.children("shape")
+    ]
+    return Input(name, declared.text("dtype"), dims)
+
+
+class _ExpressionReader:
+    def __init__(self, variables: dict[int, str]) -> None:
+        self.names = dict(variables)  # Of the expressions that are computed by now, by index.
+        self.constants: dict[str, Constant] = {}
+        self.count = 0
+
+    def block(self, result: Object, depth: int) -> Block:
+        """Each expression after its operands, without recursion: graphs are deep."""
+        limits.check("The nesting of branches", depth, limits.NESTING)
+        nodes, entered = [], set()
+        pending: list[tuple[Object, Object | None]] = [(result, None)]
+        while pending:
+            expr, value = pending.pop()
+            if value:  # `expr` is the variable of a let.
+                self.names[expr.index] = self.names[value.index]
+            elif expr.index in self.names:
+                continue
+            elif waiting := [x for x in _operands(expr) if x.index not in self.names]:
+                if expr.index in entered:
+                    raise ValueError("an expression depends on itself")
+                entered.add(expr.index)
+                pending.append((expr, None))
+                if expr.kind == "relay.Let":
+                    value = expr.child("value")
+                    pending += [(expr.child("body"), None), (expr.child("var"), value)]
+                    waiting = [value]
+                pending += [(operand, None) for operand in reversed(waiting)]
+            else:
+                entered.add(expr.index)
+                self.names[expr.index] = name = f"\0{expr.index}"  # Like no parameter's name.
+                if expr.kind == "relay.Constant":
+                    self._constant(name, expr)
+                else:
+                    nodes.append(self._node(name, expr, depth))
+        block = Block(nodes, [self.names[result.index]])
+        for index in entered:  # A branch that is not taken computes nothing.
+            del self.names[index]
+        return block
+
+    def _constant(self, name: str, expr: Object) -> None:
+        if name not in self.constants:
+            self.constants[name] = stored(f"constant_{expr.integer('data')}", expr.array("data"))
+
+    def _node(self, name: str, expr: Object, depth: int) -> Node:
+        self.count += 1
+        limits.check("The number of ops", self.count, limits.NODES)
+        operands = [self.names[operand.index] for operand in _operands(expr)]
+        label = expr.child("span").child("source_name").string()
+        if expr.kind == "relay.If":
+            keys = ("true_branch", "false_branch")
+            branches = [self.block(expr.child(key), depth + 1) for key in keys]
+            return Node("if", operands, [name], label=label, branches=branches)
+        if expr.kind == "relay.Var":
+            raise ValueError(f"{expr.child('vid').text('name_hint')!r} is no parameter of main")
+        if expr.kind != "relay.Call":
+            return Node(expr.kind, operands, [name], expr, label)
+        callee = expr.child("op")
+        op = callee.string() if callee.kind == "Op" else f"@{callee.text('name_hint') or 'fn'}"
+        return Node(op, operands, [name], expr.child("attrs"), label)
+
+
+def _operands(expr: Object) -> list[Object]:
+    if expr.kind in ("relay.Call", "relay.Tuple"):
+        return expr.children("args" if expr.kind == "relay.Call" else "fields")
+    return [expr.child(name) for name in _OPERANDS.get(expr.kind, ())]
