@@ -13,10 +13,15 @@ from typing import TYPE_CHECKING, Any
 from tvm_cutlass_byoc.errors import CutlassError
 
 if TYPE_CHECKING:
+    from collections.abc import Mapping
+
     import numpy as np
     from tvm import IRModule
 
-__all__ = ["from_huggingface"]
+    from tvm_cutlass_byoc.frontend.tracing.files import PathLike
+    from tvm_cutlass_byoc.frontend.tracing.inputs import Shapes
+
+__all__ = ["from_huggingface", "from_onnx", "from_relay"]
 
 
 def from_huggingface(
@@ -26,6 +31,38 @@ def from_huggingface(
     _require_extra("huggingface", "torch", "transformers")
     frontend = importlib.import_module(f"{__name__}.huggingface")
     return frontend.from_huggingface(model, *args, **kwargs)
+
+
+def from_onnx(
+    path: PathLike, shapes: Shapes | None = None, dtype: str | None = None
+) -> tuple[IRModule, dict[str, np.ndarray]]:
+    """Import an ONNX file, with any external data beside it.
+
+    `shapes` maps an input's name to its dimensions: each a size, a `(low, high)` range, or None
+    for what the file says. `dtype`, "float16" or "bfloat16", converts an fp32 model.
+    """
+    _require_extra("onnx", "onnx")
+    from tvm_cutlass_byoc.frontend.onnx import ops, reader
+    from tvm_cutlass_byoc.frontend.tracing.source import import_model
+
+    return import_model(reader.read_model(path), ops.CONVERTERS, shapes, dtype)
+
+
+def from_relay(
+    json: PathLike,
+    params: PathLike | Mapping[str, np.ndarray] | None = None,
+    shapes: Shapes | None = None,
+    dtype: str | None = None,
+) -> tuple[IRModule, dict[str, np.ndarray]]:
+    """Import the files that `tvm.ir.save_json(mod)` and `relay.save_param_dict(params)` wrote.
+
+    The parameters of `main` that `params` does not supply are the inputs. `shapes` and `dtype`
+    are as for `from_onnx`.
+    """
+    from tvm_cutlass_byoc.frontend.relay import ops, reader
+    from tvm_cutlass_byoc.frontend.tracing.source import import_model
+
+    return import_model(reader.read_model(json, params, shapes), ops.CONVERTERS, shapes, dtype)
 
 
 def _require_extra(extra: str, *packages: str) -> None:

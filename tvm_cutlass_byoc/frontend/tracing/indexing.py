@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tvm_cutlass_byoc.frontend.tracing import dimensions, layout, ramps
-from tvm_cutlass_byoc.frontend.tracing.dimensions import Dim, axis_in, is_static, plain, product
+from tvm_cutlass_byoc.frontend.tracing.dimensions import Dim, Symbol, at_most, axis_in, is_static, plain, product
 from tvm_cutlass_byoc.frontend.tracing.elementwise import apply, cast, where
 from tvm_cutlass_byoc.frontend.tracing.values import (
     FOLD_LIMIT,
@@ -55,18 +55,12 @@ def take(x: Value, indices: Value, axis: int, mode: str) -> Value:
     shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
     if isinstance(indices, Constant) and not indices.is_symbolic and is_static(size):
         within = indices.array % size if mode == "wrap" else indices.array.clip(0, size - 1)
-        indices, mode = constant(within, indices.dtype), "fast"
+        indices, mode = constant(within, indices.dtype), "clip"
         if (arrays := foldable(x)) and product(shape) <= FOLD_LIMIT:
             return constant(np.take(arrays[0], indices.array, axis), x.dtype)
-    if isinstance(indices, Constant) and not indices.shape:
-        index = plain(indices.array.item())
-        index = plain(index + size) if mode == "wrap" and dimensions.at_most(index, -1) else index
-        if dimensions.at_most(0, index) and dimensions.at_most(index + 1, size):
-            return layout.reshape(layout.slice_axis(x, axis, index, index + 1), shape)
-    if isinstance(x, Tensor) and (read := _whole_axis(indices, size)) is not None:
-        return layout.broadcast_to(
-            layout.reshape(x, (*x.shape[:axis], *read, *x.shape[axis + 1 :])), shape
-        )
+    if (run := ramps.run_of(indices)) and (rows := _rows(x, axis, run, mode)):
+        rows = layout.reshape(rows, (*x.shape[:axis], *run.shape, *x.shape[axis + 1 :]))
+        return layout.broadcast_to(rows, shape)
     if (source := made_by(indices, "astype")) and source[0].dtype in ("int32", "int64"):
         (indices,) = source
     return Tensor("take", (x, indices), shape, x.dtype, {"axis": axis, "mode": mode})
@@ -134,13 +128,12 @@ def _from_start(index: Value, size: Dim) -> Value:
     return index if ramps.is_natural(index) else apply("floor_mod", index, size)
 
 
-def _whole_axis(indices: Value, size: Dim) -> list[Dim] | None:
-    """If `indices` count 0, 1, ... through all of an axis, the shape in which they do."""
-    ramp = ramps.ramp_of(indices)
-    if ramp is None or ramp.offset != 0:
-        return None
-    shape = [1 if step == 0 else dim for step, dim in zip(ramp.steps, indices.shape, strict=True)]
-    in_order = all(
-        dim == 1 or ramp.steps[axis] == product(shape[axis + 1 :]) for axis, dim in enumerate(shape)
-    )
-    return shape if in_order and product(shape) == size else None
+def _rows(x: Value, axis: int, run: ramps.Run, mode: str) -> Value | None:
+    """The slice of `x` that consecutive indices pick, if they stay within it."""
+    size, count = x.shape[axis], product(run.shape)
+    first = plain(run.first + size) if mode == "wrap" and at_most(run.first, -count) else run.first
+    if at_most(0, first) and at_most(first + count, size):
+        return layout.slice_axis(x, axis, first, plain(first + count))
+    if is_static(first, size) and first >= 0 and isinstance(count, Symbol):
+        return layout.slice_axis(layout.slice_axis(x, axis, first, size), axis, 0, count)
+    return None

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tvm_cutlass_byoc.frontend.tracing import dimensions, limits
+from tvm_cutlass_byoc.frontend.tracing import dimensions, limits, ramps
 from tvm_cutlass_byoc.frontend.tracing.dimensions import (
     Dim,
     Symbol,
@@ -26,6 +26,7 @@ from tvm_cutlass_byoc.frontend.tracing.values import (
     common_dtype,
     constant,
     foldable,
+    is_float,
 )
 
 VIEWS = ("reshape", "permute_dims", "broadcast_to", "strided_slice")
@@ -170,13 +171,23 @@ def _position(index: Dim, size: Dim) -> Dim:
 
 def _prefix(table: Value, axis: int, length: Symbol) -> Value:
     """`positions[:length]`. Its length must stay `length`, or it would match no other tensor."""
-    size = table.shape[axis]
-    if at_most(length, size):
-        return _window(table, axis, 0, length, 1)
-    if length.bounds:
+    axis = axis_in(len(table.shape), axis)
+    size, shape = table.shape[axis], _with_dim(table, axis, length)
+    if length.bounds and length.bounds[1] > size:
         raise ValueError(f"{length} may reach {length.bounds[1]}, but the model allows {size}")
-    clipped = _window(table, axis, 0, dimensions.minimum(length, size), 1)
-    return Tensor("match_cast", (clipped,), _with_dim(table, axis, length), table.dtype)
+    ramp = ramps.ramp_of(table)
+    if ramp and not any(ramp.steps):
+        return broadcast_to(constant(ramp.offset, table.dtype), shape)
+    if ramp and product(table.shape) == size:
+        attrs = {"start": ramp.offset, "step": ramp.steps[axis]}
+        return reshape(Tensor("arange", (), (length,), table.dtype, attrs), shape)
+    if length.bounds:
+        return _window(table, axis, 0, length, 1)
+    if not is_float(table.dtype):
+        raise ValueError(f"{length} needs a range in `shapes`, up to {size}")
+    # Nothing keeps `length` within the table. Reading past it gives NaN, not wild memory.
+    rows = Tensor("arange", (), (length,), "int64", {"start": 0, "step": 1})
+    return Tensor("take", (table, rows), shape, table.dtype, {"axis": axis, "mode": "nan"})
 
 
 def _window(x: Value, axis: int, begin: Dim, end: Dim, step: int) -> Value:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tvm_cutlass_byoc.frontend.tracing.dimensions import Dim, Shape, at_most, plain
+from tvm_cutlass_byoc.frontend.tracing.dimensions import Dim, Shape, at_most, plain, product
 from tvm_cutlass_byoc.frontend.tracing.values import FOLD_LIMIT, Constant, Value
 
 _DEPTH = 8
@@ -21,6 +21,13 @@ class Ramp(NamedTuple):
 
     offset: Dim
     steps: Shape
+
+
+class Run(NamedTuple):
+    """Consecutive numbers from `first`, laid out in `shape` and then broadcast."""
+
+    first: Dim
+    shape: Shape
 
 
 def ramp_of(x: Value, depth: int = _DEPTH) -> Ramp | None:
@@ -50,6 +57,15 @@ def ramp_of(x: Value, depth: int = _DEPTH) -> Ramp | None:
     return Ramp(plain(a.offset * b.offset), steps)
 
 
+def run_of(x: Value) -> Run | None:
+    ramp = ramp_of(x)
+    if ramp is None:
+        return None
+    shape = tuple(1 if step == 0 else dim for step, dim in zip(ramp.steps, x.shape, strict=True))
+    in_order = (ramp.steps[i] == product(shape[i + 1 :]) for i, dim in enumerate(shape) if dim != 1)
+    return Run(ramp.offset, shape) if all(in_order) else None
+
+
 def is_natural(x: Value) -> bool:
     """Whether no element can be negative."""
     ramp = ramp_of(x)
@@ -59,6 +75,7 @@ def is_natural(x: Value) -> bool:
 def _fit(array: np.ndarray) -> Ramp | None:
     if not 0 < array.size <= FOLD_LIMIT:
         return None
+    array = array if array.dtype == object else array.astype("int64")
     offset = array.flat[0]
     steps = [
         np.take(array, [1], axis).flat[0] - offset if dim > 1 else 0

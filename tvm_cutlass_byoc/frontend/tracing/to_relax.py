@@ -113,8 +113,6 @@ class _Writer:
     def _tensor(self, tensor: Tensor, operands: list[relax.Expr]) -> relax.Expr:
         attrs, emit = tensor.attrs, self.builder.emit
         match tensor.op:
-            case "match_cast":
-                return self.builder.match_cast(operands[0], self._type(tensor))
             case "reshape" | "broadcast_to":
                 shape = relax.ShapeExpr([self._size(dim) for dim in tensor.shape])
                 return emit(getattr(relax.op, tensor.op)(operands[0], shape))
