@@ -56,7 +56,9 @@ def relay_case(name="bert_fp32", **options):
     )
 
 
-def onnx_case(exporter, architecture="BertModel", attention="sdpa", opset=None, dynamic=True, **options):
+def onnx_case(
+    exporter, architecture="BertModel", attention="sdpa", opset=None, dynamic=True, **options
+):
     """`options` go to `from_onnx`. A dynamic export has the axes `batch` and `seq`."""
     path = onnx_export(exporter, architecture, attention, opset, dynamic)
     inputs = token_inputs(architecture, *((3, 11) if dynamic else (2, 16)))

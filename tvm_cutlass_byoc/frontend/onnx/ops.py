@@ -40,12 +40,9 @@ _ELEMENTWISE = {
     "BitwiseOr": "bitwise_or",
     "BitwiseXor": "bitwise_xor",
     "BitwiseNot": "bitwise_not",
-    **{
-        op: op.lower()
-        for op in (
-            "Abs Sqrt Exp Log Erf Tanh Sigmoid Sin Cos Tan Sinh Cosh Floor Ceil Round Sign IsNaN"
-        ).split()
-    },
+    **{op: op.lower() for op in ("Abs", "Sqrt", "Exp", "Log", "Erf", "Sigmoid", "Sign", "IsNaN")},
+    **{op: op.lower() for op in ("Sin", "Cos", "Tan", "Sinh", "Cosh", "Tanh")},
+    **{op: op.lower() for op in ("Floor", "Ceil", "Round")},
 }
 _VARIADIC = {"Sum": "add", "Max": "maximum", "Min": "minimum"}
 
@@ -128,9 +125,9 @@ def _split_to_sequence(node: Node, x: Value, lengths: Value | None = None) -> li
 def _gather(node: Node, x: Value, indices: Value) -> Value:
     axis = node.attrs.get("axis", 0)
     size = x.shape[axis]
-    if isinstance(indices, Constant) and not indices.is_symbolic and is_static(size):
-        if ((indices.array < -size) | (indices.array >= size)).any():
-            raise ValueError(f"an index is outside an axis of size {size}")
+    fixed = known(indices) if isinstance(indices, Constant) else []
+    if any(is_static(index, size) and not -size <= index < size for index in fixed):
+        raise ValueError(f"an index is outside an axis of size {size}")
     return indexing.take(x, indices, axis, "wrap")
 
 
@@ -225,8 +222,12 @@ CONVERTERS: dict[str, Converter] = {
         for op in ("sum", "mean", "max", "min", "prod")
     },
     "ReduceL1": lambda node, x, axes=None: _reduce("sum", node, apply("abs", x), axes),
-    "ReduceSumSquare": lambda node, x, axes=None: _reduce("sum", node, apply("multiply", x, x), axes),
-    "ReduceL2": lambda node, *operands: apply("sqrt", CONVERTERS["ReduceSumSquare"](node, *operands)),
+    "ReduceSumSquare": lambda node, x, axes=None: _reduce(
+        "sum", node, apply("multiply", x, x), axes
+    ),
+    "ReduceL2": lambda node, *operands: apply(
+        "sqrt", CONVERTERS["ReduceSumSquare"](node, *operands)
+    ),
     "ArgMax": functools.partial(_arg_reduce, "argmax"),
     "ArgMin": functools.partial(_arg_reduce, "argmin"),
     "CumSum": _cumsum,

@@ -20,7 +20,12 @@ from tvm_cutlass_byoc.frontend.tracing.values import DTYPES, Constant, constant,
 
 OPSETS = range(11, 29)
 _STANDARD_DOMAINS = ("", "ai.onnx")
-_LITERALS = {"value_int": "int64", "value_ints": "int64", "value_float": "float32", "value_floats": "float32"}
+_LITERALS = {
+    "value_int": "int64",
+    "value_ints": "int64",
+    "value_float": "float32",
+    "value_floats": "float32",
+}
 
 
 def read_model(path: files.PathLike) -> Model:
@@ -105,7 +110,9 @@ def _input(info: onnx.ValueInfoProto) -> Input:
         dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
         for dim in tensor.shape.dim
     ]
-    return Input(info.name, dtype_name(tensor.elem_type), dims if tensor.HasField("shape") else None)
+    return Input(
+        info.name, dtype_name(tensor.elem_type), dims if tensor.HasField("shape") else None
+    )
 
 
 class _GraphReader:
@@ -126,7 +133,11 @@ class _GraphReader:
             count = max(i for i, name in enumerate(node.output) if name in needed) + 1
             needed.difference_update(node.output)
             needed.update(name for name in node.input if name)
-            op = node.op_type if node.domain in _STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
+            op = (
+                node.op_type
+                if node.domain in _STANDARD_DOMAINS
+                else f"{node.domain}.{node.op_type}"
+            )
             attrs = {item.name: onnx.helper.get_attribute_value(item) for item in node.attribute}
             if op == "Constant":
                 constants[node.output[0]] = self._literal(node.output[0], attrs)
@@ -139,7 +150,9 @@ class _GraphReader:
             if op == "ConstantOfShape" and "value" in attrs:
                 attrs["value"] = self._literal(node.name, attrs)
             attrs.update(opset=self.opset, num_results=len(node.output))
-            nodes.append(Node(op, list(node.input), node.output[:count], attrs, node.name, branches))
+            nodes.append(
+                Node(op, list(node.input), node.output[:count], attrs, node.name, branches)
+            )
         for tensor in graph.initializer:
             if tensor.name in needed:
                 constants[tensor.name] = stored(tensor.name, self._array(tensor))
@@ -164,9 +177,11 @@ class _GraphReader:
         self.external_bytes += size
         limits.check("The size of the weights in bytes", self.external_bytes, limits.WEIGHT_BYTES)
         try:
-            return np.fromfile(file, dtype, count, offset=offset).reshape(tensor.dims) if (
-                file.is_file() and offset + size <= file.stat().st_size
-            ) else self._lost(entries["location"], tensor.name)
+            return (
+                np.fromfile(file, dtype, count, offset=offset).reshape(tensor.dims)
+                if (file.is_file() and offset + size <= file.stat().st_size)
+                else self._lost(entries["location"], tensor.name)
+            )
         except OSError as error:
             raise CutlassError(f"Cannot read {file}: {error.strerror}. Check the file.") from error
 
@@ -177,7 +192,9 @@ class _GraphReader:
     def _data_file(self, location: str) -> Path:
         # PureWindowsPath reads both kinds of slash.
         file = self.path.parent.joinpath(*PureWindowsPath(location).parts)
-        is_relative = not PureWindowsPath(location).anchor and ".." not in PureWindowsPath(location).parts
+        is_relative = (
+            not PureWindowsPath(location).anchor and ".." not in PureWindowsPath(location).parts
+        )
         # In the HuggingFace cache, the model and its data are links into one other folder.
         folders = (self.path.parent.resolve(), self.path.resolve().parent)
         if not (is_relative and any(map(file.resolve().is_relative_to, folders))):

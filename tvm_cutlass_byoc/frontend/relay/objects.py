@@ -1,4 +1,4 @@
-"""The graph of objects that `tvm.ir.save_json` writes: a list, whose entries name others by index."""
+"""The objects that `tvm.ir.save_json` writes: a list, whose entries name others by index."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from tvm_cutlass_byoc.errors import CutlassError
 from tvm_cutlass_byoc.frontend.relay.arrays import read_array
 from tvm_cutlass_byoc.frontend.tracing import files, limits
 
-_TEXT_FORMAT = re.compile(rb'#\[version\s*=|v0\.0\.\d|(def @\w+|fn )\(|type \w+.* \{|free_var %')
+_TEXT_FORMAT = re.compile(rb"#\[version\s*=|v0\.0\.\d|(def @\w+|fn )\(|type \w+.* \{|free_var %")
 _REMEDY = "Save the module with tvm.ir.save_json(mod), in a TVM that has Relay (0.7 to 0.19)."
 
 

@@ -12,7 +12,10 @@ from tvm_cutlass_byoc.frontend.tracing.elementwise import apply, cast, clip, fil
 from tvm_cutlass_byoc.frontend.tracing.source import Converter, Node
 from tvm_cutlass_byoc.frontend.tracing.values import Value, constant, is_float, known, scalar, sizes
 
-_REDUCTIONS = {op: op for op in ("sum", "mean", "max", "min", "prod")} | {"all": "min", "any": "max"}
+_REDUCTIONS = {op: op for op in ("sum", "mean", "max", "min", "prod")} | {
+    "all": "min",
+    "any": "max",
+}
 
 
 def _elementwise(op: str, node: Node, *operands: Value) -> Value:
@@ -91,7 +94,9 @@ def _variance(node: Node, x: Value, mean: Value) -> Value:
     if not node.attrs.integer("unbiased", 0):
         return spread
     count = cast(constant(product([x.shape[axis] for axis in axes]), "int64"), "float32")
-    return apply("multiply", spread, cast(apply("divide", count, apply("subtract", count, 1)), x.dtype))
+    return apply(
+        "multiply", spread, cast(apply("divide", count, apply("subtract", count, 1)), x.dtype)
+    )
 
 
 def _arg_reduce(op: str, node: Node, x: Value) -> Value:
@@ -131,7 +136,9 @@ def _scatter_elements(node: Node, x: Value, indices: Value, updates: Value) -> V
     return indexing.scatter_elements(x, indices, updates, node.attrs.boxed("axis"))
 
 
-def _one_hot(node: Node, indices: Value, on: Value, off: Value, depth: Value | None = None) -> Value:
+def _one_hot(
+    node: Node, indices: Value, on: Value, off: Value, depth: Value | None = None
+) -> Value:
     count = scalar(depth) if depth else node.attrs.integer("depth")
     values = (cast(value, node.attrs.text("dtype")) for value in (on, off))
     return indexing.one_hot(indices, count, node.attrs.integer("axis"), *values)
@@ -196,7 +203,9 @@ CONVERTERS: dict[str, Converter] = {
     # Sizes and fills. A dyn op takes as an operand what the static one has as an attribute.
     "shape_of": lambda node, x: sizes(x.shape, node.attrs.text("dtype")),
     "ndarray_size": lambda node, x: constant(product(x.shape), node.attrs.text("dtype")),
-    "arange": lambda node, *bounds: indexing.arange_between(*bounds, node.attrs.text("dtype")),
+    "arange": lambda node, start, end, step: indexing.arange_between(
+        start, end, step, node.attrs.text("dtype")
+    ),
     **dict.fromkeys(("full", "dyn.full"), _full),
     **dict.fromkeys(
         ("zeros", "dyn.zeros"), lambda node, *shape: _full(node, constant(0, "int32"), *shape)
@@ -231,11 +240,15 @@ CONVERTERS: dict[str, Converter] = {
     "strided_slice": lambda node, x: shapes.strided_slice(
         node, x, *(node.attrs.boxed(key) or () for key in ("begin", "end", "strides"))
     ),
-    "dyn.strided_slice": lambda node, x, *bounds: shapes.strided_slice(node, x, *map(known, bounds)),
+    "dyn.strided_slice": lambda node, x, *bounds: shapes.strided_slice(
+        node, x, *map(known, bounds)
+    ),
     "slice_like": shapes.slice_like,
     # Indexing
     "take": _take,
-    "gather": lambda node, x, indices: indexing.gather_elements(x, indices, node.attrs.boxed("axis")),
+    "gather": lambda node, x, indices: indexing.gather_elements(
+        x, indices, node.attrs.boxed("axis")
+    ),
     "gather_nd": lambda node, x, indices: indexing.gather_nd(
         x, indexing.unstack(indices, 0), node.attrs.boxed("batch_dims") or 0
     ),

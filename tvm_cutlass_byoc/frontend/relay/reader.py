@@ -29,7 +29,9 @@ def read_model(
     shapes: Shapes | None,
 ) -> Model:
     root = read_root(path)
-    arrays = params if isinstance(params, Mapping) else {} if params is None else read_params(params)
+    arrays = (
+        params if isinstance(params, Mapping) else {} if params is None else read_params(params)
+    )
     try:
         function = _main(root)
         variables: dict[str, Input] = {}

@@ -65,7 +65,9 @@ def at_most(low: Dim, high: Dim) -> bool:
         return False
     (symbol,) = gap.free_symbols
     is_linear = gap.is_polynomial(symbol) and sympy.degree(gap, symbol) == 1
-    return bool(is_linear and symbol.bounds and all(gap.subs(symbol, n) >= 0 for n in symbol.bounds))
+    return bool(
+        is_linear and symbol.bounds and all(gap.subs(symbol, n) >= 0 for n in symbol.bounds)
+    )
 
 
 def minimum(a: Dim, b: Dim) -> Dim:

@@ -62,6 +62,15 @@ def _choose(condition: Dim, a: Dim, b: Dim) -> Dim:
     raise _Undecided
 
 
+_NUMPY_TESTS = (
+    *("logical_and", "logical_or", "logical_xor", "logical_not"),
+    *("isnan", "isinf", "isfinite"),
+)
+_NUMPY_FUNCTIONS = (
+    *("sqrt", "exp", "log", "sin", "cos", "tan", "sinh", "cosh", "tanh"),
+    *("floor", "ceil", "trunc", "round", "sign"),
+    *("bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift"),
+)
 OPS = {
     "add": _Op(np.add, operator.add),
     "subtract": _Op(np.subtract, operator.sub),
@@ -86,17 +95,8 @@ OPS = {
     "erf": _Op(scipy.special.erf),
     "sigmoid": _Op(scipy.special.expit),
     "rsqrt": _Op(lambda x: 1 / np.sqrt(x)),
-    **{
-        name: _Op(getattr(np, name), gives_bool=True)
-        for name in "logical_and logical_or logical_xor logical_not isnan isinf isfinite".split()
-    },
-    **{
-        name: _Op(getattr(np, name))
-        for name in (
-            "sqrt exp log tanh sin cos tan sinh cosh floor ceil trunc round sign "
-            "bitwise_and bitwise_or bitwise_xor left_shift right_shift"
-        ).split()
-    },
+    **{name: _Op(getattr(np, name), gives_bool=True) for name in _NUMPY_TESTS},
+    **{name: _Op(getattr(np, name)) for name in _NUMPY_FUNCTIONS},
 }
 
 
@@ -158,10 +158,10 @@ def saturated(number: float, dtype: str) -> Constant:
 
 
 def clip(x: Value, low: Value | None, high: Value | None) -> Value:
-    if low and high and not foldable(x) and len(bounds := foldable(low, high)) == 2:
-        if all(bound.size == 1 and bound.dtype != object for bound in bounds):
-            attrs = {"min": bounds[0].item(), "max": bounds[1].item()}
-            return Tensor("clip", (x,), x.shape, x.dtype, attrs)
+    bounds = foldable(low, high) if low and high and not foldable(x) else []
+    if bounds and is_float(x.dtype) and all(bound.size == 1 for bound in bounds):
+        attrs = {"min": float(bounds[0].item()), "max": float(bounds[1].item())}
+        return Tensor("clip", (x,), x.shape, x.dtype, attrs)
     x = apply("maximum", x, low) if low else x
     return apply("minimum", x, high) if high else x
 

@@ -8,7 +8,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from tvm_cutlass_byoc.frontend.tracing import dimensions, layout, ramps
-from tvm_cutlass_byoc.frontend.tracing.dimensions import Dim, Symbol, at_most, axis_in, is_static, plain, product
+from tvm_cutlass_byoc.frontend.tracing.dimensions import (
+    Dim,
+    Symbol,
+    at_most,
+    axis_in,
+    is_static,
+    plain,
+    product,
+)
 from tvm_cutlass_byoc.frontend.tracing.elementwise import apply, cast, where
 from tvm_cutlass_byoc.frontend.tracing.values import (
     FOLD_LIMIT,
@@ -70,7 +78,10 @@ def gather_nd(x: Value, coordinates: Sequence[Value], batch_dims: int) -> Value:
     """`x[*batch, *coordinates]`, as one `take` from the flattened leading axes."""
     rank = len(coordinates[0].shape)
     batch = [_along(axis, rank, x.shape[axis]) for axis in range(batch_dims)]
-    leading, trailing = x.shape[: batch_dims + len(coordinates)], x.shape[batch_dims + len(coordinates) :]
+    leading, trailing = (
+        x.shape[: batch_dims + len(coordinates)],
+        x.shape[batch_dims + len(coordinates) :],
+    )
     flat = None
     for coordinate, size in zip([*batch, *coordinates], leading, strict=True):
         index = _from_start(cast(coordinate, "int64"), size)

@@ -117,7 +117,9 @@ def _size(name: str, dim: Any) -> Size:
 def _paired(spec: Input, given: list[Size] | None) -> list[tuple[Any, Size]]:
     declared = spec.dims if spec.dims is not None or given is None else [None] * len(given)
     if declared is None:
-        raise CutlassError(f"The model gives its input {spec.name!r} no shape. Pass it in `shapes`.")
+        raise CutlassError(
+            f"The model gives its input {spec.name!r} no shape. Pass it in `shapes`."
+        )
     if given is not None and len(given) != len(declared):
         raise CutlassError(
             f"`shapes` gives {spec.name!r} {len(given)} dimensions, but it has {len(declared)}."
@@ -129,7 +131,7 @@ def _paired(spec: Input, given: list[Size] | None) -> list[tuple[Any, Size]]:
         # An exporter writes a fixed size into reshapes and divisors too, where it cannot be found.
         if isinstance(dim, int) and size not in (None, dim):
             raise CutlassError(
-                f"The model fixes axis {axis} of {spec.name!r} at {dim}, but `shapes` gives {size}. "
-                "Export it again, at that size or with that axis dynamic."
+                f"The model fixes axis {axis} of {spec.name!r} at {dim}, but `shapes` gives "
+                f"{size}. Export it again, at that size or with that axis dynamic."
             )
     return pairs

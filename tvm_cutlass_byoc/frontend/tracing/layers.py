@@ -11,15 +11,12 @@ from tvm_cutlass_byoc.frontend.tracing import dimensions, layout
 from tvm_cutlass_byoc.frontend.tracing.dimensions import axis_in, plain, product, require_equal
 from tvm_cutlass_byoc.frontend.tracing.elementwise import apply, cast, fill, where
 from tvm_cutlass_byoc.frontend.tracing.values import (
-    Constant,
     Tensor,
     Value,
     common_dtype,
     constant,
     foldable,
 )
-
-_FOLDED_REDUCTIONS = {"sum": np.sum, "prod": np.prod, "max": np.max, "min": np.min}
 
 
 def matmul(a: Value, b: Value, out_dtype: str | None = None) -> Value:
@@ -96,10 +93,10 @@ def reduce(op: str, x: Value, axes: Sequence[int] | None, keepdims: bool) -> Val
         return x
     if x.dtype == "bool":  # TVM reduces numbers only.
         return cast(reduce(op, cast(x, "int32"), axes, keepdims), "bool")
-    if isinstance(x, Constant) and foldable(x) and op in _FOLDED_REDUCTIONS:
-        if not x.is_symbolic or op in ("sum", "prod"):
-            folded = _FOLDED_REDUCTIONS[op](x.array, tuple(axes), keepdims=True)
-            return constant(folded.reshape(shape), x.dtype)
+    arrays = foldable(x)
+    if arrays and (op in ("sum", "prod") or (op != "mean" and arrays[0].dtype != object)):
+        folded = getattr(np, op)(arrays[0], tuple(axes), keepdims=True)
+        return constant(folded.reshape(shape), x.dtype)
     return Tensor(op, (x,), shape, x.dtype, {"axis": axes, "keepdims": bool(keepdims)})
 
 

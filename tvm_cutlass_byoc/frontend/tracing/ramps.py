@@ -81,7 +81,7 @@ def _fit(array: np.ndarray) -> Ramp | None:
         np.take(array, [1], axis).flat[0] - offset if dim > 1 else 0
         for axis, dim in enumerate(array.shape)
     ]
-    grids = np.indices(array.shape, sparse=True)
+    grids: tuple[np.ndarray, ...] = np.indices(array.shape, sparse=True)
     fitted = offset + sum(grid * step for grid, step in zip(grids, steps, strict=True))
     return Ramp(plain(offset), tuple(map(plain, steps))) if np.all(fitted == array) else None
 

@@ -66,9 +66,9 @@ def import_model(
     mod, params = to_relax(tensors, outputs, names)
     if dtype is None:
         return mod, params
-    from tvm_cutlass_byoc.frontend import precision
+    from tvm_cutlass_byoc.frontend.precision import convert
 
-    return precision.convert(mod, params, dtype)
+    return convert(mod, params, dtype)
 
 
 def listing(names: Iterable[str]) -> str:

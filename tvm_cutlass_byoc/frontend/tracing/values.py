@@ -80,7 +80,9 @@ def stored(name: str, array: np.ndarray) -> Constant:
     dtype = array.dtype.name
     # A head with one output has a bias of one element, which only its name tells from a scale.
     is_learned = array.size > 1 or name.endswith(("weight", "bias"))
-    is_weight = is_learned and (dtype in ("int8", "uint8") or (is_float(dtype) and not _is_mask(array)))
+    is_weight = is_learned and (
+        dtype in ("int8", "uint8") or (is_float(dtype) and not _is_mask(array))
+    )
     return Constant(array, dtype, name if is_weight else None)
 
 
