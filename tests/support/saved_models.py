@@ -71,6 +71,17 @@ def onnxruntime_outputs(path, inputs):
     return onnxruntime.InferenceSession(path).run(None, inputs)
 
 
+def torch_outputs(model, inputs):
+    import torch
+
+    outputs = model(**{name: torch.from_numpy(array) for name, array in inputs.items()})
+    return [output.numpy() for output in outputs.to_tuple()]
+
+
+def bert_state(model):
+    return {name: weight.numpy() for name, weight in model.state_dict().items()}
+
+
 def token_inputs(architecture, batch, seq):
     """The last row is padded."""
     random = np.random.default_rng(0)

@@ -23,7 +23,7 @@ def _scaled(x: Value, factor: float) -> Value:
 
 def _gemm(node: Node, a: Value, b: Value, c: Value | None = None) -> Value:
     get = node.attrs.get
-    a = layout.transpose(a) if get("transA") else a
+    a = layout.swap_last_axes(a) if get("transA") and len(a.shape) > 1 else a
     b = layout.transpose(b) if get("transB") else b
     y = _scaled(layers.matmul(a, b), get("alpha", 1))
     return apply("add", y, _scaled(c, get("beta", 1))) if c and get("beta", 1) else y
@@ -66,8 +66,8 @@ def _hard_sigmoid(x: Value, alpha: float, beta: float) -> Value:
     return clip(line, constant(0, x.dtype), constant(1, x.dtype))
 
 
-def _elu(node: Node, x: Value) -> Value:
-    curve = _scaled(apply("subtract", apply("exp", x), 1), node.attrs.get("alpha", 1))
+def _elu(x: Value, alpha: float) -> Value:
+    curve = _scaled(apply("subtract", apply("exp", x), 1), alpha)
     return where(apply("less", x, 0), curve, x)
 
 
@@ -99,9 +99,32 @@ def _attention(
     if mask:  # A query that sees no key gives zeros.
         weights = where(apply("isnan", weights), zero, weights)
     y = layers.matmul(weights, v)
-    if is_packed:
-        y = layout.reshape(layout.transpose(y, (0, 2, 1, 3)), (y.shape[0], y.shape[2], -1))
-    return y
+    return _join_heads(y) if is_packed else y
+
+
+def _rotary_embedding(
+    node: Node, x: Value, cos: Value, sin: Value, positions: Value | None = None
+) -> Value:
+    is_packed = len(x.shape) == 3
+    x = _split_heads(x, node.attrs["num_heads"]) if is_packed else x
+    if positions:
+        cos, sin = (indexing.take(table, positions, 0, "wrap") for table in (cos, sin))
+    cos, sin = (layout.expand_dims(angles, [1]) for angles in (cos, sin))
+    width = node.attrs.get("rotary_embedding_dim") or x.shape[-1]
+    turned, kept = layout.split(x, [width, x.shape[-1] - width], -1)
+    pairs, axis = ((-1, 2), -1) if node.attrs.get("interleaved") else ((2, -1), -2)
+    a, b = indexing.unstack(layout.reshape(turned, (*x.shape[:3], *pairs)), axis)
+    halves = (
+        apply("subtract", apply("multiply", a, cos), apply("multiply", b, sin)),
+        apply("add", apply("multiply", a, sin), apply("multiply", b, cos)),
+    )
+    y = layout.concat([layout.expand_dims(half, [axis]) for half in halves], axis)
+    y = layout.concat([layout.reshape(y, turned.shape), kept], -1)
+    return _join_heads(y) if is_packed else y
+
+
+def _join_heads(x: Value) -> Value:
+    return layout.reshape(layout.transpose(x, (0, 2, 1, 3)), (x.shape[0], x.shape[2], -1))
 
 
 def _split_heads(x: Value, heads: int) -> Value:
@@ -114,6 +137,7 @@ CONVERTERS: dict[str, Converter] = {
     "Einsum": lambda node, *operands: layers.einsum(node.attrs["equation"].decode(), operands),
     "Conv": _conv,
     "Attention": _attention,
+    "RotaryEmbedding": _rotary_embedding,
     "Softmax": functools.partial(_softmax, "softmax"),
     "LogSoftmax": functools.partial(_softmax, "log_softmax"),
     "LayerNormalization": _layer_norm,
@@ -128,7 +152,12 @@ CONVERTERS: dict[str, Converter] = {
         "leakyrelu", x, alpha=node.attrs.get("alpha", 0.01)
     ),
     "PRelu": lambda node, x, slope: layers.prelu(x, slope),
-    "Elu": _elu,
+    "Elu": lambda node, x: _elu(x, node.attrs.get("alpha", 1)),
+    "Selu": lambda node, x: _scaled(
+        _elu(x, node.attrs.get("alpha", 1.6732632)), node.attrs.get("gamma", 1.050701)
+    ),
+    "Softsign": lambda node, x: apply("divide", x, apply("add", apply("abs", x), 1)),
+    "Mish": lambda node, x: apply("multiply", x, apply("tanh", layers.activation("softplus", x))),
     "HardSigmoid": lambda node, x: _hard_sigmoid(
         x, node.attrs.get("alpha", 0.2), node.attrs.get("beta", 0.5)
     ),

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
 from tvm_cutlass_byoc.frontend.onnx import layers as onnx_layers
 from tvm_cutlass_byoc.frontend.onnx.reader import dtype_name
 from tvm_cutlass_byoc.frontend.tracing import indexing, layers, layout, limits
 from tvm_cutlass_byoc.frontend.tracing.dimensions import Dim, is_static, plain, product
-from tvm_cutlass_byoc.frontend.tracing.elementwise import apply, cast, clip, fill, where
+from tvm_cutlass_byoc.frontend.tracing.elementwise import apply, cast, clip, fill, saturated, where
 from tvm_cutlass_byoc.frontend.tracing.source import Converter, Node
 from tvm_cutlass_byoc.frontend.tracing.values import (
     Constant,
@@ -42,6 +43,7 @@ _ELEMENTWISE = {
     "BitwiseNot": "bitwise_not",
     **{op: op.lower() for op in ("Abs", "Sqrt", "Exp", "Log", "Erf", "Sigmoid", "Sign", "IsNaN")},
     **{op: op.lower() for op in ("Sin", "Cos", "Tan", "Sinh", "Cosh", "Tanh")},
+    **{op: op.lower() for op in ("Asin", "Acos", "Atan", "Asinh", "Acosh", "Atanh")},
     **{op: op.lower() for op in ("Floor", "Ceil", "Round")},
 }
 _VARIADIC = {"Sum": "add", "Max": "maximum", "Min": "minimum"}
@@ -70,6 +72,25 @@ def _is_inf(node: Node, x: Value) -> Value:
     if len(signs) == 1:
         return apply("equal", x, float("-inf" if signs == ["negative"] else "inf"))
     return apply("isinf", x) if signs else fill(x.shape, constant(False, "bool"))
+
+
+def _cast(node: Node, x: Value, dtype: str) -> Value:
+    if dtype.startswith("float8") and x.dtype != dtype and node.attrs.get("saturate", 1):
+        largest = float(saturated(math.inf, dtype).array)
+        x = clip(cast(x, "float32"), constant(-largest, "float32"), constant(largest, "float32"))
+    return cast(x, dtype)
+
+
+def _pad(
+    node: Node, x: Value, pads: Value, value: Value | None = None, axes: Value | None = None
+) -> Value:
+    if node.attrs.get("mode", b"constant") != b"constant":
+        raise ValueError("only padding with a constant is supported")
+    widths = known(pads)
+    count = len(widths) // 2
+    for index, axis in enumerate(known(axes) if axes else range(count)):
+        x = layout.pad(x, axis, widths[index::count], value or constant(0, x.dtype))
+    return x
 
 
 def _reshape(node: Node, x: Value, shape: Value) -> Value:
@@ -178,8 +199,8 @@ CONVERTERS: dict[str, Converter] = {
     "IsInf": _is_inf,
     "Where": lambda node, *operands: where(*operands),
     "Clip": lambda node, x, low=None, high=None: clip(x, low, high),
-    "Cast": lambda node, x: cast(x, dtype_name(node.attrs["to"])),
-    "CastLike": lambda node, x, like: cast(x, like.dtype),
+    "Cast": lambda node, x: _cast(node, x, dtype_name(node.attrs["to"])),
+    "CastLike": lambda node, x, like: _cast(node, x, like.dtype),
     "Identity": lambda node, x: x,
     "Dropout": _dropout,
     # Shapes
@@ -198,6 +219,7 @@ CONVERTERS: dict[str, Converter] = {
     "Expand": lambda node, x, shape: layout.broadcast_to(x, known(shape)),
     "Tile": lambda node, x, repeats: layout.tile(x, known(repeats)),
     "Concat": lambda node, *parts: layout.concat(parts, node.attrs["axis"]),
+    "Pad": _pad,
     "Slice": _slice,
     "Split": _split,
     "SplitToSequence": _split_to_sequence,

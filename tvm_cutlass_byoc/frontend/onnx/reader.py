@@ -18,7 +18,7 @@ from tvm_cutlass_byoc.frontend.tracing.inputs import Input
 from tvm_cutlass_byoc.frontend.tracing.source import MALFORMED, Block, Model, Node, listing
 from tvm_cutlass_byoc.frontend.tracing.values import DTYPES, Constant, constant, stored
 
-OPSETS = range(11, 29)
+OPSETS = range(11, 30)
 _STANDARD_DOMAINS = ("", "ai.onnx")
 _LITERALS = {
     "value_int": "int64",
@@ -63,14 +63,18 @@ def read_model(path: files.PathLike) -> Model:
 def dtype_name(code: int) -> str:
     name = onnx.helper.tensor_dtype_to_np_dtype(code).name
     if name not in DTYPES:
-        raise ValueError(f"the type {onnx.TensorProto.DataType.Name(code)} is not supported")
+        raise CutlassError(
+            f"The model uses the unsupported type {onnx.TensorProto.DataType.Name(code)}. "
+            "Export it in float32, float16 or bfloat16."
+        )
     return name
 
 
 def _parse(path: files.PathLike) -> onnx.ModelProto:
     data = files.read(path, limits.ONNX_FILE_BYTES)
+    kind = "truncated or damaged" if data.startswith(files.ONNX_START) else files.describe(data)
     problem = CutlassError(
-        f"{path} is not a whole ONNX model: it is {files.describe(data)}. "
+        f"{path} is not a whole ONNX model: it is {kind}. "
         "Pass the .onnx file that the exporter wrote, or copy it again."
     )
     try:
@@ -177,24 +181,17 @@ class _GraphReader:
         self.external_bytes += size
         limits.check("The size of the weights in bytes", self.external_bytes, limits.WEIGHT_BYTES)
         try:
-            return (
-                np.fromfile(file, dtype, count, offset=offset).reshape(tensor.dims)
-                if (file.is_file() and offset + size <= file.stat().st_size)
-                else self._lost(entries["location"], tensor.name)
-            )
+            if file.is_file() and offset + size <= file.stat().st_size:
+                return np.fromfile(file, dtype, count, offset=offset).reshape(tensor.dims)
         except OSError as error:
             raise CutlassError(f"Cannot read {file}: {error.strerror}. Check the file.") from error
-
-    def _lost(self, location: str, name: str) -> np.ndarray:
-        self.absent.setdefault(location, []).append(name)
+        self.absent.setdefault(entries["location"], []).append(tensor.name)
         return np.zeros(())
 
     def _data_file(self, location: str) -> Path:
-        # PureWindowsPath reads both kinds of slash.
-        file = self.path.parent.joinpath(*PureWindowsPath(location).parts)
-        is_relative = (
-            not PureWindowsPath(location).anchor and ".." not in PureWindowsPath(location).parts
-        )
+        relative = PureWindowsPath(location)  # It reads both kinds of slash.
+        file = self.path.parent.joinpath(*relative.parts)
+        is_relative = not relative.anchor and ".." not in relative.parts
         # In the HuggingFace cache, the model and its data are links into one other folder.
         folders = (self.path.parent.resolve(), self.path.resolve().parent)
         if not (is_relative and any(map(file.resolve().is_relative_to, folders))):

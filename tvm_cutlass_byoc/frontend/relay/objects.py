@@ -60,12 +60,11 @@ class Object:
 
     def boxed(self, name: str) -> Any:
         """A field that holds an integer object, a list of them, or None."""
-        value = self.child(name)
-        if value.kind == "Array":
-            return [item.unboxed() for item in self.children(name)]
-        return value.unboxed()
+        return self.child(name).unboxed()
 
-    def unboxed(self) -> int | None:
+    def unboxed(self, depth: int = 2) -> Any:
+        if self.kind == "Array" and depth:
+            return [self._at(index).unboxed(depth - 1) for index in self.entry.get("data", ())]
         if self.kind.startswith("runtime.Box"):
             return int(json.loads(self.string()))
         return self.integer("value") if self else None
@@ -95,6 +94,8 @@ def read_root(path: files.PathLike) -> Object:
     match document:
         case {"root": int(root), "nodes": list(nodes)} if 0 < root < len(nodes):
             return Object(document, root)
+        case {"arg_nodes": _}:
+            raise CutlassError(f"{path} is a graph that relay.build compiled. {_REMEDY}")
         case {"root_index": _}:
             raise CutlassError(
                 f"{path} was saved by a TVM without Relay. If it holds Relax, read it with "

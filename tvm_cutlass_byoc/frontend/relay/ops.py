@@ -82,12 +82,6 @@ def _reduce(op: str, node: Node, x: Value) -> Value:
     return layers.reduce(op, x, shapes.reduced_axes(node, x), bool(node.attrs.integer("keepdims")))
 
 
-def _logsumexp(node: Node, x: Value) -> Value:
-    peak = layers.reduce("max", x, shapes.reduced_axes(node, x), True)
-    total = _reduce("sum", node, apply("exp", apply("subtract", x, peak)))
-    return apply("add", apply("log", total), layout.reshape(peak, total.shape))
-
-
 def _variance(node: Node, x: Value, mean: Value) -> Value:
     axes = shapes.reduced_axes(node, x)
     spread = layers.variance(x, mean, axes, bool(node.attrs.integer("keepdims")))
@@ -144,6 +138,15 @@ def _one_hot(
     return indexing.one_hot(indices, count, node.attrs.integer("axis"), *values)
 
 
+def _pad(node: Node, x: Value, value: Value | None = None) -> Value:
+    if node.attrs.text("pad_mode") != "constant":
+        raise ValueError("only padding with a constant is supported")
+    value = value or constant(node.attrs.real("pad_value"), x.dtype)
+    for axis, widths in enumerate(node.attrs.boxed("pad_width")):
+        x = layout.pad(x, axis, widths, cast(value, x.dtype))
+    return x
+
+
 def _stack(node: Node, parts: list[Value]) -> Value:
     axis = axis_in(len(parts[0].shape) + 1, node.attrs.boxed("axis"))
     return layout.concat([layout.expand_dims(part, [axis]) for part in parts], axis)
@@ -195,7 +198,6 @@ CONVERTERS: dict[str, Converter] = {
     "nn.prelu": lambda node, x, slope: layers.prelu(x, _per_channel(node, slope, x)),
     # Reductions
     **{name: functools.partial(_reduce, op) for name, op in _REDUCTIONS.items()},
-    "logsumexp": _logsumexp,
     "variance": _variance,
     "argmax": functools.partial(_arg_reduce, "argmax"),
     "argmin": functools.partial(_arg_reduce, "argmin"),
@@ -236,6 +238,7 @@ CONVERTERS: dict[str, Converter] = {
     "reverse": lambda node, x: layout.flip(x, node.attrs.boxed("axis")),
     "concatenate": lambda node, parts: layout.concat(parts, node.attrs.integer("axis")),
     "stack": _stack,
+    "nn.pad": _pad,
     "split": shapes.split,
     "strided_slice": lambda node, x: shapes.strided_slice(
         node, x, *(node.attrs.boxed(key) or () for key in ("begin", "end", "strides"))

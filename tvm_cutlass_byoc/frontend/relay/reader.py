@@ -33,13 +33,16 @@ def read_model(
         params if isinstance(params, Mapping) else {} if params is None else read_params(params)
     )
     try:
-        function = _main(root)
+        functions = _functions(root)
+        function = functions["main"]
+        if function.kind != "relay.Function":
+            raise ValueError(f"it holds a {function.kind}, not a Relay function")
         variables: dict[str, Input] = {}
         names = {}
         for variable in function.children("params"):
             name = unique(variable.child("vid").text("name_hint"), variables)
             variables[name], names[variable.index] = _input(name, variable), name
-        reader = _ExpressionReader(names)
+        reader = _ExpressionReader(names, functions)
         body = reader.block(function.child("body"), 0)
     except MALFORMED as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
@@ -51,15 +54,12 @@ def read_model(
     return Model(inputs, Block(body.nodes, body.results, {**reader.constants, **bound}))
 
 
-def _main(root: Object) -> Object:
-    function = root
-    if root.kind == "IRModule":
-        entries = root.children("functions")
-        names = [variable.text("name_hint") for variable in entries[::2]]
-        function = dict(zip(names, entries[1::2], strict=True))["main"]
-    if function.kind != "relay.Function":
-        raise ValueError(f"it holds a {function.kind}, not a Relay function")
-    return function
+def _functions(root: Object) -> dict[str, Object]:
+    if root.kind != "IRModule":
+        return {"main": root}
+    entries = root.children("functions")
+    names = [variable.text("name_hint") for variable in entries[::2]]
+    return dict(zip(names, entries[1::2], strict=True))
 
 
 def _input(name: str, variable: Object) -> Input:
@@ -74,14 +74,16 @@ def _input(name: str, variable: Object) -> Input:
 
 
 class _ExpressionReader:
-    def __init__(self, variables: dict[int, str]) -> None:
+    def __init__(self, variables: dict[int, str], functions: dict[str, Object]) -> None:
+        self.functions = functions
+        self.open_calls: set[int] = set()
         self.names = dict(variables)  # Of the expressions that are computed by now, by index.
         self.constants: dict[str, Constant] = {}
         self.count = 0
 
     def block(self, result: Object, depth: int) -> Block:
         """Each expression after its operands, without recursion: graphs are deep."""
-        limits.check("The nesting of branches", depth, limits.NESTING)
+        limits.check("The nesting of branches and calls", depth, limits.NESTING)
         nodes, entered = [], set()
         pending: list[tuple[Object, Object | None]] = [(result, None)]
         while pending:
@@ -130,11 +132,25 @@ class _ExpressionReader:
         if expr.kind != "relay.Call":
             return Node(expr.kind, operands, [name], expr, label)
         callee = expr.child("op")
-        op = callee.string() if callee.kind == "Op" else f"@{callee.text('name_hint') or 'fn'}"
-        return Node(op, operands, [name], expr.child("attrs"), label)
+        if callee.kind == "Op":
+            return Node(callee.string(), operands, [name], expr.child("attrs"), label)
+        function = self.functions.get(callee.text("name_hint"), callee)
+        if function.kind != "relay.Function" or function.index in self.open_calls:
+            return Node(f"@{callee.text('name_hint') or 'closure'}", operands, [name])
+        return Node("call", [], [name], branches=[self._inlined(function, operands, depth + 1)])
+
+    def _inlined(self, function: Object, arguments: list[str], depth: int) -> Block:
+        variables = [variable.index for variable in function.children("params")]
+        self.names.update(zip(variables, arguments, strict=True))
+        self.open_calls.add(function.index)
+        body = self.block(function.child("body"), depth)
+        self.open_calls.remove(function.index)
+        return body
 
 
 def _operands(expr: Object) -> list[Object]:
+    if not expr:
+        raise ValueError("an expression is empty")
     if expr.kind in ("relay.Call", "relay.Tuple"):
         return expr.children("args" if expr.kind == "relay.Call" else "fields")
     return [expr.child(name) for name in _OPERANDS.get(expr.kind, ())]

@@ -62,13 +62,14 @@ def _choose(condition: Dim, a: Dim, b: Dim) -> Dim:
     raise _Undecided
 
 
+_TRIGONOMETRY = ("sin", "cos", "tan", "sinh", "cosh", "tanh")
 _NUMPY_TESTS = (
     *("logical_and", "logical_or", "logical_xor", "logical_not"),
     *("isnan", "isinf", "isfinite"),
 )
 _NUMPY_FUNCTIONS = (
-    *("sqrt", "exp", "log", "sin", "cos", "tan", "sinh", "cosh", "tanh"),
-    *("floor", "ceil", "trunc", "round", "sign"),
+    *_TRIGONOMETRY,
+    *("sqrt", "exp", "log", "floor", "ceil", "trunc", "round", "sign"),
     *("bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift"),
 )
 OPS = {
@@ -95,6 +96,7 @@ OPS = {
     "erf": _Op(scipy.special.erf),
     "sigmoid": _Op(scipy.special.expit),
     "rsqrt": _Op(lambda x: 1 / np.sqrt(x)),
+    **{f"a{name}": _Op(getattr(np, f"arc{name}")) for name in _TRIGONOMETRY},
     **{name: _Op(getattr(np, name), gives_bool=True) for name in _NUMPY_TESTS},
     **{name: _Op(getattr(np, name)) for name in _NUMPY_FUNCTIONS},
 }

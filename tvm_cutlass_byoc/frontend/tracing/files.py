@@ -5,6 +5,7 @@ from __future__ import annotations
 import gzip
 import io
 import os
+import re
 import zlib
 from pathlib import Path
 from typing import TypeAlias
@@ -14,20 +15,20 @@ from tvm_cutlass_byoc.frontend.tracing import limits
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
+ONNX_START = b"\x08"  # The tag of its first field, ir_version.
+
 # What users hand over by mistake, by how it starts.
 _FOREIGN = {
-    b"version https://git-lfs": "a Git LFS pointer; fetch the real file with `git lfs pull`",
-    b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint or an .npz file",
-    b"\x80\x02": "a pickle, which is never loaded because it can run code",
-    b"\x80\x03": "a pickle, which is never loaded because it can run code",
-    b"\x80\x04": "a pickle, which is never loaded because it can run code",
-    b"\x80\x05": "a pickle, which is never loaded because it can run code",
-    b"\x7fELF": "a compiled library",
-    b"<": "a web page or XML, perhaps from a failed download",
-    b"\xb7\x9c\x04\x05\x4f\x8d\xe5\xf7": "a Relay parameter file",
-    b"\x1f\x8b": "gzipped",
-    b"{": "JSON",
-    b"\x08": "an ONNX model, or the start of one",
+    rb"version https://git-lfs": "a Git LFS pointer; fetch the real file with `git lfs pull`",
+    rb"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint or an .npz file",
+    rb"\x80[\x02-\x05]": "a pickle, which is never loaded because it can run code",
+    rb"\x7fELF": "a compiled library",
+    rb"\xb7\x9c\x04\x05\x4f\x8d\xe5\xf7": "a Relay parameter file",
+    rb'(?s).{4}\0{4}\{"': "a safetensors file, which holds weights but no graph",
+    rb"\x1f\x8b": "gzipped",
+    rb"\s*<": "a web page or XML, perhaps from a failed download",
+    rb"\s*\{": "JSON",
+    ONNX_START: "an ONNX model",
 }
 
 
@@ -64,5 +65,5 @@ def describe(data: bytes) -> str:
     """What a file that did not parse seems to be."""
     if not data:
         return "empty"
-    kinds = (kind for start, kind in _FOREIGN.items() if data.startswith(start))
+    kinds = (kind for start, kind in _FOREIGN.items() if re.match(start, data))
     return next(kinds, "truncated, damaged or in another format")

@@ -60,6 +60,8 @@ def take(x: Value, indices: Value, axis: int, mode: str) -> Value:
     """`mode` is "wrap" where negative indices count from the end, or "clip"."""
     axis = axis_in(len(x.shape), axis)
     size = x.shape[axis]
+    if signed := _before_wrapping(indices, size):
+        indices, mode = signed, "wrap"
     shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
     if isinstance(indices, Constant) and not indices.is_symbolic and is_static(size):
         within = indices.array % size if mode == "wrap" else indices.array.clip(0, size - 1)
@@ -137,6 +139,18 @@ def _along(axis: int, rank: int, size: Dim) -> Value:
 
 def _from_start(index: Value, size: Dim) -> Value:
     return index if ramps.is_natural(index) else apply("floor_mod", index, size)
+
+
+def _before_wrapping(indices: Value, size: Dim) -> Value | None:
+    """The `i` of `where(i < 0, i + size, i)`, which Relay's ONNX frontend puts before a take."""
+    if not (choice := made_by(indices, "where")):
+        return None
+    test, shifted, signed = choice
+    for operands, number in ((made_by(test, "less"), 0), (made_by(shifted, "add"), size)):
+        arrays = foldable(*operands[1:])
+        if not (arrays and operands[0] is signed and arrays[0].tolist() == number):
+            return None
+    return signed
 
 
 def _rows(x: Value, axis: int, run: ramps.Run, mode: str) -> Value | None:

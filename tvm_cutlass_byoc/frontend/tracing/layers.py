@@ -91,6 +91,8 @@ def reduce(op: str, x: Value, axes: Sequence[int] | None, keepdims: bool) -> Val
     shape = tuple(dim for axis, dim in enumerate(kept) if keepdims or axis not in axes)
     if not axes:
         return x
+    if any(x.shape[axis] == 0 for axis in axes) and not foldable(x):
+        raise ValueError("it reduces an empty axis")
     if x.dtype == "bool":  # TVM reduces numbers only.
         return cast(reduce(op, cast(x, "int32"), axes, keepdims), "bool")
     arrays = foldable(x)
@@ -143,6 +145,8 @@ def layer_norm(
 
 def rms_norm(x: Value, gain: Value, first_axis: int, epsilon: float) -> Value:
     axes = list(range(axis_in(len(x.shape), first_axis), len(x.shape)))
+    if axes[0] == 0:  # TVM's kernel needs an axis that is not normalised.
+        return layout.squeeze(rms_norm(layout.expand_dims(x, [0]), gain, 1, epsilon), [0])
     operands = (x, _per_feature(gain, 1, x, axes))
     attrs = {"axes": axes, "epsilon": epsilon}
     return Tensor("nn.rms_norm", operands, x.shape, common_dtype(*operands), attrs)

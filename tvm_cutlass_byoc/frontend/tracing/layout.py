@@ -133,6 +133,15 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
     return Tensor("concat", tuple(parts), shape, dtype, {"axis": axis})
 
 
+def pad(x: Value, axis: int, widths: Sequence[Dim], value: Value) -> Value:
+    """`widths` go before and after; a negative one crops."""
+    crop = [dimensions.maximum(-width, 0) for width in widths]
+    x = _window(x, axis, crop[0], plain(x.shape[axis] - crop[1]), 1)
+    shapes = (_with_dim(x, axis, dimensions.maximum(width, 0)) for width in widths)
+    before, after = (broadcast_to(reshape(value, ()), shape) for shape in shapes)
+    return concat([before, x, after], axis)
+
+
 def split(x: Value, lengths: Sequence[Dim], axis: int) -> tuple[Value, ...]:
     require_equal(plain(sum(lengths)), x.shape[axis])
     edges = [plain(edge) for edge in itertools.accumulate(lengths, initial=0)]

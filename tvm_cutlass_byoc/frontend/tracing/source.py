@@ -29,7 +29,7 @@ class Node:
     results: Sequence[str]
     attrs: Any = None
     label: str = ""
-    branches: Sequence[Block] = ()  # An "If" has two; they may read any earlier value.
+    branches: Sequence[Block] = ()  # Two for an if, one for a call. They see earlier values.
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,9 @@ def _run(block: Block, values: dict[str, Any], converters: Mapping[str, Converte
     return tuple(values[name] for name in block.results)
 
 
-def _taken_branch(node: Node, condition: Any) -> Block:
+def _taken_branch(node: Node, condition: Any = None) -> Block:
+    if len(node.branches) == 1:
+        return node.branches[0]
     if not isinstance(condition, Constant) or condition.is_symbolic:
         raise ValueError("its condition is known only at run time")
     return node.branches[0 if condition.array.item() else 1]
