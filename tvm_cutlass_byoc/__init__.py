@@ -1,1 +1,57 @@
-"""A CUTLASS backend for Apache TVM."""
+"""A CUTLASS backend for Apache TVM.
+
+Each name loads when it is first used, so that `load` works with TVM's runtime alone.
+"""
+
+import importlib
+import sys
+from typing import TYPE_CHECKING, Any
+
+from .errors import CutlassError
+
+if TYPE_CHECKING:
+    from .patterns import explain, num_cutlass_partitions
+    from .pipeline import (
+        build_cutlass_kernels,
+        compile_model,
+        has_cutlass,
+        partition_for_cutlass,
+        tune_cutlass_kernels,
+    )
+    from .runtime.model import load
+
+__all__ = [
+    "CutlassError",
+    "build_cutlass_kernels",
+    "compile_model",
+    "explain",
+    "has_cutlass",
+    "load",
+    "num_cutlass_partitions",
+    "partition_for_cutlass",
+    "tune_cutlass_kernels",
+]
+_HOMES = {"load": ".runtime.model", "explain": ".patterns", "num_cutlass_partitions": ".patterns"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES.get(name, ".pipeline"), __name__), name)
+
+
+def _register_hook() -> None:
+    """Register `relax.ext.cutlass`. TVM calls this on import, as a `tvm.backends` entry point."""
+    import tvm_ffi
+
+    def generate(*arguments: Any) -> Any:
+        from .codegen import hook
+
+        return hook.generate(*arguments)
+
+    tvm_ffi.register_global_func("relax.ext.cutlass", generate, override=True)
+
+
+# A checkout that is not installed has no entry point.
+if "tvm" in sys.modules:
+    _register_hook()

@@ -38,8 +38,8 @@ class Nvcc:
 
 def find_nvcc() -> Nvcc:
     """The first nvcc on PATH, in CUDA_HOME, or from the pip extra."""
-    homes = [*filter(None, [os.environ.get("CUDA_HOME")]), *pip_cuda_roots()]
-    folders = [*os.get_exec_path(), *(str(Path(home) / "bin") for home in homes)]
+    homes = [Path(home)] if (home := os.environ.get("CUDA_HOME")) else []
+    folders = [*os.get_exec_path(), *(str(root / "bin") for root in [*homes, *pip_cuda_roots()])]
     path = shutil.which("nvcc", path=os.pathsep.join(folders))
     if path is None:
         raise CutlassError(f"nvcc, the CUDA compiler, was not found. {_INSTALL_NVCC}")

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ..errors import CutlassError
 
+OLDEST_DRIVER = (13, 0)
 _CUDART = "libcudart.so.13"
 # Values of CUdevice_attribute.
 _MULTIPROCESSOR_COUNT, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 75, 76
@@ -53,6 +54,38 @@ def gpu_info(index: int = 0) -> GpuInfo | None:
 
     sm = 10 * attribute(_CAPABILITY_MAJOR) + attribute(_CAPABILITY_MINOR)
     return GpuInfo(name.value.decode(), sm, attribute(_MULTIPROCESSOR_COUNT))
+
+
+def require_gpu(index: int, built_for: int | None = None) -> GpuInfo:
+    """GPU `index`, if it is there and can run a library that was built for that sm."""
+    if (gpu := gpu_info(index)) is None:
+        cause = "no NVIDIA driver is installed" if driver() is None else "the driver finds none"
+        raise CutlassError(
+            f"This needs an NVIDIA GPU (cuda:{index}), but {cause}. Run it on a machine with one, "
+            "and check nvidia-smi and CUDA_VISIBLE_DEVICES there. Compiling needs no GPU."
+        )
+    if (version := driver_version() or (0, 0)) < OLDEST_DRIVER:
+        raise CutlassError(
+            f"The NVIDIA driver supports CUDA {version[0]}.{version[1]}, and TVM's runtime needs "
+            f"CUDA {OLDEST_DRIVER[0]}. Install driver 580 or newer."
+        )
+    # An sm_90 build holds Hopper's own instructions. Any other holds PTX that newer GPUs can run.
+    if built_for is not None and (gpu.sm != 90 if built_for == 90 else gpu.sm < built_for):
+        raise CutlassError(
+            f"This model was built for sm_{built_for}, which {gpu.name} (sm_{gpu.sm}) cannot run. "
+            f"Compile it again with sm={gpu.sm}."
+        )
+    return gpu
+
+
+def raise_if_out_of_memory(error: Exception) -> None:
+    """Raise a CutlassError in place of an out-of-memory error of TVM or PyTorch."""
+    if "out of memory" in str(error):
+        # PyTorch shares this library, and would blame the failure on its own next kernel.
+        ctypes.CDLL(_CUDART).cudaGetLastError()
+        raise CutlassError(
+            "The GPU is out of memory. Free some, or use a smaller batch or model."
+        ) from error
 
 
 def pip_cuda_roots() -> list[Path]:

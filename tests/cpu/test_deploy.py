@@ -1,0 +1,185 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tvm
+from tvm import relax
+from tvm.relax import op
+from tvm_cutlass_byoc.patterns import ir
+
+from tests.support import serving
+from tvm_cutlass_byoc import CutlassError
+from tvm_cutlass_byoc.deploy import signature
+from tvm_cutlass_byoc.deploy.folder import replacing
+from tvm_cutlass_byoc.deploy.lifting import lift_weights
+from tvm_cutlass_byoc.runtime import device
+from tvm_cutlass_byoc.runtime.manifest import Manifest
+from tvm_cutlass_byoc.runtime.weights import read_weights, write_weights
+
+N = relax.Var("n", "int64")
+
+
+def module(body, *types, dataflow=True, **attrs):
+    params = [relax.Var(f"p{i}", relax.TensorType(*ty)) for i, ty in enumerate(types)]
+    builder = relax.BlockBuilder()
+    with builder.function("main", params, attrs={"num_input": 1, **attrs}):
+        if dataflow:
+            with builder.dataflow():
+                result = builder.emit_output(body(*params))
+        else:
+            result = body(*params)
+        builder.emit_func_output(result)
+    return builder.get()
+
+
+# The body, the ops that stay in main, and the shapes of the prepared weights.
+LIFTS = [
+    (lambda x, a, b: op.matmul(x, op.concat([a, b], 1)), "permute_dims matmul", [(8, 4)]),
+    (
+        lambda x, a, b: op.matmul(x, op.permute_dims(a)) + op.sum(b, 0),
+        "permute_dims matmul add",
+        [(4, 4), (4,)],
+    ),
+    (lambda x, a, b: op.matmul(x, op.permute_dims(a, [0, 1])), "permute_dims matmul", [(4, 4)]),
+    (
+        lambda x, a, b: op.matmul(op.matmul(x, a), a),
+        "permute_dims matmul permute_dims matmul",
+        [(4, 4)],
+    ),
+    (
+        lambda x, a, b: x + op.strided_slice(a * b, [0], [0], [N], assume_inbound=True),
+        "strided_slice add",
+        [(4, 4)],
+    ),
+    (lambda x, a, b: op.sum(x) + op.broadcast_to(a, (9, 4, 4)), "sum broadcast_to add", [(4, 4)]),
+    (lambda x, a, b: relax.Tuple([x * op.split(a, 4)[1], op.exp(b)]), "multiply", [(1, 4), (4, 4)]),
+    (lambda x, a, b: op.exp(x), "exp", []),
+]
+
+
+@pytest.mark.parametrize("index", range(len(LIFTS)))
+def test_work_on_weights_alone_moves_to_load_time(index):
+    body, ops, shapes = LIFTS[index]
+    types = [((N, 4), "float32"), ((4, 4), "float32"), ((4, 4), "float32")]
+    mod = module(body, *types, dataflow=index % 2 == 0)
+    lifted = lift_weights(mod)
+    relax.analysis.well_formed(lifted)
+    assert (
+        " ".join(filter(None, (ir.op_name(b.value) for b in ir.bindings(lifted["main"].body))))
+        == ops
+    )
+
+    lifted["original"] = relax.utils.copy_with_new_vars(mod["main"]).with_attr(
+        "global_symbol", "original"
+    )
+    vm = relax.VirtualMachine(tvm.compile(lifted, "llvm"), tvm.cpu())
+    random = np.random.default_rng(0)
+    x, *weights = (tvm.runtime.tensor(random.random((n, 4), "float32")) for n in (3, 4, 4))
+    prepared = vm["prepare_weights"](*weights) or []
+    assert [weight.shape for weight in prepared] == shapes
+    results = vm["main"](x, *prepared), vm["original"](x, *weights)
+    for ours, theirs in zip(*([r] if hasattr(r, "shape") else r for r in results), strict=True):
+        np.testing.assert_allclose(ours.numpy(), theirs.numpy(), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        (lambda i, t: op.take(t, op.reshape(op.astype(i, "int32"), (2, 2)), 0), (0, 9)),
+        (lambda i, t: op.take(t, i + relax.const(2, "int64"), 0, mode="clip"), (-2, 7)),
+        (lambda i, t: op.take(op.take(t, i, 0), i, 1), (0, 5)),
+        (lambda i, t: op.take(t, op.minimum(i, relax.const(2, "int64")), 0), None),
+    ],
+)
+def test_an_input_that_indexes_tables_gets_their_range(body, expected):
+    main = module(body, ((4,), "int64"), ((10, 6), "float32"))["main"]
+    manifest = signature.describe(main, {"p1": np.zeros((10, 6), "float32")}, 90)
+    assert manifest.inputs[0].index_range == expected
+
+
+@pytest.mark.parametrize(
+    ("shape", "bounds", "params", "message"),
+    [
+        ((N,), {}, {"p1": np.zeros(())}, "need a range: n"),
+        ((N, 2 * N), {"n": 4}, {"p1": np.zeros(())}, "p0 has the dimension"),
+        ((N, N), {"n": 2**21}, {"p1": np.zeros(())}, r"2\^40 elements"),
+        ((2,), {}, {"typo": np.zeros(())}, "p1 is missing; typo is not a weight"),
+    ],
+)
+def test_a_model_that_cannot_be_served_is_refused(shape, bounds, params, message):
+    mod = module(op.add, (shape, "float64"), ((), "float64"), tir_var_upper_bound=bounds)
+    with pytest.raises(CutlassError, match=message):
+        signature.describe(mod["main"], params, 90)
+
+
+def test_the_manifest_and_weights_read_back_as_written(tmp_path):
+    mod, params = serving.encoder(symbols=('a"\n', "é"))
+    manifest = signature.describe(mod["main"], params, 90)
+    manifest.write(tmp_path)
+    assert Manifest.read(tmp_path) == manifest
+    weights = {
+        t: np.arange(6).reshape(2, 3).T.astype(t) for t in ("bfloat16", "float8_e4m3fn", "?")
+    }
+    write_weights(weights | {"scalar": np.array(1.5)}, tmp_path / "w")
+    for name, array in read_weights(tmp_path / "w").items():
+        np.testing.assert_array_equal(array, weights.get(name, np.array(1.5)), strict=True)
+
+
+def publish(folder, text):
+    with replacing(folder) as draft:
+        (draft / "manifest.json").write_text(text)
+
+
+def test_a_failed_or_killed_compile_leaves_the_earlier_folder_whole(tmp_path):
+    folder = tmp_path / "model"
+    publish(folder, "first")
+    (folder / "notes.txt").write_text("mine")
+    with pytest.raises(KeyboardInterrupt), replacing(folder) as draft:
+        (draft / "manifest.json").write_text("torn")
+        raise KeyboardInterrupt
+    killed = f"""
+import os, pathlib
+from tvm_cutlass_byoc.deploy.folder import replacing
+with replacing(pathlib.Path({str(folder)!r})) as draft:
+    (draft / "manifest.json").write_text("torn")
+    os.kill(os.getpid(), 9)
+"""
+    root = Path(__file__).parents[2]
+    assert subprocess.run([sys.executable, "-c", killed], cwd=root, check=False).returncode == -9
+    assert (folder / "manifest.json").read_text() == "first"
+    with replacing(folder) as slower:
+        publish(folder, "second")
+        (slower / "manifest.json").write_text("third")
+    assert {f.name: f.read_text() for f in folder.iterdir()} == {
+        "manifest.json": "third",
+        "notes.txt": "mine",
+    }
+    assert os.listdir(tmp_path) == ["model"]  # noqa: PTH208
+
+
+def test_a_folder_of_other_files_is_not_replaced(tmp_path):
+    (tmp_path / "thesis.tex").touch()
+    with pytest.raises(CutlassError, match="holds other files"):
+        publish(tmp_path, "")
+
+
+@pytest.mark.parametrize(
+    ("gpu_sm", "driver", "built_for", "message"),
+    [
+        (None, (13, 0), 90, "needs an NVIDIA GPU"),
+        (90, (12, 4), 90, "driver 580"),
+        (80, (13, 0), 90, "built for sm_90.*again with sm=80"),
+        (100, (13, 0), 90, "built for sm_90.*again with sm=100"),
+        (80, (13, 0), 86, "built for sm_86"),
+    ],
+)
+def test_a_gpu_that_cannot_run_the_library_is_named(
+    monkeypatch, gpu_sm, driver, built_for, message
+):
+    monkeypatch.setattr(device, "gpu_info", lambda _: gpu_sm and device.GpuInfo("A GPU", gpu_sm, 1))
+    monkeypatch.setattr(device, "driver_version", lambda: driver)
+    with pytest.raises(CutlassError, match=message):
+        device.require_gpu(0, built_for)

@@ -1,0 +1,188 @@
+"""A loaded model on a real GPU: bad input, streams, threads and memory."""
+
+import gc
+import os
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import tvm
+from tvm import relax
+
+from tests.support import serving
+from tests.support.serving import IDS, MASK, assert_right
+from tvm_cutlass_byoc import (
+    CutlassError,
+    build_cutlass_kernels,
+    compile_model,
+    load,
+    partition_for_cutlass,
+    tune_cutlass_kernels,
+)
+from tvm_cutlass_byoc.codegen.library import cuda_target
+from tvm_cutlass_byoc.runtime import device
+from tvm_cutlass_byoc.runtime.model import MAX_GRAPHS
+
+
+@pytest.fixture(scope="module")
+def sm():
+    return device.gpu_info().sm
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, sm):
+    return compile_model(*serving.encoder(), tmp_path_factory.mktemp("model"), sm=sm, tune=False)
+
+
+@pytest.fixture
+def on_gpu():
+    def move(tensor):
+        """With its strides and its offset."""
+        storage = torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage()).cuda()
+        return storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+    return move
+
+
+def cuda(*arrays):
+    return [torch.from_numpy(array).cuda() for array in arrays]
+
+
+def on_device(*arrays):
+    return [tvm.runtime.tensor(array, tvm.cuda()) for array in arrays]
+
+
+class TestOnGpu(serving.ServingContract):
+    def test_gpu_tensors_come_back_as_their_own_kind(self, model):
+        hidden = model(*cuda(IDS), MASK).hidden
+        assert (type(hidden), hidden.is_cuda) == (torch.Tensor, True)
+        outputs = model(*on_device(IDS, MASK))
+        assert outputs.hidden.device == tvm.cuda()
+        assert_right(outputs, IDS, MASK)
+
+    def test_a_call_follows_the_work_on_the_callers_stream(self, model):
+        ids, mask, late = cuda(np.zeros_like(IDS), MASK, IDS)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(50_000_000)
+            ids.copy_(late)
+            assert_right(model(ids, mask), IDS, MASK)
+
+    def test_calls_on_two_streams_do_not_overlap(self, model):
+        requests = [serving.request(serving.MAX_BATCH, 40, seed) for seed in range(40)]
+        inputs, streams, results = (
+            [cuda(*r) for r in requests],
+            [torch.cuda.Stream() for _ in "ab"],
+            [],
+        )
+        torch.cuda.synchronize()
+        for index, tensors in enumerate(inputs):
+            with torch.cuda.stream(streams[index % 2]):
+                results.append(model(*tensors))
+        torch.cuda.synchronize()
+        for outputs, arrays in zip(results, requests, strict=True):
+            assert_right(outputs, *arrays)
+
+    def test_threads_share_two_models(self, folder):
+        local = threading.local()
+
+        def serve(model, inputs):
+            if inputs[0].size % 2:
+                return model(*inputs)
+            with torch.cuda.stream(vars(local).setdefault("stream", torch.cuda.Stream())):
+                outputs = model(*cuda(*inputs))
+                torch.cuda.current_stream().synchronize()
+                return outputs
+
+        self.serve_from_threads(
+            [load(folder), load(folder, weights=serving.random_weights(1))], serve
+        )
+
+    def test_after_running_out_of_memory_the_next_call_is_right(self, model):
+        inputs = cuda(IDS, MASK)
+        # A new stream has no cached blocks, and the fraction leaves other processes their memory.
+        with torch.cuda.stream(torch.cuda.Stream(priority=-1)):
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()
+            torch.cuda.set_per_process_memory_fraction(1e-9)
+            try:
+                with pytest.raises(CutlassError, match="out of memory"):
+                    model(*inputs)
+            finally:
+                torch.cuda.set_per_process_memory_fraction(1.0)
+        assert_right(model(*inputs), IDS, MASK)
+
+
+def test_a_model_too_large_for_the_gpu_is_refused(folder, tmp_path, sm):
+    mod, params = serving.encoder()
+    bounds = {"batch": 2**20, "seq": 2**10}
+    mod["main"] = mod["main"].with_attr("tir_var_upper_bound", bounds)
+    with pytest.raises(CutlassError, match="out of memory"):
+        load(compile_model(mod, params, tmp_path, sm=sm, tune=False))
+    assert_right(load(folder)(*cuda(IDS, MASK)), IDS, MASK)
+
+
+def test_loading_and_dropping_and_new_shapes_leave_memory_flat(folder):
+    def free_memory_over(steps, step):
+        """Other processes may share the GPU, so a leak is what most steps lose."""
+        readings = []
+        for index in range(steps):
+            step(index)
+            readings.append(torch.cuda.mem_get_info()[0])
+        return np.array(readings)
+
+    def load_many(_):
+        for _ in range(10):
+            assert_right(load(folder)(IDS, MASK), IDS, MASK)
+
+    def sweep_shapes(_):
+        for index in range(MAX_GRAPHS + 10):
+            model(*serving.request(1 + index % 6, 1 + index // 6))
+
+    gc.collect()
+    model = load(folder)
+    for step in (load_many, sweep_shapes):
+        assert np.median(np.diff(free_memory_over(10, step))) >= 0
+
+
+def test_a_moved_folder_runs_with_tvms_runtime_alone(folder):
+    script = """
+import sys
+sys.modules["torch"] = sys.modules["transformers"] = None
+import tvm_cutlass_byoc
+print(tvm_cutlass_byoc.load(sys.argv[1])([[3, 4]], [[1, 1]]).hidden.sum(dtype="float32"))
+"""
+    environment = {**os.environ, "TVM_USE_RUNTIME_LIB": "1", "PATH": ""}
+    command, root = [sys.executable, "-c", script, folder], Path(__file__).parents[2]
+    printed = subprocess.check_output(command, env=environment, cwd=root, text=True)
+    assert float(printed) == serving.expected(np.array([[3, 4]]), np.ones((1, 2))).sum()
+
+
+def test_plain_tvm_runs_the_library(folder):
+    vm = relax.VirtualMachine(tvm.runtime.load_module(folder / "model.so"), tvm.cuda())
+    weights = vm["prepare_weights"](*on_device(*serving.random_weights(0).values()))
+    hidden, _ = vm["main"](*on_device(IDS, MASK), *weights)
+    np.testing.assert_array_equal(hidden.numpy(), serving.expected(IDS, MASK))
+
+
+def test_the_three_steps(tmp_path, sm):
+    mod, count = tune_cutlass_kernels(partition_for_cutlass(*serving.encoder()), sm=sm, tune=False)
+    vm = relax.VirtualMachine(build_cutlass_kernels(mod, sm, tmp_path / "compile.so"), tvm.cuda())
+    assert count == 1
+    np.testing.assert_array_equal(
+        vm["main"](*on_device(IDS, MASK))[0].numpy(), serving.expected(IDS, MASK)
+    )
+
+
+def test_tvms_own_pass(tmp_path, sm):
+    mod, params = serving.encoder()
+    mod = relax.transform.RunCodegen({"cutlass": {"sm": sm}})(partition_for_cutlass(mod))
+    with cuda_target(sm) as target:
+        tvm.compile(mod, target).export_library(tmp_path / "compile.so")
+    vm = relax.VirtualMachine(tvm.runtime.load_module(tmp_path / "compile.so"), tvm.cuda())
+    hidden, _ = vm["main"](*on_device(IDS, MASK, *params.values()))
+    np.testing.assert_array_equal(hidden.numpy(), serving.expected(IDS, MASK))

@@ -1,0 +1,68 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from tvm import relax
+
+from tests.support import serving
+from tvm_cutlass_byoc import CutlassError, compile_model, has_cutlass
+from tvm_cutlass_byoc.runtime.library import open_library
+from tvm_cutlass_byoc.runtime.weights import read_weights
+
+SYMBOLS, INPUTS = ("class", 'a"; #error\n'), ("int", "$(exit 1)/../é")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("out") / "a $folder é"
+    return compile_model(*serving.encoder(SYMBOLS, INPUTS), folder, sm=90, tune=False)
+
+
+def test_the_folder_holds_machine_code_the_original_weights_and_a_manifest(folder):
+    assert has_cutlass()
+    assert {file.name for file in folder.iterdir()} == {
+        "manifest.json",
+        "model.so",
+        "weights.safetensors",
+    }
+    assert read_weights(folder / "weights.safetensors").keys() == serving.random_weights(0).keys()
+    assert b"__launch_bounds__" not in (folder / "model.so").read_bytes()
+    manifest = json.loads((folder / "manifest.json").read_text())
+    assert manifest["dimensions"] == {SYMBOLS[0]: [1, 6], SYMBOLS[1]: [1, 48]}
+    assert [spec["index_range"] for spec in manifest["inputs"]] == [[0, 99], None]
+    library = open_library(folder / "model.so")
+    for name in ("tvm_cutlass_open_session", "vm.builtin.alloc_storage", "vm.builtin.alloc_tensor"):
+        assert library.implements_function(name, query_imports=True)
+
+
+def test_loading_needs_no_compiler_and_says_when_there_is_no_gpu(folder):
+    script = """
+import sys, tvm_cutlass_byoc
+sys.modules["torch"] = None
+try:
+    tvm_cutlass_byoc.load(sys.argv[1])
+except tvm_cutlass_byoc.CutlassError as error:
+    print(error)
+"""
+    environment = {**os.environ, "TVM_USE_RUNTIME_LIB": "1", "CUDA_VISIBLE_DEVICES": ""}
+    command, root = [sys.executable, "-c", script, folder], Path(__file__).parents[2]
+    assert "needs an NVIDIA GPU" in subprocess.check_output(
+        command, env=environment, cwd=root, text=True
+    )
+
+
+def test_a_branch_on_a_tensor_is_refused_and_the_earlier_folder_stays(folder):
+    flag, x = (
+        relax.Var("flag", relax.TensorType((), "bool")),
+        relax.Var("x", relax.TensorType((4,), "float32")),
+    )
+    builder = relax.BlockBuilder()
+    with builder.function("main", [flag, x]):
+        builder.emit_func_output(relax.If(flag, x, x))
+    before = {file: file.read_bytes() for file in folder.iterdir()}
+    with pytest.raises(CutlassError, match="cannot run as a CUDA graph"):
+        compile_model(builder.get(), {}, folder, sm=90, tune=False)
+    assert {file: file.read_bytes() for file in folder.iterdir()} == before

@@ -1,0 +1,53 @@
+"""Runs `compile_model` and `load` with no GPU: the model on llvm, the session on mock_cuda.cc."""
+
+import functools
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import tvm
+
+from tvm_cutlass_byoc import patterns, pipeline
+from tvm_cutlass_byoc.codegen import cache, library, locate, toolchain
+from tvm_cutlass_byoc.runtime import model
+
+SOURCE = Path(__file__).with_name("mock_cuda.cc")
+
+
+@contextmanager
+def mock_gpu():
+    class RecordingMachine(model.VirtualMachine):
+        def __init__(self, module, *arguments, **options):
+            super().__init__(module, *arguments, **options)
+            self.set_instrument(module.get_function("mock_instrument", query_imports=True)())
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            patterns, "partition", functools.partial(patterns.partition, annotate_codegen=False)
+        )
+        patch.setattr(pipeline, "_build", lambda mod, _: tvm.compile(mod, "llvm"))
+        patch.setattr(library, "compile_session", lambda _: _compile_session())
+        patch.setattr(library, "link_object", lambda objects, _: objects[0])
+        patch.setattr(model, "VirtualMachine", RecordingMachine)
+        patch.setattr(model, "require_gpu", lambda *_: None)
+        patch.setattr(model, "load_tvm_cuda", lambda: None)
+        patch.setattr(tvm, "cuda", tvm.cpu)
+        yield
+
+
+def control(folder, name):
+    """A function of the mock in a compiled folder: on_gpu, usage or limit_memory."""
+    return model.open_library(folder / "model.so").get_function(f"mock_{name}", query_imports=True)
+
+
+def _compile_session():
+    toolkit = locate.find_nvcc().library("libcudart_static.a").resolve().parents[1]
+    includes = [f"-I{folder}" for folder in (*locate.include_dirs(), toolkit / "include")]
+
+    def build(scratch):
+        flags = ["-std=c++17", "-c", "-fPIC", "-fno-gnu-unique", "-fvisibility=hidden", "-w"]
+        toolchain.run_host_tool("g++", *flags, *includes, SOURCE, "-o", scratch / "mock.o")
+        return scratch / "mock.o"
+
+    sources = [SOURCE, *sorted((locate.PACKAGE_ROOT / "runtime/native").iterdir())]
+    return cache.fetch(cache.entry_for([path.read_text() for path in sources]), build)

@@ -1,0 +1,181 @@
+"""A small encoder, and what every loaded model must do with it, on a GPU or on the mock of one."""
+
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+import tvm
+from tvm import relax
+
+from tvm_cutlass_byoc import CutlassError, load
+
+VOCABULARY, WIDTH, MAX_BATCH, MAX_SEQ = 100, 64, 6, 48
+
+
+def encoder(symbols=("batch", "seq"), names=("input_ids", "attention_mask")):
+    """relu((table[ids] * mask) @ concat(left, right) + bias), and its first position."""
+    batch, seq = (relax.Var(name, "int64") for name in symbols)
+    inputs = [relax.Var(name, relax.TensorType((batch, seq), "int64")) for name in names]
+    params = random_weights(0)
+    weights = [relax.Var(name, relax.TensorType(w.shape, "float16")) for name, w in params.items()]
+    attrs = {
+        "num_input": 2,
+        "output_names": ["hidden", "first token"],
+        "tir_var_upper_bound": dict(zip(symbols, (MAX_BATCH, MAX_SEQ), strict=True)),
+    }
+    builder, op = relax.BlockBuilder(), relax.op
+    with builder.function("main", [*inputs, *weights], attrs=attrs):
+        with builder.dataflow():
+            (ids, mask), (table, left, right, bias) = inputs, weights
+            x = op.take(table, ids, axis=0) * op.expand_dims(op.astype(mask, "float16"), 2)
+            hidden = builder.emit(op.nn.relu(op.matmul(x, op.concat([left, right], axis=1)) + bias))
+            first = op.strided_slice(hidden, [1], [0], [1], assume_inbound=True)
+            outputs = builder.emit_output(relax.Tuple([hidden, first]))
+        builder.emit_func_output(outputs)
+    return builder.get(), params
+
+
+def random_weights(seed):
+    """Small whole numbers, so that every sum is exact in any order."""
+    random = np.random.default_rng(seed)
+    shapes = {"table": (VOCABULARY, WIDTH), "left": (WIDTH, 32), "right": (WIDTH, 96), "bias": 128}
+    return {name: random.integers(-2, 3, shape).astype("float16") for name, shape in shapes.items()}
+
+
+def request(batch, seq, seed=0):
+    random = np.random.default_rng(seed)
+    return random.integers(0, VOCABULARY, (batch, seq)), random.integers(0, 2, (batch, seq))
+
+
+def expected(ids, mask, seed=0):
+    table, left, right, bias = (
+        weight.astype("float32") for weight in random_weights(seed).values()
+    )
+    return np.maximum((table[ids] * mask[..., None]) @ np.hstack([left, right]) + bias, 0)
+
+
+def to_numpy(tensor):
+    if isinstance(tensor, torch.Tensor):
+        return tensor.cpu().numpy()
+    return tensor if isinstance(tensor, np.ndarray) else tensor.numpy()
+
+
+def assert_right(outputs, ids, mask, seed=0):
+    hidden = expected(ids, mask, seed)
+    np.testing.assert_array_equal(to_numpy(outputs.hidden), hidden)
+    np.testing.assert_array_equal(to_numpy(outputs.first_token), hidden[:, :1])
+
+
+def with_value(array, value, dtype="int64"):
+    changed = array.astype(dtype)
+    changed[1, 2] = value
+    return changed
+
+
+IDS, MASK = request(2, 5)
+BAD_REQUESTS = {
+    "attention_mask is missing": {"input_ids": IDS},
+    "no input mask; attention_mask is missing": {"input_ids": IDS, "mask": MASK},
+    "no input extra": {"input_ids": IDS, "attention_mask": MASK, "extra": MASK},
+    r"shape \(5,\).*takes \(batch, seq\)": (IDS[0], MASK[0]),
+    "seq is 4, but in input_ids it is 5": (IDS, MASK[:, :4]),
+    f"seq from 1 to {MAX_SEQ}. Truncate": request(1, MAX_SEQ + 1),
+    f"batch from 1 to {MAX_BATCH}. Pad": request(0, 5),
+    r"input_ids\[1, 2\] is 100,.*vocabulary.*0 to 99": (with_value(IDS, VOCABULARY), MASK),
+    r"input_ids\[1, 2\] is -1,": (with_value(IDS, -1, "int32"), MASK),
+    r"input_ids\[1, 2\] is 4294967297,": (with_value(IDS, 2**32 + 1), MASK),
+    r"input_ids\[1, 2\] is nan,": (with_value(IDS, np.nan, "float16"), MASK),
+    r"attention_mask\[1, 2\] is 0.5, which is no int64": (IDS, with_value(MASK, 0.5, "float32")),
+}
+
+
+class ServingContract:
+    """Needs the fixtures `folder` (the compiled encoder) and `on_gpu` (moves a torch tensor)."""
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def model(cls, folder):
+        return load(folder)
+
+    @pytest.fixture(params=["host", "gpu"])
+    def place(self, request, on_gpu):
+        return on_gpu if request.param == "gpu" else lambda tensor: tensor.numpy()
+
+    def test_one_build_serves_every_shape_and_outputs_are_never_overwritten(self, model, place):
+        shapes = [(1, 1), (MAX_BATCH, MAX_SEQ), (3, 43), (3, 43), (1, 1), (2, 8)]
+        requests = [request(*shape, seed) for seed, shape in enumerate(shapes)]
+        results = [model(*(place(torch.from_numpy(x)) for x in inputs)) for inputs in requests]
+        for outputs, inputs in zip(results, requests, strict=True):
+            assert_right(outputs, *inputs)
+
+    def test_outputs_are_of_the_inputs_kind(self, model):
+        read_only = np.broadcast_to(MASK[0], MASK.shape)
+        for ids, kind in [
+            (IDS, np.ndarray),
+            (IDS.tolist(), np.ndarray),
+            (IDS.astype(">i4"), np.ndarray),
+            (tvm.runtime.tensor(IDS), np.ndarray),
+            (torch.from_numpy(IDS.T.copy()).T, torch.Tensor),
+        ]:
+            outputs = model(attention_mask=read_only, input_ids=ids)
+            assert isinstance(outputs.hidden, kind)
+            assert_right(outputs, IDS, read_only)
+
+    @pytest.mark.parametrize("dtypes", ["int32 bool", "uint8 float32", "int16 float16"])
+    def test_other_dtypes_and_strides_simply_work(self, model, place, dtypes):
+        ids, mask = request(9, 9)
+        wide = [
+            torch.from_numpy(x.astype(t)) for x, t in zip((ids, mask), dtypes.split(), strict=True)
+        ]
+        for view in (lambda x: x[1:4, 1::2], lambda x: x.T[:5], lambda x: x[1:3]):
+            assert_right(model(*(place(view(x)) for x in wide)), view(ids), view(mask))
+
+    @pytest.mark.parametrize("message", BAD_REQUESTS)
+    def test_a_bad_request_is_named_and_the_next_is_right(self, model, place, message):
+        bad = BAD_REQUESTS[message]
+        named = bad if isinstance(bad, dict) else {"input_ids": bad[0], "attention_mask": bad[1]}
+        with pytest.raises(CutlassError, match=message):
+            model(**{name: place(torch.from_numpy(array)) for name, array in named.items()})
+        assert_right(model(IDS, MASK), IDS, MASK)
+
+    @pytest.mark.parametrize(
+        "value", [None, "text", [[1], [1, 2]], torch.ones(2, 5, dtype=torch.cfloat)]
+    )
+    def test_what_is_no_tensor_of_numbers_is_named(self, model, value):
+        with pytest.raises(CutlassError, match="Input attention_mask is"):
+            model(IDS, value)
+        assert_right(model(IDS, MASK), IDS, MASK)
+
+    def test_new_weights_need_no_build(self, folder):
+        assert_right(load(folder, weights=random_weights(1))(IDS, MASK), IDS, MASK, seed=1)
+        with pytest.raises(CutlassError, match=r"bias is float32 \(128,\), not float16"):
+            load(folder, weights={**random_weights(1), "bias": np.zeros(128, "float32")})
+
+    @pytest.mark.parametrize("name", ["model.so", "weights.safetensors", "manifest.json"])
+    def test_a_truncated_file_is_refused_by_name(self, folder, tmp_path, name):
+        copy = shutil.copytree(folder, tmp_path / "a copy é")
+        (copy / name).write_bytes((copy / name).read_bytes()[:-20])
+        with pytest.raises(CutlassError, match=name):
+            load(copy)
+
+    def test_a_newer_format_is_refused(self, folder, tmp_path):
+        manifest = json.loads((folder / "manifest.json").read_text())
+        (tmp_path / "manifest.json").write_text(json.dumps({**manifest, "format_version": 2}))
+        with pytest.raises(CutlassError, match=r"format version 2.*Upgrade"):
+            load(tmp_path)
+
+    def serve_from_threads(self, models, serve, threads=8):
+        """`models[seed]` has the weights of that seed. `serve` calls one on NumPy inputs."""
+
+        def client(number):
+            random = np.random.default_rng(number)
+            for step in range(25):
+                inputs = request(*random.integers(1, (MAX_BATCH + 1, MAX_SEQ + 1)), seed=step)
+                seed = random.integers(len(models))
+                assert_right(serve(models[seed], inputs), *inputs, seed)
+
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(client, range(threads)))

@@ -1,0 +1,95 @@
+"""Reads from `main` what the manifest says: inputs, outputs, weights and their ranges."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from ..errors import CutlassError
+from ..runtime.manifest import Manifest, TensorSpec
+from ..runtime.weights import check_weights
+from .indexing import index_ranges
+
+MAX_RANK = 8
+MAX_INPUT_ELEMENTS = 1 << 40
+
+
+def main_of(mod: tvm.IRModule) -> relax.Function:
+    if not (isinstance(mod, tvm.IRModule) and "main" in mod):
+        raise CutlassError("Pass an IRModule with a Relax function `main`, as a frontend returns.")
+    return mod["main"]
+
+
+def inputs_first(main: relax.Function, params: Mapping[str, np.ndarray]) -> relax.Function:
+    """`main` with its inputs before its weights, and `num_input` saying how many they are."""
+    count = main.attrs.get("num_input", len(main.params))
+    inputs = [var for var in main.params[:count] if var.name not in params]
+    weights = [var for var in main.params if var not in set(inputs)]
+    reordered = relax.Function(
+        [*inputs, *weights], main.body, main.ret_ty, main.is_pure, main.attrs
+    )
+    return reordered.with_attr("num_input", len(inputs))
+
+
+def describe(main: relax.Function, params: Mapping[str, np.ndarray], sm: int) -> Manifest:
+    """The manifest of a model, but for the hash of its library."""
+    names = [var.name for var in main.params]
+    if repeated := sorted({name for name in names if names.count(name) > 1}):
+        raise CutlassError(f"Several parameters are named {', '.join(repeated)}. Rename them.")
+    count, ranges = main.attrs["num_input"], index_ranges(main)
+    inputs = tuple(_spec(var.name, var.ty, ranges.get(var)) for var in main.params[:count])
+    weights = tuple(_spec(var.name, var.ty) for var in main.params[count:])
+    check_weights(weights, params, "`params`")
+    manifest = Manifest(sm, "", _dimensions(main), inputs, _outputs(main), weights)
+    largest = manifest.input_shapes({name: high for name, (_, high) in manifest.dimensions.items()})
+    for spec, shape in zip(inputs, largest, strict=True):
+        if len(shape) > MAX_RANK or math.prod(shape) > MAX_INPUT_ELEMENTS:
+            raise CutlassError(
+                f"Input {spec.name} can reach the shape {shape}. An input may have {MAX_RANK} "
+                "dimensions and 2^40 elements. Reshape it, or narrow its ranges."
+            )
+    return manifest
+
+
+def _dimensions(main: relax.Function) -> dict[str, tuple[int, int]]:
+    symbols = {}
+    for var in main.params[: main.attrs["num_input"]]:
+        for size in var.ty.shape.values:
+            if isinstance(size, relax.Var):
+                symbols[size.name] = size
+            elif not isinstance(size, tvm.tirx.IntImm):
+                raise CutlassError(
+                    f"Input {var.name} has the dimension {size}. Make it a number or one symbol."
+                )
+    lows, highs = (main.attrs.get(f"tir_var_{end}_bound", {}) for end in ("lower", "upper"))
+    if unbounded := [name for name in symbols if name not in highs]:
+        raise CutlassError(
+            f"These dynamic dimensions need a range: {', '.join(unbounded)}. Give the frontend a "
+            "(low, high) pair for each, as in shapes={input: [(1, 8), 128]}, "
+            "or set main's attribute tir_var_upper_bound."
+        )
+    return {name: (int(lows.get(name, 1)), int(highs[name])) for name in symbols}
+
+
+def _outputs(main: relax.Function) -> tuple[TensorSpec, ...]:
+    result = main.body.body.ty
+    types = result.fields if isinstance(result, relax.TupleType) else [result]
+    if not types or not all(isinstance(ty, relax.TensorType) for ty in types):
+        raise CutlassError(f"main returns {result}. Make it a tensor or a flat tuple of tensors.")
+    names = main.attrs.get("output_names") or [f"output_{i}" for i in range(len(types))]
+    return tuple(_spec(str(name), ty) for name, ty in zip(names, types, strict=True))
+
+
+def _spec(name: str, ty: Any, index_range: tuple[int, int] | None = None) -> TensorSpec:
+    if not (
+        isinstance(ty, relax.TensorType) and isinstance(ty.shape, relax.ShapeExpr) and ty.dtype
+    ):
+        raise CutlassError(f"{name} is {ty}. Make it a tensor with a known shape and dtype.")
+    shape = tuple(
+        int(size) if isinstance(size, tvm.tirx.IntImm) else getattr(size, "name", None) or str(size)
+        for size in ty.shape.values
+    )
+    return TensorSpec(str(name), str(ty.dtype), shape, index_range)

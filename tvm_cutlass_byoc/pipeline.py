@@ -1,0 +1,151 @@
+"""The stages in their order: rewrite, partition, tune, generate, build."""
+
+import dataclasses
+import os
+import re
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tvm
+from tqdm import tqdm
+from tvm import relax
+
+from . import patterns, profiler, rewrites
+from .codegen import hook, library, locate
+from .deploy import signature
+from .deploy.folder import replacing
+from .deploy.lifting import lift_weights
+from .errors import CutlassError
+from .options import Options
+from .runtime.library import open_library, sha256_of
+from .runtime.manifest import LIBRARY, WEIGHTS
+from .runtime.weights import write_weights
+
+Params = Mapping[str, np.ndarray]
+
+# Calls that bring a tensor's values to the host, which a CUDA graph cannot do.
+_READS_ON_HOST = re.compile(
+    r"call +(vm\.builtin\.(?:read_if_cond|tensor_to_shape|to_device)|relax\.run\.\w+)"
+)
+
+hook.register()
+
+
+def has_cutlass() -> bool:
+    """Whether this machine can build kernels: it has nvcc, a host compiler and the headers."""
+    try:
+        locate.find_nvcc()
+        locate.include_dirs()
+    except CutlassError:
+        return False
+    return True
+
+
+def partition_for_cutlass(
+    mod: tvm.IRModule, params: Params | None = None, annotate_codegen: bool = True
+) -> tvm.IRModule:
+    """Rewrite `mod`, and move what CUTLASS can run into functions of their own.
+
+    `params` are bound as constants. Without `annotate_codegen`, the result compiles for any target.
+    """
+    if params:
+        known = {var.name for var in signature.main_of(mod).params}
+        if unknown := [name for name in params if name not in known]:
+            raise CutlassError(
+                f"main has no parameter {', '.join(unknown)}. Pass the params of this module."
+            )
+        constants = {name: tvm.runtime.tensor(array) for name, array in _arrays(params).items()}
+        mod = relax.transform.BindParams("main", constants)(mod)
+    return patterns.partition(rewrites.rewrite(mod), annotate_codegen=annotate_codegen)
+
+
+def tune_cutlass_kernels(mod: tvm.IRModule, sm: int, **options: Any) -> tuple[tvm.IRModule, int]:
+    """Choose each partition's kernel: by timing where there is a GPU, else by rule.
+
+    Returns the module and the number of partitions.
+    """
+    return profiler.tune(mod, Options.parse({"sm": sm, **options}))
+
+
+def build_cutlass_kernels(
+    mod: tvm.IRModule, sm: int, lib_path: str | os.PathLike[str] = "compile.so", **options: Any
+) -> tvm.runtime.Module:
+    """Build a partitioned module into the library `lib_path`, and return that, loaded."""
+    executable = _build(mod, Options.parse({"sm": sm, **options}))
+    path = Path(lib_path).expanduser()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        library.export(executable, path)
+    except OSError as error:
+        raise CutlassError(f"Cannot write {path}: {error}. Choose another lib_path.") from error
+    return open_library(path)
+
+
+def compile_model(
+    mod: tvm.IRModule,
+    params: Params | None,
+    folder: str | os.PathLike[str],
+    sm: int | None = None,
+    **options: Any,
+) -> Path:
+    """Compile a model into `folder`, for `load`.
+
+    Needs no GPU. Where there is one, it times the kernels on it, unless `tune=False`.
+    """
+    parsed = Options.parse({"sm": sm, **options})
+    folder, params = Path(folder).expanduser().resolve(), _arrays(params or {})
+    main = signature.inputs_first(signature.main_of(mod), params)
+    manifest = signature.describe(main, params, parsed.sm)
+    locate.find_nvcc()
+
+    mod = mod.clone()
+    # Sized at the upper bounds, the outputs too, one set of buffers serves every shape.
+    mod["main"] = main.with_attr("relax.memory_plan_dynamic_func_output", 1)
+    stages = {
+        "rewrite": rewrites.rewrite,
+        "lift weights": lift_weights,
+        "partition": patterns.partition,
+        "choose kernels": lambda mod: profiler.tune(mod, parsed)[0],
+    }
+    with (
+        replacing(folder) as draft,
+        ThreadPoolExecutor(1) as background,
+        tqdm(total=len(stages) + 2, unit="stage", leave=False, disable=None) as progress,
+    ):
+        session = background.submit(library.compile_session, parsed.sm)
+        for name, stage in stages.items():
+            progress.set_description(name)
+            mod = stage(mod)
+            progress.update()
+        progress.set_description("build")
+        executable = _build(mod, parsed)
+        _require_capturable(executable)
+        progress.update()
+        progress.set_description("write")
+        library.export(executable, draft / LIBRARY, [session.result()])
+        write_weights(params, draft / WEIGHTS)
+        dataclasses.replace(manifest, library_sha256=sha256_of(draft / LIBRARY)).write(draft)
+    return folder
+
+
+def _build(mod: tvm.IRModule, options: Options) -> relax.VMExecutable:
+    mod = relax.transform.RunCodegen({"cutlass": options.to_dict()})(mod)
+    return library.build_executable(mod, options.sm)
+
+
+def _arrays(params: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    return {
+        name: value.numpy() if isinstance(value, tvm.runtime.Tensor) else np.asarray(value)
+        for name, value in params.items()
+    }
+
+
+def _require_capturable(executable: relax.VMExecutable) -> None:
+    if calls := sorted(set(_READS_ON_HOST.findall(executable.as_text()))):
+        raise CutlassError(
+            f"This model's sizes or branches depend on a tensor's values ({', '.join(calls)}), "
+            "so it cannot run as a CUDA graph. Use build_cutlass_kernels and TVM's VM instead."
+        )

@@ -1,0 +1,149 @@
+// The one kernel round a graph. It gathers, converts and checks the inputs, and copies the outputs.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <dlpack/dlpack.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <vector>
+
+#include "resources.h"
+
+namespace serving {
+
+constexpr int kMaxRank = 8;
+
+// From a strided tensor of any type to a dense one.
+struct Copy {
+  const char* source;
+  char* target;
+  int64_t count;
+  DLDataType from, to;
+  bool verbatim;  // Both are dense and aligned, and there is nothing to convert or check.
+  bool checked;   // Each value must be a whole number in [low, high].
+  int rank;
+  int64_t low, high;
+  int64_t shape[kMaxRank], strides[kMaxRank];
+};
+
+// A value that failed its check. It is one word, so that racing threads leave one of theirs whole.
+struct alignas(8) Fault {
+  uint64_t raised : 1, copy : 15, position : 48;
+};
+
+// Calls `visit` with a value of the C++ type that `dtype` names, if there is one.
+#pragma nv_exec_check_disable
+template <typename Visit>
+__host__ __device__ bool with_type(DLDataType dtype, Visit visit) {
+  auto as = [&](int code, auto value) {
+    bool matches = dtype.code == code && dtype.bits == 8 * sizeof(value);
+    if (matches) visit(value);
+    return matches;
+  };
+  return as(kDLInt, int64_t{}) || as(kDLInt, int32_t{}) || as(kDLInt, int16_t{}) ||
+         as(kDLInt, int8_t{}) || as(kDLUInt, uint64_t{}) || as(kDLUInt, uint32_t{}) ||
+         as(kDLUInt, uint16_t{}) || as(kDLUInt, uint8_t{}) || as(kDLBool, bool{}) ||
+         as(kDLFloat, double{}) || as(kDLFloat, float{}) || as(kDLFloat, __half{}) ||
+         as(kDLBfloat, __nv_bfloat16{});
+}
+
+// A value of any type. A double alone would round 64-bit integers.
+struct Number {
+  double real;
+  int64_t whole;
+  bool is_whole;
+};
+
+__host__ __device__ inline Number read(const char* address, DLDataType dtype) {
+  Number number{};
+  with_type(dtype, [&](auto type) {
+    using T = decltype(type);
+    T value = *reinterpret_cast<const T*>(address);
+    if constexpr (std::is_integral_v<T>) {
+      bool wraps = std::is_same_v<T, uint64_t> && int64_t(value) < 0;
+      number = {double(value), int64_t(value), !wraps};
+    } else {
+      double real = sizeof(T) == 2 ? double(float(value)) : double(value);
+      int64_t whole = real > -0x1p63 && real < 0x1p63 ? int64_t(real) : 0;
+      number = {real, whole, double(whole) == real};
+    }
+  });
+  return number;
+}
+
+__host__ __device__ inline void write(char* address, DLDataType dtype, Number number) {
+  with_type(dtype, [&](auto type) {
+    using T = decltype(type);
+    bool is_integer = std::is_integral_v<T> && !std::is_same_v<T, bool>;
+    *reinterpret_cast<T*>(address) = is_integer ? T((long long)number.whole) : T(number.real);
+  });
+}
+
+__host__ __device__ inline const char* source_of(const Copy& copy, int64_t position) {
+  int64_t offset = 0;
+  for (int axis = copy.rank - 1; axis > 0; --axis) {
+    offset += position % copy.shape[axis] * copy.strides[axis];
+    position /= copy.shape[axis];
+  }
+  return copy.source + (offset + position * copy.strides[0]) * (copy.from.bits / 8);
+}
+
+// Returns whether the value passed. One that fails is replaced, so that no kernel indexes with it.
+__device__ inline bool copy_element(const Copy& copy, int64_t position) {
+  const int width = copy.to.bits / 8;
+  const char* source = source_of(copy, position);
+  char* target = copy.target + position * width;
+  if (!copy.checked && copy.from.code == copy.to.code && copy.from.bits == copy.to.bits) {
+    for (int byte = 0; byte < width; ++byte) target[byte] = source[byte];
+    return true;
+  }
+  Number number = read(source, copy.from);
+  bool in_range = number.is_whole && number.whole >= copy.low && number.whole <= copy.high;
+  bool passed = !copy.checked || in_range;
+  write(target, copy.to, passed ? number : Number{double(copy.low), copy.low, true});
+  return passed;
+}
+
+struct Batch {
+  static constexpr int kSize = 4;
+  Copy copies[kSize];
+  int first;
+};
+
+__global__ void copy_tensors(const __grid_constant__ Batch batch, Fault* fault) {
+  const Copy& copy = batch.copies[blockIdx.y];
+  const int64_t start = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
+  const int64_t step = int64_t(gridDim.x) * blockDim.x;
+  const int64_t per_vector = sizeof(uint4) / (copy.to.bits / 8);
+  const int64_t vectors = copy.verbatim ? copy.count / per_vector : 0;
+  for (int64_t i = start; i < vectors; i += step) {
+    reinterpret_cast<uint4*>(copy.target)[i] = reinterpret_cast<const uint4*>(copy.source)[i];
+  }
+  for (int64_t i = vectors * per_vector + start; i < copy.count; i += step) {
+    if (copy_element(copy, i)) continue;
+    Fault found{1, uint64_t(batch.first + blockIdx.y), uint64_t(i)};
+    uint64_t word;
+    memcpy(&word, &found, sizeof(word));
+    *reinterpret_cast<volatile uint64_t*>(fault) = word;
+  }
+}
+
+inline void launch_copies(const std::vector<Copy>& copies, Fault* fault, cudaStream_t stream) {
+  constexpr int64_t kThreads = 256, kMaxBlocks = 2048;
+  for (size_t first = 0; first < copies.size(); first += Batch::kSize) {
+    const size_t size = std::min<size_t>(Batch::kSize, copies.size() - first);
+    Batch batch{{}, int(first)};
+    int64_t work = 0;
+    for (size_t i = 0; i < size; ++i) {
+      const Copy& copy = batch.copies[i] = copies[first + i];
+      work = std::max(work, copy.verbatim ? copy.count * copy.to.bits / 128 : copy.count);
+    }
+    dim3 grid(std::clamp<int64_t>((work + kThreads - 1) / kThreads, 1, kMaxBlocks), size);
+    void* arguments[] = {&batch, &fault};
+    check(cudaLaunchKernel((const void*)copy_tensors, grid, dim3(kThreads), arguments, 0, stream));
+  }
+}
+
+}  // namespace serving

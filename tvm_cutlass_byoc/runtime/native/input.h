@@ -1,0 +1,108 @@
+// One input of a model: the fixed buffer that its graphs read, and the way of a tensor into it.
+#pragma once
+
+#include <tvm/ffi/container/tensor.h>
+#include <tvm/ffi/container/tuple.h>
+#include <tvm/ffi/dtype.h>
+#include <tvm/ffi/string.h>
+
+#include "copy.cuh"
+#include "vm_memory.h"
+
+namespace serving {
+
+inline char* address_of(const DLTensor& tensor) {
+  return static_cast<char*>(tensor.data) + tensor.byte_offset;
+}
+
+inline Copy describe_copy(const DLTensor& source, const char* data, char* target, DLDataType to,
+                          bool checked = false) {
+  Copy copy{data, target, ffi::ShapeView(source.shape, source.ndim).Product(), source.dtype, to};
+  const bool dense = ffi::IsContiguous(source);
+  const bool aligned = (uintptr_t(data) | uintptr_t(target)) % sizeof(uint4) == 0;
+  copy.verbatim = dense && aligned && !checked && source.dtype == to;
+  copy.checked = checked;
+  copy.rank = dense ? 1 : source.ndim;
+  copy.strides[0] = 1;
+  if (!dense) {
+    TVM_FFI_ICHECK_LE(source.ndim, kMaxRank);
+    std::copy_n(source.shape, source.ndim, copy.shape);
+    std::copy_n(source.strides, source.ndim, copy.strides);
+  }
+  return copy;
+}
+
+class Input {
+ public:
+  // The name, the dtype, the most elements, the lowest and highest value, and whether it indexes.
+  using Spec = ffi::Tuple<ffi::String, DLDataType, int64_t, int64_t, int64_t, bool>;
+
+  Input(const Spec& spec, DLDevice device)
+      : name_(spec.get<0>()),
+        dtype_(spec.get<1>()),
+        capacity_(spec.get<2>()),
+        low_(spec.get<3>()),
+        high_(spec.get<4>()),
+        indexes_(spec.get<5>()),
+        device_(device),
+        buffer_(allocate(ffi::GetDataSize(capacity_, dtype_))) {}
+
+  // The buffer as the VM's argument.
+  ffi::Tensor view(const ffi::Shape& shape) const {
+    TVM_FFI_ICHECK_LE(shape.Product(), capacity_);
+    return view_of(buffer_.get(), shape, dtype_, device_, nullptr);
+  }
+
+  // The copy that fills the buffer. A tensor on the host must be dense, and is uploaded as it is.
+  Copy stage(const DLTensor& tensor, cudaStream_t stream) {
+    const bool converts = tensor.dtype != dtype_;
+    if (converts && !(is_number(tensor.dtype) && is_number(dtype_))) {
+      TVM_FFI_THROW(CutlassError) << "Input " << name_ << " is of a dtype that does not convert. "
+                                  << "Pass it as " << dtype_ << ".";
+    }
+    const bool is_integer = dtype_.code == kDLInt || dtype_.code == kDLUInt;
+    const bool checked = indexes_ || (converts && is_integer && !always_fits(tensor.dtype));
+    Copy copy = describe_copy(tensor, reach(tensor, stream), static_cast<char*>(buffer_.get()),
+                              dtype_, checked);
+    copy.low = low_, copy.high = high_;
+    return copy;
+  }
+
+ private:
+  static bool is_number(DLDataType dtype) {
+    return dtype.lanes == 1 && with_type(dtype, [](auto) {});
+  }
+
+  bool always_fits(DLDataType from) const {
+    return from.code == kDLBool || (from.code == dtype_.code && from.bits <= dtype_.bits);
+  }
+
+  // Where the GPU can read the tensor.
+  const char* reach(const DLTensor& tensor, cudaStream_t stream) {
+    if (tensor.device.device_type == kDLCPU) {
+      TVM_FFI_ICHECK(ffi::IsContiguous(tensor));
+      if (tensor.dtype.bits > upload_bits_) {
+        upload_ = allocate(ffi::GetDataSize(capacity_, tensor.dtype));
+        upload_bits_ = tensor.dtype.bits;
+      }
+      check(cudaMemcpyAsync(upload_.get(), address_of(tensor), ffi::GetDataSize(tensor),
+                            cudaMemcpyHostToDevice, stream));
+      return static_cast<char*>(upload_.get());
+    }
+    if (tensor.device.device_type != kDLCUDA || tensor.device.device_id != device_.device_id) {
+      TVM_FFI_THROW(CutlassError) << "Input " << name_ << " is on another device than the model. "
+                                  << "Move it to cuda:" << device_.device_id << " or to the host.";
+    }
+    return address_of(tensor);
+  }
+
+  ffi::String name_;
+  DLDataType dtype_;
+  int64_t capacity_, low_, high_;
+  bool indexes_;
+  DLDevice device_;
+  DeviceMemory buffer_, upload_;
+  int upload_bits_ = 0;
+};
+
+}  // namespace serving

@@ -1,0 +1,53 @@
+// CUDA's errors as exceptions, and its handles as owners.
+#pragma once
+
+#include <cuda_runtime.h>
+#include <tvm/ffi/error.h>
+
+#include <memory>
+#include <type_traits>
+
+namespace serving {
+
+// The kind "CutlassError" is the Python class of that name.
+inline void check(cudaError_t status) {
+  if (status == cudaErrorMemoryAllocation) {
+    TVM_FFI_THROW(CutlassError) << "The GPU is out of memory. Free some, or compile the model with "
+                                   "smaller upper bounds for its dimensions.";
+  } else if (status != cudaSuccess) {
+    TVM_FFI_THROW(CutlassError) << "CUDA failed: " << cudaGetErrorString(status)
+                                << ". Run `tvm-cutlass doctor` to check the driver and the GPU.";
+  }
+}
+
+template <typename Handle, cudaError_t (*destroy)(Handle)>
+struct Destroyer {
+  void operator()(Handle handle) const { destroy(handle); }
+};
+
+template <typename Handle, cudaError_t (*destroy)(Handle)>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Destroyer<Handle, destroy>>;
+
+using DeviceMemory = Owned<void*, cudaFree>;
+using MappedMemory = Owned<void*, cudaFreeHost>;
+using Event = Owned<cudaEvent_t, cudaEventDestroy>;
+using Stream = Owned<cudaStream_t, cudaStreamDestroy>;
+using Graph = Owned<cudaGraph_t, cudaGraphDestroy>;
+using GraphExec = Owned<cudaGraphExec_t, cudaGraphExecDestroy>;
+
+// Calls a CUDA function whose first parameter receives a new handle.
+template <typename Owner, typename... Parameters, typename... Arguments>
+Owner create(cudaError_t (*function)(typename Owner::pointer*, Parameters...),
+             Arguments... arguments) {
+  typename Owner::pointer handle = nullptr;
+  check(function(&handle, arguments...));
+  return Owner(handle);
+}
+
+inline DeviceMemory allocate(size_t bytes) {
+  void* data = nullptr;
+  check(cudaMalloc(&data, bytes ? bytes : 1));
+  return DeviceMemory(data);
+}
+
+}  // namespace serving

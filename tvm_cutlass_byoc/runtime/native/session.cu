@@ -1,0 +1,195 @@
+// Captures a model's VM call as a CUDA graph, and replays it. Linked into every model.so.
+//
+// A call is `launch` and then `collect`, so that the caller allocates the outputs while the GPU
+// works. The caller holds a lock over both; an event orders calls that come on different streams.
+#include <tvm/ffi/container/array.h>
+#include <tvm/ffi/extra/c_env_api.h>
+#include <tvm/ffi/extra/cuda/device_guard.h>
+#include <tvm/ffi/function.h>
+
+#include <optional>
+#include <utility>
+
+#include "input.h"
+#include "vm_memory.h"
+
+namespace serving {
+
+// One shape's graph, and the tensors that it reads and writes. Their memory is the session's.
+struct Replay {
+  GraphExec graph;
+  std::vector<ffi::Shape> input_shapes;
+  std::vector<ffi::Shape> output_shapes;
+  std::vector<DLTensor> outputs;
+};
+
+// The input, the position in it and the value that failed a check.
+using Refusal = ffi::Optional<ffi::Tuple<int64_t, int64_t, double>>;
+
+class Session {
+ public:
+  Session(ffi::Function main, DLDevice device, ffi::Array<ffi::Any> weights,
+          ffi::Array<Input::Spec> inputs)
+      : main_(main), device_(device), weights_(weights), pool_(std::make_shared<Pool>(device)) {
+    redirect_scratch();
+    ffi::CUDADeviceGuard guard(device_.device_id);
+    for (const Input::Spec& spec : inputs) inputs_.emplace_back(spec, device_);
+    capture_stream_ = create<Stream>(cudaStreamCreateWithFlags, cudaStreamNonBlocking);
+    staged_ = create<Event>(cudaEventCreateWithFlags, cudaEventDisableTiming);
+    finished_ = create<Event>(cudaEventCreateWithFlags, cudaEventDisableTiming);
+    void* mapped = nullptr;
+    check(cudaHostAlloc(&mapped, sizeof(Fault), cudaHostAllocMapped));
+    fault_.reset(mapped);
+  }
+
+  ~Session() { cudaEventSynchronize(finished_.get()); }
+
+  Replay capture(const ffi::Array<ffi::Shape>& shapes) {
+    ffi::CUDADeviceGuard guard(device_.device_id);
+    std::vector<ffi::Any> arguments;
+    for (size_t i = 0; i < inputs_.size(); ++i) arguments.push_back(inputs_[i].view(shapes[i]));
+    arguments.insert(arguments.end(), weights_.begin(), weights_.end());
+
+    ffi::Any result;
+    Graph graph = record({arguments.begin(), arguments.end()}, &result);
+    Replay replay{create<GraphExec>(cudaGraphInstantiateWithFlags, graph.get(), 0),
+                  {shapes.begin(), shapes.end()}};
+    auto outputs = result.as<ffi::Tensor>() ? ffi::Array<ffi::Tensor>{result.cast<ffi::Tensor>()}
+                                            : result.cast<ffi::Array<ffi::Tensor>>();
+    for (const ffi::Tensor& output : outputs) {
+      // The tensor itself is not kept: it would hold its block back from the other shapes.
+      DLTensor& kept = replay.outputs.emplace_back(*output.GetDLTensorPtr());
+      kept.shape = const_cast<int64_t*>(replay.output_shapes.emplace_back(output.shape()).data());
+      kept.strides = nullptr;
+    }
+    return replay;
+  }
+
+  void launch(const Replay& replay, ffi::PackedArgs tensors) {
+    ffi::CUDADeviceGuard guard(device_.device_id);
+    cudaStream_t stream = begin_call();
+    staging_.clear();
+    checks_ = uploads_ = false;
+    for (size_t i = 0; i < inputs_.size(); ++i) {
+      const DLTensor& tensor = *tensors[i].cast<DLTensor*>();
+      const ffi::Shape& shape = replay.input_shapes[i];
+      TVM_FFI_ICHECK(
+          std::equal(shape.begin(), shape.end(), tensor.shape, tensor.shape + tensor.ndim));
+      checks_ |= staging_.emplace_back(inputs_[i].stage(tensor, stream)).checked;
+      uploads_ |= tensor.device.device_type == kDLCPU;
+    }
+    *fault() = {};
+    launch_copies(staging_, fault(), stream);
+    if (checks_ || uploads_) check(cudaEventRecord(staged_.get(), stream));
+    check(cudaGraphLaunch(replay.graph.get(), stream));
+  }
+
+  // Copies the outputs into dense tensors, which are all on the GPU or all on the host.
+  Refusal collect(const Replay& replay, ffi::PackedArgs tensors) {
+    ffi::CUDADeviceGuard guard(device_.device_id);
+    cudaStream_t stream = open_call_.value();
+    std::vector<Copy> copies;
+    for (size_t i = 0; i < replay.outputs.size(); ++i) {
+      const DLTensor &from = replay.outputs[i], &to = *tensors[i].cast<DLTensor*>();
+      const size_t bytes = ffi::GetDataSize(from);
+      TVM_FFI_ICHECK_EQ(bytes, ffi::GetDataSize(to));
+      if (to.device.device_type == kDLCPU) {
+        check(cudaMemcpyAsync(address_of(to), address_of(from), bytes, cudaMemcpyDeviceToHost,
+                              stream));
+      } else {
+        copies.push_back(describe_copy(from, address_of(from), address_of(to), from.dtype));
+      }
+    }
+    launch_copies(copies, fault(), stream);
+    check(cudaEventRecord(finished_.get(), stream));
+    open_call_.reset();
+    // Waiting for the staging kernel does not idle the GPU: the graph is already queued behind it.
+    if (copies.empty()) check(cudaEventSynchronize(finished_.get()));
+    if (checks_ || uploads_) check(cudaEventSynchronize(staged_.get()));
+    return refusal(stream);
+  }
+
+ private:
+  Fault* fault() const { return static_cast<Fault*>(fault_.get()); }
+
+  Graph record(const std::vector<ffi::AnyView>& arguments, ffi::Any* result) {
+    cudaStream_t stream = capture_stream_.get();
+    // Relaxed, so that the pool may grow and kernels may load during the capture.
+    check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed));
+    TVMFFIStreamHandle callers_stream = nullptr;
+    TVMFFIEnvSetStream(kDLCUDA, device_.device_id, stream, &callers_stream);
+    std::exception_ptr failure;
+    try {
+      Pool::Scope scope(pool_.get());
+      main_.CallPacked(arguments.data(), arguments.size(), result);
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    TVMFFIEnvSetStream(kDLCUDA, device_.device_id, callers_stream, nullptr);
+    cudaGraph_t handle = nullptr;
+    const cudaError_t status = cudaStreamEndCapture(stream, &handle);
+    Graph graph(handle);
+    if (failure) std::rethrow_exception(failure);
+    check(status);
+    return graph;
+  }
+
+  cudaStream_t begin_call() {
+    auto stream = static_cast<cudaStream_t>(TVMFFIEnvGetStream(kDLCUDA, device_.device_id));
+    cudaStreamCaptureStatus capturing;
+    check(cudaStreamIsCapturing(stream, &capturing));
+    if (capturing != cudaStreamCaptureStatusNone) {
+      TVM_FFI_THROW(CutlassError) << "A loaded model replays a CUDA graph of its own, and cannot "
+                                     "be captured in another. Call it outside the capture.";
+    }
+    // A call that was cut short recorded no event, and may yet report a fault.
+    if (auto earlier = std::exchange(open_call_, stream)) check(cudaStreamSynchronize(*earlier));
+    check(cudaStreamWaitEvent(stream, finished_.get(), 0));
+    return stream;
+  }
+
+  Refusal refusal(cudaStream_t stream) const {
+    const Fault found = *fault();
+    if (!found.raised) return std::nullopt;
+    const Copy& copy = staging_[found.copy];
+    alignas(8) char value[8];
+    check(cudaMemcpyAsync(value, source_of(copy, found.position), copy.from.bits / 8,
+                          cudaMemcpyDeviceToHost, stream));
+    check(cudaStreamSynchronize(stream));
+    return ffi::Tuple<int64_t, int64_t, double>(int64_t(found.copy), int64_t(found.position),
+                                                read(value, copy.from).real);
+  }
+
+  ffi::Function main_;
+  DLDevice device_;
+  ffi::Array<ffi::Any> weights_;
+  std::shared_ptr<Pool> pool_;
+  std::vector<Input> inputs_;
+  Stream capture_stream_;
+  Event staged_, finished_;
+  MappedMemory fault_;
+  // The call in progress.
+  std::optional<cudaStream_t> open_call_;
+  std::vector<Copy> staging_;
+  bool checks_ = false, uploads_ = false;
+};
+
+// Returns `capture`, which maps the inputs' shapes to (launch, collect, the outputs' shapes).
+ffi::Function open_session(ffi::Function main, DLDevice device, ffi::Array<ffi::Any> weights,
+                           ffi::Array<Input::Spec> inputs) {
+  auto session = std::make_shared<Session>(main, device, weights, inputs);
+  return ffi::Function::FromTyped([session](ffi::Array<ffi::Shape> shapes) {
+    auto replay = std::make_shared<Replay>(session->capture(shapes));
+    auto launch = [=](ffi::PackedArgs inputs, ffi::Any*) { session->launch(*replay, inputs); };
+    auto collect = [=](ffi::PackedArgs outputs, ffi::Any* refusal) {
+      *refusal = session->collect(*replay, outputs);
+    };
+    return ffi::Array<ffi::Any>{ffi::Function::FromPacked(launch),
+                                ffi::Function::FromPacked(collect),
+                                ffi::Array<ffi::Shape>(replay->output_shapes)};
+  });
+}
+
+}  // namespace serving
+
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(tvm_cutlass_open_session, serving::open_session);

@@ -1,0 +1,72 @@
+"""weights.safetensors, and the check that weights fit a build."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from ..errors import CutlassError
+from .manifest import TensorSpec
+
+# safetensors' own NumPy reader knows no 8-bit floats.
+_DTYPES = {
+    "BOOL": np.bool_,
+    "BF16": ml_dtypes.bfloat16,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+}
+_FAULTS_SHOWN = 12
+
+
+def write_weights(weights: Mapping[str, np.ndarray], path: Path) -> None:
+    dense = {name: np.asarray(array, order="C") for name, array in weights.items()}
+    path.touch()
+    usual_mode = path.stat().st_mode
+    try:
+        safetensors.numpy.save_file(dense, path)
+    except safetensors.SafetensorError as error:
+        raise OSError(str(error)) from error
+    path.chmod(usual_mode)  # safetensors leaves it readable by its owner alone.
+
+
+def read_weights(path: Path) -> dict[str, np.ndarray]:
+    try:
+        return {
+            name: np.frombuffer(tensor["data"], _DTYPES[tensor["dtype"]]).reshape(tensor["shape"])
+            for name, tensor in safetensors.deserialize(path.read_bytes())
+        }
+    except (OSError, KeyError, safetensors.SafetensorError) as error:
+        raise CutlassError(
+            f"{path} is missing, truncated or not a safetensors file ({error}). "
+            "Copy it again, or compile the model again."
+        ) from error
+
+
+def check_weights(
+    specs: Sequence[TensorSpec], weights: Mapping[str, np.ndarray], source: object
+) -> None:
+    """Refuse weights whose names, shapes or dtypes are not those of `specs`."""
+    faults = []
+    for spec in specs:
+        if (array := weights.get(spec.name)) is None:
+            faults.append(f"{spec.name} is missing")
+        elif not isinstance(array, np.ndarray):
+            faults.append(f"{spec.name} is a {type(array).__name__}, not a NumPy array")
+        elif (str(array.dtype), array.shape) != (spec.dtype, spec.shape):
+            faults.append(
+                f"{spec.name} is {array.dtype} {array.shape}, not {spec.dtype} {spec.shape}"
+            )
+    known = {spec.name for spec in specs}
+    faults += [f"{name} is not a weight of the model" for name in weights if name not in known]
+    if faults:
+        more = f"; and {len(faults) - _FAULTS_SHOWN} more" if len(faults) > _FAULTS_SHOWN else ""
+        raise CutlassError(
+            f"The weights in {source} do not fit the model: {'; '.join(faults[:_FAULTS_SHOWN])}"
+            f"{more}. Use the weights that the frontend returns for this architecture and dtype."
+        )
