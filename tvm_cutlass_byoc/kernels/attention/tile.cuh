@@ -1,0 +1,76 @@
+// A tile of Q, K, V or the output in shared memory: panels of 128-byte rows, swizzled as wgmma wants
+// them, which also suits ldmatrix.
+#pragma once
+
+#include <cutlass/arch/memory_sm80.h>
+
+#include "kernels/common/launch.cuh"
+#include "kernels/common/numeric.cuh"
+
+namespace tvm_cutlass {
+
+template <class T, int Rows, int Columns>
+struct Tile {
+  static constexpr int kVector = 16 / sizeof(T);
+  static constexpr int kPanelBytes = Rows * 128;
+  uint8_t bytes[ceil_div(Columns * sizeof(T), 128) * kPanelBytes];
+
+  __device__ T* at(int row, int column) {
+    unsigned const byte = column * sizeof(T);
+    return reinterpret_cast<T*>(bytes + byte / 128 * kPanelBytes + swizzle<128>(row * 128 + byte % 128));
+  }
+
+  // Starts copying `rows` rows of `Width` elements. Zeros fill the other rows, and each row up to a
+  // multiple of 16 columns, the depth of an atom.
+  template <int Width, int Threads>
+  __device__ void load(T const* from, int64_t stride, int rows, bool is_vectorized) {
+    constexpr int kPadded = ceil_div(Width, 16) * 16;
+    if (is_vectorized) {
+      for_each<kPadded, kVector, Threads>([&](int row, int column) {
+        bool const is_inside = row < rows && column < Width;
+        cutlass::arch::cp_async_zfill<16, cutlass::arch::CacheOperation::Global>(
+            at(row, column), is_inside ? from + row * stride + column : from, is_inside);
+      });
+    } else {
+      for_each<kPadded, 1, Threads>([&](int row, int column) {
+        *at(row, column) = row < rows && column < Width ? from[row * stride + column] : T(0);
+      });
+    }
+  }
+
+  template <int Width, int Threads>
+  __device__ void store(T* to, int64_t stride, int rows, bool is_vectorized) {
+    if (is_vectorized) {
+      for_each<ceil_div(Width, kVector) * kVector, kVector, Threads>([&](int row, int column) {
+        if (row < rows) store_pack(to + row * stride + column, load_pack<kVector>(at(row, column)));
+      });
+    } else {
+      for_each<Width, 1, Threads>([&](int row, int column) {
+        if (row < rows) to[row * stride + column] = *at(row, column);
+      });
+    }
+  }
+
+ private:
+  template <int Width, int Step, int Threads, class Visit>
+  __device__ static void for_each(Visit visit) {
+    constexpr unsigned kPerRow = Width / Step, kCount = Rows * kPerRow;
+#pragma unroll(Step > 1 ? 16 : 1)
+    for (unsigned first = 0; first < kCount; first += Threads) {
+      if constexpr (Threads % kPerRow == 0 && kCount % Threads == 0) {
+        // The same column each time, which lets the compiler step addresses by a constant.
+        visit(first / kPerRow + threadIdx.x / kPerRow, threadIdx.x % kPerRow * Step);
+      } else if (unsigned const i = first + threadIdx.x; i < kCount) {
+        visit(i / kPerRow, i % kPerRow * Step);
+      }
+    }
+  }
+};
+
+// Two neighbouring values, rounded, as a register of an atom's operand.
+template <class T>
+__device__ uint32_t pack_pair(float const* pair) {
+  return bit_cast<uint32_t>(convert<T>(Pack<float, 2>{pair[0], pair[1]}));
+}
+
+}  // namespace tvm_cutlass

@@ -1,0 +1,107 @@
+// Launching a kernel so that its prologue overlaps the end of the previous one.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <algorithm>
+#include <atomic>
+#include <climits>
+
+#include "kernels/common/call.h"
+
+#define TVM_CUTLASS_TRY(expression)                                          \
+  do {                                                                       \
+    if (cudaError_t error = (expression); error != cudaSuccess) return error; \
+  } while (false)
+
+namespace tvm_cutlass {
+
+constexpr bool kHasDependentLaunch = TVM_CUTLASS_SM >= 90;
+constexpr int kMaxGridZ = 65535;
+
+template <class T, class U>
+__host__ __device__ constexpr T ceil_div(T a, U b) {
+  return (a + b - 1) / b;
+}
+
+// Before this returns, a thread may read constant operands only, and may write no global memory.
+// The next kernel is let in only now, so that no more than two share the GPU.
+__device__ inline void wait_for_previous_kernel() {
+  if constexpr (kHasDependentLaunch) {
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+  }
+}
+
+// Every kernel is a struct with Params, Shared, kThreads, kBlocksPerSm and a `run`.
+template <class Body>
+__global__ void __launch_bounds__(Body::kThreads, Body::kBlocksPerSm)
+    kernel(__grid_constant__ typename Body::Params const params) {
+  // Swizzled tiles repeat every 1024 bytes.
+  extern __shared__ __align__(1024) uint8_t memory[];
+  Body::run(params, *reinterpret_cast<typename Body::Shared*>(memory));
+}
+
+template <class Body, int ClusterSize = 1>
+class Launcher {
+  static constexpr auto kFunction = kernel<Body>;
+  static constexpr int kThreads = Body::kThreads;
+  static constexpr int kSharedBytes = sizeof(typename Body::Shared);
+
+ public:
+  // How many clusters the current device holds at once. The first call also sets the kernel up.
+  static cudaError_t capacity(int& clusters) {
+    static std::atomic<int> known[kMaxDevices];
+    int device;
+    TVM_CUTLASS_TRY(cudaGetDevice(&device));
+    if (device >= kMaxDevices) return cudaErrorInvalidDevice;
+    if ((clusters = known[device]) > 0) return cudaSuccess;
+
+    TVM_CUTLASS_TRY(
+        cudaFuncSetAttribute(kFunction, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
+    if constexpr (kHasDependentLaunch) {
+      // Two kernels share a multiprocessor only if they split its L1 cache in the same way.
+      TVM_CUTLASS_TRY(cudaFuncSetAttribute(kFunction, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                           cudaSharedmemCarveoutMaxShared));
+    }
+    if constexpr (ClusterSize > 1) {
+      cudaLaunchAttribute cluster = cluster_attribute();
+      cudaLaunchConfig_t const config{ClusterSize, kThreads, kSharedBytes, nullptr, &cluster, 1};
+      TVM_CUTLASS_TRY(cudaOccupancyMaxActiveClusters(&clusters, kFunction, &config));
+    } else {
+      int multiprocessors;
+      TVM_CUTLASS_TRY(
+          cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device));
+      TVM_CUTLASS_TRY(
+          cudaOccupancyMaxActiveBlocksPerMultiprocessor(&clusters, kFunction, kThreads, kSharedBytes));
+      clusters *= multiprocessors;
+    }
+    known[device] = clusters;
+    return clusters > 0 ? cudaSuccess : cudaErrorLaunchOutOfResources;
+  }
+
+  static cudaError_t launch(dim3 grid, cudaStream_t stream, typename Body::Params const& params) {
+    int clusters;
+    TVM_CUTLASS_TRY(capacity(clusters));
+    cudaLaunchAttribute attributes[2] = {};
+    unsigned count = 0;
+    if constexpr (ClusterSize > 1) attributes[count++] = cluster_attribute();
+    if constexpr (kHasDependentLaunch) {
+      attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+      attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+    }
+    cudaLaunchConfig_t const config{grid, kThreads, kSharedBytes, stream, attributes, count};
+    return cudaLaunchKernelEx(&config, kFunction, params);
+  }
+
+ private:
+  static constexpr int kMaxDevices = 64;
+
+  static cudaLaunchAttribute cluster_attribute() {
+    cudaLaunchAttribute attribute{cudaLaunchAttributeClusterDimension};
+    attribute.val.clusterDim = {ClusterSize, 1, 1};
+    return attribute;
+  }
+};
+
+}  // namespace tvm_cutlass

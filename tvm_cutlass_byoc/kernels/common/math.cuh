@@ -1,0 +1,78 @@
+// The functions that generated elementwise trees call.
+#pragma once
+
+#include <type_traits>
+
+namespace tvm_cutlass {
+
+// Unlike fmaxf and fminf, these pass a NaN on.
+template <class T>
+__device__ T larger(T a, T b) {
+  if constexpr (std::is_same_v<T, float>) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+  } else {
+    return a > b || a != a ? a : b;
+  }
+}
+
+template <class T>
+__device__ T smaller(T a, T b) {
+  return a < b || a != a ? a : b;
+}
+
+template <class T>
+__device__ T relu(T x) {
+  return larger(x, T(0));
+}
+
+__device__ inline float quick_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+constexpr double kLog2E = 1.4426950408889634;
+
+// Quick functions err by under 1e-6, which rounding to 16 bits hides.
+template <bool Quick>
+struct Functions {
+  template <class T>
+  static constexpr bool kIsQuick = Quick && std::is_same_v<T, float>;
+
+  template <class T>
+  __device__ static T sigmoid(T x) {
+    if constexpr (kIsQuick<T>) {
+      return __fdividef(1.0f, 1.0f + quick_exp2(x * float(-kLog2E)));
+    } else {
+      return 1 / (1 + exp(-x));
+    }
+  }
+
+  // The exact GELU. With a = |x|, x Phi(x) = max(x, 0) - a Phi(-a), and log2 Phi(-a) is smooth
+  // enough for a polynomial: a minimax fit on [0, 5.6], past which a Phi(-a) is under 1e-7.
+  template <class T>
+  __device__ static T gelu(T x) {
+    if constexpr (kIsQuick<T>) {
+      float const a = fminf(fabsf(x), 5.6f);
+      float p = 3.48739886e-05f;
+      p = fmaf(p, a, -0.000782925752f);
+      p = fmaf(p, a, 0.00812019501f);
+      p = fmaf(p, a, -0.0534654483f);
+      p = fmaf(p, a, -0.45873639f);
+      p = fmaf(p, a, -1.15121138f);
+      p = fmaf(p, a, -0.999992192f);
+      return fmaf(-a, quick_exp2(p), relu(x));
+    } else {
+      return T(0.5) * x * erfc(x * T(-0.7071067811865476));
+    }
+  }
+
+  // (1 + tanh u) / 2 is sigmoid(2u), which loses no digits where u is negative.
+  template <class T>
+  __device__ static T gelu_tanh(T x) {
+    constexpr double kTwiceRootOfTwoOverPi = 1.5957691216057308;
+    return x * sigmoid(x * (T(kTwiceRootOfTwoOverPi) + T(kTwiceRootOfTwoOverPi * 0.044715) * x * x));
+  }
+};
+
+}  // namespace tvm_cutlass

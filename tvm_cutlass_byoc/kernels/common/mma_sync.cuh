@@ -1,0 +1,22 @@
+// CuTe's warp-level atoms. With g = lane / 4 and q = lane % 4, a lane holds columns 2q and 2q + 1 of
+// rows g and g + 8 of the 16x8 sums, as it does after a wgmma.
+#pragma once
+
+#include <cute/arch/mma_sm80.hpp>
+
+#include "kernels/common/numeric.cuh"
+
+namespace tvm_cutlass {
+
+// sums += A B, 32 bytes deep.
+template <class T, class Sum>
+__device__ void mma_sync(Sum* sums, uint32_t const* a, uint32_t const* b) {
+  using Atom = std::conditional_t<
+      std::is_same_v<T, int8_t>, cute::SM80_16x8x32_S32S8S8S32_TN,
+      std::conditional_t<std::is_same_v<T, half_t>, cute::SM80_16x8x16_F32F16F16F32_TN,
+                         cute::SM80_16x8x16_F32BF16BF16F32_TN>>;
+  auto* c = reinterpret_cast<std::remove_extent_t<typename Atom::CRegisters>*>(sums);
+  Atom::fma(c[0], c[1], c[2], c[3], a[0], a[1], a[2], a[3], b[0], b[1], c[0], c[1], c[2], c[3]);
+}
+
+}  // namespace tvm_cutlass

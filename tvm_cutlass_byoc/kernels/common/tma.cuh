@@ -1,0 +1,93 @@
+// Hopper's copy engine: describing an operand to it, and moving boxes of that operand.
+#pragma once
+
+#include <cuda.h>
+#include <cudaTypedefs.h>
+#include <cutlass/arch/barrier.h>
+
+#include <cute/arch/copy_sm90_tma.hpp>
+
+#include "kernels/common/launch.cuh"
+#include "kernels/common/tree.cuh"
+
+namespace tvm_cutlass {
+
+using Barrier = cutlass::arch::ClusterTransactionBarrier;
+
+// Boxes that reach outside the operand read zeros there, and write nothing.
+struct TensorMap {
+  CUtensorMap map;
+  // 0 for a batch axis that broadcasts, else 1.
+  int outer_step, inner_step;
+
+  // A box has `rows` runs of `run_bytes` along `axis`, swizzled over their whole length.
+  cudaError_t describe(Operand const& operand, int element_bytes, int axis, int run_bytes, int rows,
+                       bool rounds_to_tf32 = false) {
+    if (!is_aligned(operand, axis, element_bytes, 16)) return kDeclined;
+    int const order[4] = {axis, kRow + kColumn - axis, kInner, kOuter};
+    cuuint64_t sizes[4], strides[4];
+    for (int i = 0; i < 4; ++i) {
+      int64_t const size = operand.size[order[i]], stride = operand.stride[order[i]];
+      sizes[i] = stride == 0 ? 1 : size;
+      strides[i] = sizes[i] == 1 ? 16 : stride * element_bytes;
+    }
+    inner_step = sizes[2] > 1;
+    outer_step = sizes[3] > 1;
+    cuuint32_t const box[4] = {cuuint32_t(run_bytes / element_bytes), cuuint32_t(rows), 1, 1};
+    cuuint32_t const steps[4] = {1, 1, 1, 1};
+    auto const type = rounds_to_tf32       ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
+                      : element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+                      : element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                      : element_bytes == 4 ? CU_TENSOR_MAP_DATA_TYPE_UINT32
+                                           : CU_TENSOR_MAP_DATA_TYPE_UINT64;
+    auto const swizzle = run_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
+                         : run_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                         : run_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
+                                           : CU_TENSOR_MAP_SWIZZLE_NONE;
+    static auto const encode = find_encoder();
+    if (!encode) return cudaErrorInsufficientDriver;
+    CUresult const result = encode(&map, type, 4, operand.data, sizes, strides + 1, box, steps,
+                                   CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                                   CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                                   CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
+  }
+
+  __device__ void prefetch_description() const {
+    asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+  }
+
+  // `at.column` counts along the contiguous axis. The box lands in every block of `blocks`, a mask
+  // of ranks in the cluster, or in this block alone.
+  __device__ void load(void* to, Barrier& barrier, Position at, uint16_t blocks = 0) const {
+    constexpr uint64_t kEvictNormal = 0x1000000000000000;
+    auto* word = reinterpret_cast<uint64_t*>(&barrier);
+    int const inner = at.inner * inner_step, outer = at.outer * outer_step;
+    if (blocks) {
+      cute::SM90_TMA_LOAD_MULTICAST_4D::copy(&map, word, blocks, kEvictNormal, to, at.column, at.row,
+                                             inner, outer);
+    } else {
+      cute::SM90_TMA_LOAD_4D::copy(&map, word, kEvictNormal, to, at.column, at.row, inner, outer);
+    }
+  }
+
+  __device__ void prefetch_to_l2(Position at) const {
+    cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&map, at.column, at.row, at.inner * inner_step,
+                                           at.outer * outer_step);
+  }
+
+  __device__ void store(void const* from, Position at) const {
+    cute::SM90_TMA_STORE_4D::copy(&map, from, at.column, at.row, at.inner, at.outer);
+    cute::tma_store_arrive();
+  }
+
+ private:
+  // Through the runtime, so that the library links without the driver.
+  static PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
+    void* function = nullptr;
+    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
+    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+  }
+};
+
+}  // namespace tvm_cutlass

@@ -1,0 +1,48 @@
+// The sizes of a GEMM, and the order in which its tiles are visited.
+#pragma once
+
+#include "kernels/common/launch.cuh"
+#include "kernels/common/tree.cuh"
+
+namespace tvm_cutlass {
+
+// A GEMM's first two operands, as (outer, inner, m, k) and (outer, inner, n, k).
+enum GemmOperand { kA, kB };
+
+struct Problem {
+  int m, n, k, inner;
+  int64_t batch;
+  int const* packing;
+
+  explicit Problem(Call const& call)
+      : m(call.operands[kA].size[kRow]),
+        n(call.operands[kB].size[kRow]),
+        k(call.operands[kA].size[kColumn]),
+        inner(call.operands[kA].size[kInner]),
+        batch(call.operands[kA].size[kOuter] * inner),
+        packing(call.packing) {}
+
+  __device__ int live_rows() const { return packing ? *packing : m; }
+};
+
+// Tiles are numbered down a band of `band` tile rows, then across it, then band by band. Blocks
+// that run together then share a few rows of A and a few columns of B in L2.
+template <int Rows, int Columns>
+struct Raster {
+  int down, across, band;
+
+  __host__ __device__ Raster(int m, int n, int band)
+      : down(ceil_div(unsigned(m), Rows)), across(ceil_div(unsigned(n), Columns)), band(band) {}
+
+  __host__ __device__ int64_t tiles() const { return int64_t(down) * across; }
+
+  __device__ Position corner(unsigned tile, unsigned batch, unsigned inner) const {
+    unsigned const per_band = min(band, down) * across;
+    unsigned const top = tile / per_band * band, within = tile % per_band;
+    unsigned const height = min(band, down - int(top));
+    return {int(batch / inner), int(batch % inner), int(top + within % height) * Rows,
+            int(within / height) * Columns};
+  }
+};
+
+}  // namespace tvm_cutlass

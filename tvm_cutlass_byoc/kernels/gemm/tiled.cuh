@@ -1,0 +1,126 @@
+// A GEMM of one tile a block, round a main loop that leaves its sums in shared memory.
+//
+// K may be cut into slices. Their sums go to the workspace, and a second kernel adds them in a fixed
+// order before the epilogue, so results repeat exactly and the workspace needs no reset.
+#pragma once
+
+#include "kernels/gemm/problem.cuh"
+
+namespace tvm_cutlass {
+
+template <class Config>
+struct TiledParams {
+  Operands<Config::kOperands> operands;
+  Problem problem;
+  typename Config::Accumulator* partials;  // (slice, batch, m, n)
+  int slices, slice_depth;
+  bool is_vectorized;
+
+  __host__ __device__ int64_t outputs() const { return problem.batch * problem.m * problem.n; }
+};
+
+template <class Config, class Tree>
+struct SumSlices {
+  using Accumulator = typename Config::Accumulator;
+  using Params = TiledParams<Config>;
+  // Each lane takes an element, and each warp some of its slices.
+  static constexpr int kWarps = 8, kThreads = kWarps * 32, kBlocksPerSm = 1;
+  using Shared = Accumulator[kWarps][32];
+
+  __device__ static void run(Params const& params, Shared& shared) {
+    int const warp = threadIdx.x / 32, lane = threadIdx.x % 32, outputs = params.outputs();
+    int const element = blockIdx.x * 32 + lane;
+    wait_for_previous_kernel();
+    Accumulator sum = 0;
+#pragma unroll 8
+    for (int slice = warp; slice < params.slices && element < outputs; slice += kWarps)
+      sum += params.partials[slice * outputs + element];
+    shared[warp][lane] = sum;
+    __syncthreads();
+    if (warp > 0 || element >= outputs) return;
+    for (int other = 1; other < kWarps; ++other) sum += shared[other][lane];
+    Problem const& problem = params.problem;
+    int const row = element / problem.n, batch = row / problem.m;
+    Position const at{batch / problem.inner, batch % problem.inner, row % problem.m, element % problem.n};
+    Evaluator<Tree>::run(params.operands.all, at, Pack<Accumulator, 1>{sum});
+  }
+};
+
+template <class Config, class Tree, class MainLoop>
+struct TiledGemm {
+  using Accumulator = typename Config::Accumulator;
+  using Params = TiledParams<Config>;
+  using Evaluate = Evaluator<Tree>;
+  static constexpr int kTileM = Config::kTileM, kTileN = Config::kTileN;
+  static constexpr int kThreads = MainLoop::kThreads, kBlocksPerSm = 1;
+  static constexpr int kBand = 8;
+  static constexpr int kVector =
+      std::min<int>(16 / sizeof(typename Evaluate::template Output<0>::Element), 8);
+  static constexpr int kPitch = kTileN + 8;  // Neighbouring rows start in different banks.
+  using Tiles = Raster<kTileM, kTileN>;
+
+  union Shared {
+    typename MainLoop::Shared main_loop;
+    Accumulator sums[kTileM * kPitch];
+  };
+
+  template <int N, class Write>
+  __device__ static void write_tile(Shared& shared, Position corner, int m, int n, Write write) {
+#pragma unroll 2
+    for (int i = threadIdx.x * N; i < kTileM * kTileN; i += kThreads * N) {
+      int const row = i / kTileN, column = i % kTileN;
+      Position const at{corner.outer, corner.inner, corner.row + row, corner.column + column};
+      if (at.row < m && at.column < n) write(at, load_pack<N>(shared.sums + row * kPitch + column));
+    }
+  }
+
+  __device__ static void run(Params const& params, Shared& shared) {
+    Problem const& problem = params.problem;
+    Operand const* operands = params.operands.all;
+    int const slice = blockIdx.y, first_k = slice * params.slice_depth;
+    int const last_k = first_k + min(params.slice_depth, problem.k - first_k);
+    wait_for_previous_kernel();
+    int const m = problem.live_rows(), n = problem.n;
+
+    for (int64_t batch = blockIdx.z; batch < problem.batch; batch += gridDim.z) {
+      Position const corner = Tiles(problem.m, n, kBand).corner(blockIdx.x, batch, problem.inner);
+      if (corner.row >= m) return;
+      MainLoop::template run<kPitch>(operands, corner, first_k, last_k, shared.main_loop, shared.sums);
+      __syncthreads();
+      auto const finish = [&](Position at, auto const& sums) { Evaluate::run(operands, at, sums); };
+      if (params.slices > 1) {
+        Accumulator* partials = params.partials + (slice * problem.batch + batch) * problem.m * n;
+        write_tile<1>(shared, corner, m, n, [&](Position at, auto const& sums) {
+          partials[at.row * n + at.column] = sums[0];
+        });
+      } else if (params.is_vectorized) {
+        write_tile<kVector>(shared, corner, m, n, finish);
+      } else {
+        write_tile<1>(shared, corner, m, n, finish);
+      }
+      __syncthreads();
+    }
+  }
+
+  // The knob is the most slices to cut K into; the workspace may allow fewer.
+  static cudaError_t launch(Call const& call) {
+    Params params{Operands<Config::kOperands>(call), Problem(call),
+                  static_cast<Accumulator*>(call.workspace)};
+    Problem const& problem = params.problem;
+    int64_t const tiles = Tiles(problem.m, problem.n, kBand).tiles();
+    if (!MainLoop::takes(call.operands) || tiles > INT_MAX || problem.batch > INT_MAX) return kDeclined;
+    int64_t const room = call.workspace_bytes / sizeof(Accumulator) / params.outputs();
+    int const steps = std::max<int>(ceil_div(int64_t(problem.k), MainLoop::kTileK), 1);
+    int const steps_per_slice = ceil_div(steps, std::clamp<int64_t>(room, 1, call.knob));
+    params.slices = ceil_div(steps, steps_per_slice);
+    params.slice_depth = steps_per_slice * MainLoop::kTileK;
+    params.is_vectorized = problem.n % kVector == 0 && Evaluate::allows(call.operands, kVector);
+
+    dim3 const grid(tiles, params.slices, std::min<int64_t>(problem.batch, kMaxGridZ));
+    TVM_CUTLASS_TRY(Launcher<TiledGemm>::launch(grid, call.stream, params));
+    if (params.slices == 1) return cudaSuccess;
+    return Launcher<SumSlices<Config, Tree>>::launch(ceil_div(params.outputs(), 32), call.stream, params);
+  }
+};
+
+}  // namespace tvm_cutlass

@@ -1,0 +1,117 @@
+"""The options of tuning and code generation, under the names of TVM's own CUTLASS backend."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+from .errors import CutlassError
+from .runtime.device import gpu_info
+
+SUPPORTED_SMS = (80, 86, 87, 89, 90, 100, 103, 110, 120, 121)
+FLOAT32_MODES = ("exact", "3xtf32", "tf32", "float16")
+
+
+@dataclass(frozen=True)
+class Options:
+    """docs/tuning.md describes each field."""
+
+    sm: int
+    float32: str = "exact"
+    use_fast_math: bool = False
+    tune: bool = True
+    profile_all: bool = False
+    profile_all_alignments: bool = False
+    find_first_valid: bool = False
+    split_k_slices: tuple[int, ...] | None = None
+    sizes: tuple[Mapping[str, int], ...] = ()
+    budget: float | None = None
+    log: str | None = None
+    tracker: str | None = None
+    threads: int | None = None
+    tmp_dir: str | None = None
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any] | None) -> "Options":
+        if unknown := sorted(str(name) for name in given or {} if name not in _PARSERS):
+            raise CutlassError(
+                f"Unknown option {', '.join(map(repr, unknown))}. "
+                f"The options are {', '.join(sorted(_PARSERS))}."
+            )
+        values = {}
+        for name, value in (given or {}).items():
+            parse, expected = _PARSERS[name]
+            try:
+                if value is not None:
+                    values[str(name)] = parse(value)
+            except (TypeError, ValueError, AttributeError):
+                raise CutlassError(f"Option {name} is {value!r}; it must be {expected}.") from None
+        if values.pop("use_3xtf32", False) and values.setdefault("float32", "3xtf32") != "3xtf32":
+            raise CutlassError(f"use_3xtf32 contradicts float32={values['float32']!r}; drop one.")
+        if not values.pop("use_multiprocessing", True):
+            values["threads"] = 1
+        if "sm" not in values:
+            gpu = gpu_info()
+            return cls.parse({**values, "sm": gpu.sm if gpu else 90})
+        return cls(**values)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The options that differ from their defaults, as `parse` and `RunCodegen` take them."""
+        defaults = {field.name: field.default for field in fields(self)}
+        return {name: value for name, value in asdict(self).items() if value != defaults[name]}
+
+
+def _integer(value: Any) -> int:
+    # TVM hands some integers over as IntImm.
+    number = getattr(value, "value", value)
+    if isinstance(number, str | bytes) or int(number) != number:
+        raise ValueError
+    return int(number)
+
+
+def _positive(value: Any) -> int:
+    if _integer(value) < 1:
+        raise ValueError
+    return _integer(value)
+
+
+def _one_of(choices: Sequence[Any], read: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda value: choices[choices.index(read(value))]
+
+
+def _seconds(value: Any) -> float:
+    if not float(value) >= 0:
+        raise ValueError
+    return float(value)
+
+
+def _slices(value: Any) -> tuple[int, ...]:
+    if not len(value):
+        raise ValueError
+    return tuple(map(_positive, value))
+
+
+def _sizes(value: Any) -> tuple[dict[str, int], ...]:
+    return tuple({str(name): _positive(size) for name, size in at.items()} for at in value)
+
+
+_FLAG = (_one_of((False, True), _integer), "True or False")
+_PATH = (os.fspath, "a path")
+_PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
+    "sm": (_one_of(SUPPORTED_SMS, _integer), f"one of {SUPPORTED_SMS}: Ampere or later"),
+    "float32": (_one_of(FLOAT32_MODES, str), f"one of {FLOAT32_MODES}"),
+    "use_3xtf32": _FLAG,
+    "use_fast_math": _FLAG,
+    "tune": _FLAG,
+    "profile_all": _FLAG,
+    "profile_all_alignments": _FLAG,
+    "find_first_valid": _FLAG,
+    "split_k_slices": (_slices, "a list of positive integers"),
+    "sizes": (_sizes, "a list such as [{'batch': 8, 'seq': 128}]"),
+    "budget": (_seconds, "a number of seconds"),
+    "log": _PATH,
+    "tracker": (str, "'host:port/key'"),
+    "use_multiprocessing": _FLAG,
+    "threads": (lambda value: None if value == -1 else _positive(value), "a count, or -1 for all"),
+    "tmp_dir": _PATH,
+}

@@ -1,0 +1,100 @@
+"""Small questions about Relax expressions."""
+
+import math
+from collections.abc import Iterator
+
+import tvm
+import tvm_ffi
+from tvm import relax
+
+
+def op_name(expr: relax.Expr) -> str:
+    """The operator's name without "relax.", or "" for anything but a call of an operator."""
+    if isinstance(expr, relax.Call) and isinstance(op := expr.op, tvm.ir.Op):
+        return op.name.removeprefix("relax.")
+    return ""
+
+
+def dimensions(expr: relax.Expr) -> list[tvm.ir.Expr] | None:
+    """The dimensions of a tensor or a shape, if they are known."""
+    kind = expr.ty
+    if isinstance(kind, relax.TensorType) and isinstance(kind.shape, relax.ShapeExpr):
+        return list(kind.shape.values)
+    if isinstance(kind, relax.ShapeType) and kind.values is not None:
+        return list(kind.values)
+    return None
+
+
+def dtype(expr: relax.Expr) -> str:
+    return str(expr.ty.dtype)
+
+
+def is_tensor_constant(expr: relax.Expr) -> bool:
+    return isinstance(expr, tvm.ir.GenericConst) and isinstance(expr.ty, relax.TensorType)
+
+
+def scalar(expr: relax.Expr) -> float | None:
+    """The value of a literal, or of a constant with one element."""
+    if isinstance(expr, tvm.tirx.IntImm | tvm.tirx.FloatImm):
+        return expr.value
+    if is_tensor_constant(expr) and math.prod(expr.value.shape) == 1:
+        return expr.value.numpy().item()
+    return None
+
+
+def operands(value: relax.Expr) -> Iterator[relax.Expr]:
+    """The variables and constants that a bound value reads. Symbolic sizes are not among them."""
+    if isinstance(value, relax.Call):
+        for argument in value.args:
+            yield from operands(argument)
+        if isinstance(value.op, relax.Var):
+            yield value.op
+    elif isinstance(value, relax.Tuple):
+        for field in value.fields:
+            yield from operands(field)
+    elif isinstance(value, relax.TupleGetItem):
+        yield from operands(value.tuple_value)
+    elif isinstance(value, relax.If | relax.Function | relax.SeqExpr):
+        yield from relax.analysis.free_vars(value)
+    elif is_tensor_constant(value) or (
+        isinstance(value, relax.Var) and not isinstance(value.ty, tvm.ir.PrimType)
+    ):
+        yield value
+
+
+def bindings(body: relax.SeqExpr) -> Iterator[relax.Binding]:
+    """Every binding, those in the branches of conditions included."""
+    for block in body.blocks:
+        for binding in block.bindings:
+            if isinstance(value := binding.value, relax.If):
+                yield from bindings(value.true_branch)
+                yield from bindings(value.false_branch)
+            yield binding
+
+
+def weights(function: relax.Function) -> list[relax.Var]:
+    return list(function.params)[int(function.attrs.get("num_input", len(function.params))) :]
+
+
+def relax_functions(mod: tvm.IRModule) -> list[tuple[relax.GlobalVar, relax.Function]]:
+    functions = [item for item in mod.functions_items() if isinstance(item[1], relax.Function)]
+    return sorted(functions, key=lambda item: item[0].name_hint)
+
+
+def same_shape(a: relax.Expr | None, b: relax.Expr | None) -> bool:
+    return tvm_ffi.structural_equal(a, b)
+
+
+def describe(call: relax.Call) -> str:
+    """Such as "matmul(float16[n, 8], float16[8, 4])"."""
+
+    def tensor(expr: relax.Expr) -> str:
+        sizes = dimensions(expr)
+        shape = "?" if sizes is None else ", ".join(map(_spell, sizes))
+        return f"{dtype(expr)}[{shape}]"
+
+    return f"{op_name(call).removeprefix('nn.')}({', '.join(map(tensor, call.args))})"
+
+
+def _spell(size: tvm.ir.Expr) -> str:
+    return str(size.value if isinstance(size, tvm.tirx.IntImm) else size)

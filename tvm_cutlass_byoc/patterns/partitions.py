@@ -1,0 +1,71 @@
+"""A partition is a Relax function for `RunCodegen`. Its meaning is read from its body alone."""
+
+from dataclasses import replace
+
+import tvm
+from tvm import relax
+
+from ..workloads import Buffer, Declined, Signature, Symbol, Workload
+from . import ir
+from .anchors import ANCHORS
+from .body import RESHAPES, Body
+
+# Attributes of a partition.
+CONSTANTS = "cutlass.constants"  # The numbers of the parameters that no kernel writes.
+WORKSPACE = "cutlass.workspace"  # Present if the last result is scratch memory.
+CONFIG = "cutlass.config"  # The profiler's choice.
+LOWER_BOUNDS, UPPER_BOUNDS = "tir_var_lower_bound", "tir_var_upper_bound"
+# An attribute of the function that calls partitions: what was left to TVM, and why.
+DECLINED = "cutlass.declined"
+
+
+def is_partition(function: tvm.ir.BaseFunc) -> bool:
+    attributes = function.attrs
+    if "Codegen" in attributes:
+        return attributes["Codegen"] == "cutlass"
+    return str(attributes.get("Composite", "")).startswith("cutlass.")
+
+
+def partitions(mod: tvm.IRModule) -> list[tuple[relax.GlobalVar, relax.Function]]:
+    return [item for item in ir.relax_functions(mod) if is_partition(item[1])]
+
+
+def read_workload(function: relax.Function) -> Workload:
+    """What a partition computes. Raises Declined if no kernel can."""
+    body = Body(function)
+    anchors = [value for value in body.definitions.values() if ir.op_name(value) in ANCHORS]
+    if len(anchors) != 1:
+        raise Declined("it does not hold exactly one matmul, attention or norm")
+    returned = body.resolve(body.result)
+    fields = list(returned.fields) if isinstance(returned, relax.Tuple) else [returned]
+    has_workspace = WORKSPACE in function.attrs
+    constants = [int(index) for index in function.attrs.get(CONSTANTS, ())]
+    buffers = [
+        _buffer(body, argument, index in constants)
+        for index, argument in enumerate([*function.params, *fields])
+    ]
+    results = [_before_reshapes(body, field) for field in fields[: len(fields) - has_workspace]]
+    workload = ANCHORS[ir.op_name(anchors[0])].read(body, anchors[0], results)
+
+    lows, highs = (function.attrs.get(name, {}) for name in (LOWER_BOUNDS, UPPER_BOUNDS))
+    names = [size.name if isinstance(size, relax.Var) else f"({size})" for size in body.symbols]
+    symbols = [
+        Symbol(str(name), int(lows.get(name, 0)), int(highs[name]) if name in highs else None)
+        for name in names
+    ]
+    signature = Signature(tuple(buffers), tuple(symbols), has_workspace)
+    for symbol in range(len(symbols)):
+        signature.locate(symbol)
+    return replace(workload, signature=signature)
+
+
+def _buffer(body: Body, argument: relax.Expr, is_constant: bool) -> Buffer:
+    is_tensor = isinstance(argument.ty, relax.TensorType)
+    return Buffer(body.shape(argument), body.dtype(argument) if is_tensor else None, is_constant)
+
+
+def _before_reshapes(body: Body, result: relax.Expr) -> relax.Expr:
+    """Outputs are contiguous, so a reshape of one changes nothing that a kernel sees."""
+    while ir.op_name(result := body.resolve(result)) in RESHAPES:
+        result = result.args[0]
+    return result

@@ -1,0 +1,26 @@
+"""What to compute: the language that the stages share. Nothing here imports TVM."""
+
+from .attention import Attention
+from .base import Buffer, Declined, Signature, Symbol, Workload
+from .gemm import Gemm
+from .norm import Norm
+from .sizes import Size
+from .trees import ELEMENTWISE, Source, Step, Tree
+from .views import View
+
+__all__ = [
+    "ELEMENTWISE",
+    "Attention",
+    "Buffer",
+    "Declined",
+    "Gemm",
+    "Norm",
+    "Signature",
+    "Size",
+    "Source",
+    "Step",
+    "Symbol",
+    "Tree",
+    "View",
+    "Workload",
+]

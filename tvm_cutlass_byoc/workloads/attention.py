@@ -1,0 +1,68 @@
+"""softmax(scale * Q K^T + bias) V."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from .base import Workload
+from .sizes import ZERO, Size, product
+from .views import COLUMN, INNER, ROW, View
+
+# The widest head whose tiles fit the 99 KiB of shared memory of the smallest supported GPU.
+MAX_HEAD_SIZE = {"float16": 256, "bfloat16": 256, "float32": 128}
+
+
+@dataclass(frozen=True)
+class Attention(Workload):
+    """Views are (batch, head, position, feature). A query that sees no key gives zeros."""
+
+    query: View
+    key: View  # Groups of query heads may share one head of the keys and values.
+    value: View
+    bias: View | None  # (batch, head, query, key)
+    scale: float
+    causal: str | None  # The corner that the diagonal starts from: "TopLeft" or "BottomRight".
+
+    @property
+    def bias_kind(self) -> str:
+        """Its enumerator in kernels/attention/attention.cuh."""
+        if self.bias is None:
+            return "None"
+        return "PerKey" if self.bias.strides[ROW] == ZERO else "Full"
+
+    @property
+    def inputs(self) -> tuple[View, ...]:
+        return (self.query, self.key, self.value, *([self.bias] if self.bias else []))
+
+    @property
+    def work(self) -> Size:
+        return product((*self.query.shape[:COLUMN], self.key.shape[ROW]))
+
+    @property
+    def scalar(self) -> float:
+        return self.scale
+
+    @property
+    def label(self) -> str:
+        bias = {"None": "", "PerKey": "_mask", "Full": "_bias"}[self.bias_kind]
+        return f"attention{bias}{'_causal' if self.causal else ''}"
+
+    def dimensions(self) -> dict[str, Size]:
+        batch, heads, queries, head = self.query.shape
+        keys = self.key.shape[ROW]
+        return {"batch": batch, "heads": heads, "queries": queries, "keys": keys, "head": head}
+
+    def compute(self, arrays: Sequence[np.ndarray], values: Sequence[int]) -> list[np.ndarray]:
+        query, key, value, *bias = (v.of(arrays, values).astype(np.float64) for v in self.inputs)
+        group = query.shape[INNER] // max(key.shape[INNER], 1)
+        key, value = (np.repeat(shared, group, axis=INNER) for shared in (key, value))
+        scores = self.scale * query @ key.swapaxes(ROW, COLUMN) + sum(bias)
+        if self.causal:
+            queries, keys = scores.shape[ROW:]
+            shift = keys - queries if self.causal == "BottomRight" else 0
+            scores = np.where(np.tri(queries, keys, shift, dtype=bool), scores, -np.inf)
+        top = scores.max(axis=COLUMN, keepdims=True, initial=-np.inf)
+        weights = np.exp(scores - np.where(np.isneginf(top), 0, top))
+        total = weights.sum(axis=COLUMN, keepdims=True)
+        return [weights @ value / np.where(total == 0, 1, total)]

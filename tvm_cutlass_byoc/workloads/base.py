@@ -1,0 +1,106 @@
+"""What every workload has: a signature, operands, and a NumPy reference."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from .dtypes import rounded
+from .sizes import Shape, Size
+from .views import Declined, View
+
+__all__ = ["Buffer", "Declined", "Signature", "Symbol", "Workload"]
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """An argument of the external call: a contiguous tensor or, with no dtype, a bare shape."""
+
+    shape: Shape
+    dtype: str | None
+    constant: bool = False  # No kernel writes it.
+
+
+@dataclass(frozen=True)
+class Symbol:
+    name: str  # The model's own. It never reaches generated code as code.
+    low: int = 0
+    high: int | None = None
+
+
+@dataclass(frozen=True)
+class Signature:
+    buffers: tuple[Buffer, ...]  # The inputs, then the outputs, then any workspace.
+    symbols: tuple[Symbol, ...] = ()
+    has_workspace: bool = False
+
+    def locate(self, symbol: int) -> tuple[int, int]:
+        """The buffer and axis that give a symbol its value."""
+        bare = Size(1, (symbol,))
+        for index, buffer in enumerate(self.buffers):
+            if bare in buffer.shape:
+                return index, buffer.shape.index(bare)
+        raise Declined(f"no argument gives the size {self.symbols[symbol].name}")
+
+    def bind(self, shapes: Sequence[Sequence[int]]) -> list[int]:
+        places = map(self.locate, range(len(self.symbols)))
+        return [shapes[buffer][axis] for buffer, axis in places]
+
+    @property
+    def workspace_bytes(self) -> int:
+        return self.buffers[-1].shape[0].coefficient if self.has_workspace else 0
+
+
+@dataclass(frozen=True)
+class Workload(ABC):
+    """One external call. Every view has four axes: outer, inner, row and column."""
+
+    signature: Signature
+    outputs: tuple[View, ...]
+
+    @property
+    @abstractmethod
+    def inputs(self) -> tuple[View, ...]:
+        """In the order that the kernel takes them."""
+
+    @property
+    @abstractmethod
+    def work(self) -> Size:
+        """The measure by which a dynamic build chooses among its kernels."""
+
+    @property
+    @abstractmethod
+    def label(self) -> str:
+        """A short name for people, such as dense_bias_gelu."""
+
+    @abstractmethod
+    def dimensions(self) -> dict[str, Size]:
+        """The sizes that people know it by."""
+
+    @abstractmethod
+    def compute(self, arrays: Sequence[np.ndarray], values: Sequence[int]) -> list[np.ndarray]:
+        """The outputs in float64."""
+
+    @property
+    def scalar(self) -> float:
+        """The one number that the kernel takes at run time."""
+        return 0.0
+
+    @property
+    def operands(self) -> tuple[View, ...]:
+        return self.inputs + self.outputs
+
+    def describe(self, values: Sequence[int] | None = None) -> str:
+        if values is None:
+            names = [symbol.name for symbol in self.signature.symbols]
+            sizes = [f"{axis}={size.spell(names)}" for axis, size in self.dimensions().items()]
+        else:
+            sizes = [f"{axis}={size.at(values)}" for axis, size in self.dimensions().items()]
+        return " ".join([self.label, self.inputs[0].dtype, *sizes])
+
+    def reference(self, arrays: Sequence[np.ndarray], values: Sequence[int]) -> None:
+        """Fill the output buffers, as a kernel would."""
+        with np.errstate(all="ignore"):
+            for view, result in zip(self.outputs, self.compute(arrays, values), strict=True):
+                view.of(arrays, values)[...] = rounded(result, view.dtype)

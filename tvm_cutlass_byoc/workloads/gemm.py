@@ -1,0 +1,89 @@
+"""A batch of matrix products, each followed by an elementwise tree."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from .base import Workload
+from .dtypes import DTYPES, FLOAT8
+from .sizes import ONE, ZERO, Size
+from .trees import Tree
+from .views import COLUMN, INNER, OUTER, ROW, View
+
+# The pairs of operand types that multiply, and what each sums in.
+ACCUMULATORS = {
+    ("float16", "float16"): "float32",
+    ("bfloat16", "bfloat16"): "float32",
+    ("float32", "float32"): "float32",
+    ("float64", "float64"): "float64",
+    ("int8", "int8"): "int32",
+    **{(a, b): "float32" for a in FLOAT8 for b in FLOAT8},
+}
+
+# Splitting K across blocks pays when few tiles each have a long way to go.
+_DEEP_K, _NARROW_OUTPUT = 2048, 64 * 64 * 64
+# Room for the partial sums of two 64x64 tiles on each multiprocessor of the largest GPU.
+_WORKSPACE_ELEMENTS = 2 * 132 * 64 * 64
+
+
+@dataclass(frozen=True)
+class Gemm(Workload):
+    a: View  # (outer, inner, m, k)
+    b: View  # (outer, inner, n, k)
+    epilogue: Tree
+
+    @property
+    def batch(self) -> Size:
+        return self.a.shape[OUTER] * self.a.shape[INNER]
+
+    @property
+    def m(self) -> Size:
+        return self.a.shape[ROW]
+
+    @property
+    def n(self) -> Size:
+        return self.b.shape[ROW]
+
+    @property
+    def k(self) -> Size:
+        return self.a.shape[COLUMN]
+
+    @property
+    def accumulator(self) -> str:
+        return ACCUMULATORS[self.a.dtype, self.b.dtype]
+
+    @property
+    def inputs(self) -> tuple[View, ...]:
+        return (self.a, self.b, *self.epilogue.views)
+
+    @property
+    def work(self) -> Size:
+        return self.batch * self.m * self.n
+
+    @property
+    def label(self) -> str:
+        is_dense = self.b.strides[OUTER] == self.b.strides[INNER] == ZERO
+        ops = [op for op in self.epilogue.ops if op != "astype"]
+        shown = ops if len(ops) <= 4 else [*ops[:3], "etc"]
+        return "_".join(["dense" if is_dense else "batch_matmul", *shown])
+
+    def dimensions(self) -> dict[str, Size]:
+        batch = {} if self.batch == ONE else {"batch": self.batch}
+        return {**batch, "m": self.m, "n": self.n, "k": self.k}
+
+    def useful_workspace_bytes(self) -> int:
+        """How much room for partial sums to ask TVM for, before any GPU is known."""
+        least = [max(symbol.low, 1) for symbol in self.signature.symbols]
+        is_deep = self.k.symbols or self.k.coefficient >= _DEEP_K
+        is_narrow = 0 < self.work.at(least) <= _NARROW_OUTPUT
+        return _WORKSPACE_ELEMENTS * DTYPES[self.accumulator].bytes if is_deep and is_narrow else 0
+
+    def compute(self, arrays: Sequence[np.ndarray], values: Sequence[int]) -> list[np.ndarray]:
+        a, b = (view.of(arrays, values).astype(np.float64) for view in (self.a, self.b))
+        return self.epilogue.evaluate(a @ b.swapaxes(ROW, COLUMN), arrays, values)
+
+
+def contiguous_axis(operand: View) -> int:
+    """COLUMN for an operand laid out along K, and ROW for one laid out along M or N."""
+    return ROW if operand.strides[ROW] == ONE and operand.strides[COLUMN] != ONE else COLUMN
