@@ -131,6 +131,15 @@ def compile_model(
     return folder
 
 
+def partition_as_served(mod: tvm.IRModule, params: Params) -> tvm.IRModule:
+    """What each call of the compiled model runs, for `explain`."""
+    mod = mod.clone()
+    mod["main"] = signature.inputs_first(mod["main"], params)
+    mod = lift_weights(rewrites.rewrite(mod))
+    del mod["prepare_weights"]
+    return patterns.partition(mod)
+
+
 def _build(mod: tvm.IRModule, options: Options) -> relax.VMExecutable:
     mod = relax.transform.RunCodegen({"cutlass": options.to_dict()})(mod)
     return library.build_executable(mod, options.sm)

@@ -8,13 +8,13 @@ import pytest
 import tvm
 from tvm import relax
 from tvm.relax import op
-from tvm_cutlass_byoc.patterns import ir
 
 from tests.support import serving
 from tvm_cutlass_byoc import CutlassError
 from tvm_cutlass_byoc.deploy import signature
 from tvm_cutlass_byoc.deploy.folder import replacing
 from tvm_cutlass_byoc.deploy.lifting import lift_weights
+from tvm_cutlass_byoc.patterns import ir
 from tvm_cutlass_byoc.runtime import device
 from tvm_cutlass_byoc.runtime.manifest import Manifest
 from tvm_cutlass_byoc.runtime.weights import read_weights, write_weights

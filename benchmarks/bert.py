@@ -1,0 +1,132 @@
+"""BERT in fp16 against torch.compile and stock TVM: error, speed, memory and dynamic shapes.
+
+    python benchmarks/bert.py                                      everything
+    python benchmarks/bert.py --models large --rows profile        ours alone, by kernel
+    python benchmarks/bert.py --shapes 8x128 --rows torch-compile --options '{"log": "my.jsonl"}'
+
+All builds and peers are prepared at once, each in its own process. Then each case has the GPU to
+itself. The error and the latency of every static build are always measured.
+"""
+
+import argparse
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+from workers import Failure, Worker
+
+from tvm_cutlass_byoc.runtime.device import gpu_info
+
+ROWS = {
+    "torch-compile": "speed over torch.compile",
+    "tvm": "speed over stock TVM, BERT-large at 8x128",
+    "dynamic": "one dynamic build of BERT-large: error, speed, the first call at a new shape",
+    "soak": "memory over 5,000 calls of that build at random shapes",
+    "host": "time that a call adds to the bare graph's replay",
+    "padding": "BERT-large at 32x384 with its padding dropped",
+    "profile": "time by kernel",
+}
+
+
+def parse_arguments():
+    rows = "\n".join(f"  {name:14} {meaning}" for name, meaning in ROWS.items())
+    parser = argparse.ArgumentParser(
+        description=f"{__doc__}\nrows:\n{rows}", formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--models", nargs="+", choices=("large", "base"), default=["large", "base"])
+    parser.add_argument("--shapes", nargs="*", default=["1x128", "8x128", "32x384"])
+    parser.add_argument("--rows", nargs="*", choices=ROWS, default=list(ROWS))
+    parser.add_argument("--options", type=json.loads, default={}, help="JSON for compile_model")
+    parser.add_argument("--tune", action="store_true", help="one build at a time, on a quiet GPU")
+    parser.add_argument("--layers", type=int, help="fewer layers, for a quick trial")
+    parser.add_argument("--reuse", action="store_true", help="keep our builds of an earlier run")
+    parser.add_argument("--build-only", action="store_true", help="stop there; needs no GPU")
+    parser.add_argument("--work", type=Path, default=Path("out/bert"), help="holds every build")
+    parser.add_argument("--json", type=Path, default=Path("out/bert.json"))
+    parser.add_argument("--timeout", type=float, default=240, help="seconds to prepare everything")
+    parser.add_argument("--case-timeout", type=float, default=60, help="seconds for one case")
+    return parser.parse_args()
+
+
+def plan(settings):
+    """The builds and the cases, as {title: (function in bert_jobs, *arguments)}."""
+    builds, cases, rows = {}, {}, settings.rows
+    for size in settings.models:
+        for shape in settings.shapes:
+            builds[f"build {size} {shape}"] = "build_ours", size, shape
+            cases[f"{size} {shape}"] = "static_case", size, shape
+    if "large 8x128" in cases and "tvm" in rows:
+        builds["build stock TVM"] = "build_tvm", "large", "8x128"
+    if "large 32x384" in cases and "padding" in rows:
+        builds["build large unpadded"] = "build_ours", "large", "32x384", True
+    if "large" in settings.models and {"dynamic", "soak"} & set(rows):
+        builds["build large dynamic"] = "build_ours", "large", "dynamic"
+        cases["large dynamic"] = "dynamic_case", "large"
+    return builds, {} if settings.build_only else cases
+
+
+class Report:
+    def __init__(self, settings):
+        gpu = gpu_info()
+        self.path, self.start, self.rows = settings.json, time.monotonic(), []
+        self.header = {"version": 1, "gpu": gpu and gpu.name, "command": sys.argv}
+
+    def collect(self, title, worker, seconds):
+        """Print and save each row as it comes. Returns whether the worker got through."""
+        try:
+            for row in worker.results(seconds):
+                self.add({"case": title, **row})
+        except Failure as failure:
+            self.add({"case": title, "name": "FAILED", "passed": False, "text": str(failure)})
+            return False
+        return True
+
+    def add(self, row):
+        line = f"[{time.monotonic() - self.start:4.0f} s] {row['case']:20} {row['name']}"
+        if "value" in row:
+            line += f": {row['value']:.4g} {row['unit']}"
+        if "bar" in row:
+            line += f" ({row['bar']}: {'ok' if row['passed'] else 'MISSED'})"
+        print("\n".join(filter(None, [line, row.pop("text", None)])), flush=True)
+        self.rows.append(row)
+        self.path.write_text(json.dumps({**self.header, "rows": self.rows}, indent=1))
+
+
+def main():
+    settings = parse_arguments()
+    if not settings.build_only and gpu_info() is None:
+        sys.exit("This needs an NVIDIA GPU. --build-only does not.")
+    for folder in (settings.work, settings.json.parent):
+        folder.mkdir(parents=True, exist_ok=True)
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(settings.work.absolute() / "inductor"))
+    os.environ.update(TORCHINDUCTOR_COMPILE_THREADS="1", OMP_NUM_THREADS="2")
+    report, workers = Report(settings), {}
+
+    def prepare(jobs):
+        """Returns the titles of those that succeed."""
+        for title, (function, *arguments) in jobs.items():
+            workers[title] = Worker("bert_jobs", function, settings, *arguments)
+        deadline = time.monotonic() + settings.timeout
+        return [t for t in jobs if report.collect(t, workers[t], deadline - time.monotonic())]
+
+    builds, cases = plan(settings)
+    tuned = {t: job for t, job in builds.items() if settings.tune and job[0] == "build_ours"}
+    try:
+        ready = prepare({t: job for t, job in (builds | cases).items() if t not in tuned})
+        for title, job in tuned.items():
+            prepare({title: job})
+        for title in filter(cases.__contains__, ready):
+            workers[title].resume()
+            report.collect(title, workers[title], settings.case_timeout)
+    finally:
+        for worker in workers.values():
+            worker.stop()
+    missed = [f"{r['case']}: {r['name']}" for r in report.rows if r.get("passed") is False]
+    print(f"Failed or missed: {'; '.join(missed) or 'nothing'}. Every row is in {settings.json}.")
+    return bool(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

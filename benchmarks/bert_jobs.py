@@ -1,0 +1,247 @@
+"""The jobs of bert.py. Each runs in its own process, and yields rows."""
+
+import dataclasses
+import functools
+import os
+import shutil
+import time
+import traceback
+from pathlib import Path
+
+import numpy as np
+import torch
+from random_bert import random_bert, request
+
+from tvm_cutlass_byoc import compile_model, explain, load
+from tvm_cutlass_byoc.bench import engines, kernels
+from tvm_cutlass_byoc.bench.measure import relative_errors, time_interleaved, time_once
+from tvm_cutlass_byoc.frontend import from_huggingface
+from tvm_cutlass_byoc.options import Options
+from tvm_cutlass_byoc.pipeline import partition_as_served
+from tvm_cutlass_byoc.runtime.weights import read_weights
+
+MIB = 1 << 20
+MAX_ERROR = 3.5e-3
+SPEED_BARS = {("large", "1x128"): 1.3, ("large", "8x128"): 1.15}
+OTHER_SPEED_BAR = 1.1
+SOAK_CALLS = 5000
+
+
+def row(name, value, unit="", at_least=None, at_most=None, **details):
+    fields = {"name": name, "value": float(value), "unit": unit, **details}
+    if at_least is not None:
+        fields |= {"bar": f"at least {at_least}", "passed": bool(value >= at_least)}
+    if at_most is not None:
+        fields |= {"bar": f"at most {at_most}", "passed": bool(value <= at_most)}
+    return fields
+
+
+def guarded(rows):
+    """A group of rows whose failure does not lose the others."""
+    try:
+        yield from rows
+    except Exception:
+        text = traceback.format_exc(limit=-4)
+        yield {"name": f"{rows.__name__} FAILED", "passed": False, "text": text}
+
+
+def path_of(settings, *parts):
+    layers = [f"{settings.layers}-layers"] if settings.layers else []
+    return settings.work / "-".join([*layers, *parts])
+
+
+def extents(shape):
+    return ((1, 32), (1, 512)) if shape == "dynamic" else tuple(map(int, shape.split("x")))
+
+
+def build_ours(settings, size, shape, drop_padding=False):
+    folder = path_of(settings, size, shape, *["unpadded"] * drop_padding)
+    if settings.reuse and folder.exists():
+        return
+    shutil.rmtree(folder, ignore_errors=True)  # A failed build must not leave an old one to time.
+    options = {"tune": settings.tune, **settings.options}
+    if drop_padding:
+        options["drop_padding"] = True
+    Options.parse(options)
+    module = random_bert(size, settings.layers)
+    start = time.perf_counter()
+    mod, params = from_huggingface(module, *extents(shape))
+    imported = time.perf_counter()
+    compile_model(mod, params, folder, **options)
+    yield row("import", imported - start, "s")
+    yield row("compile", time.perf_counter() - imported, "s")
+    if size == "large" and shape in ("8x128", "dynamic"):
+        report = explain(partition_as_served(mod, params))
+        yield row("matmuls left to TVM", len(report.declined), at_most=0, text=str(report))
+
+
+def build_tvm(settings, size, shape):
+    path = path_of(settings, size, shape, "tvm.so")
+    if not path.exists():
+        mod, _ = from_huggingface(random_bert(size, settings.layers), *extents(shape))
+        start = time.perf_counter()
+        engines.build_stock_tvm(mod, Options.parse(settings.options).sm, path)
+        yield row("compile", time.perf_counter() - start, "s")
+
+
+def static_case(settings, size, shape):
+    case = StaticCase(settings, size, shape)
+    if "torch-compile" in settings.rows:
+        yield from guarded(case.prepare_torch_compile())
+    yield None
+    yield from case.check_ours()
+    groups = [
+        (True, case.speed),
+        ("host" in settings.rows, case.host_time),
+        ("dynamic" in settings.rows and size == "large", case.against_dynamic),
+        ("tvm" in settings.rows and (size, shape) == ("large", "8x128"), case.against_tvm),
+        ("padding" in settings.rows and (size, shape) == ("large", "32x384"), case.unpadded),
+        ("profile" in settings.rows, case.profile),  # Last, since CUPTI slows all later launches.
+    ]
+    for wanted, group in groups:
+        if wanted:
+            yield from guarded(group())
+
+
+class StaticCase:
+    def __init__(self, settings, size, shape):
+        self.path = functools.partial(path_of, settings, size)
+        self.size, self.shape = size, shape
+        self.module = random_bert(size, settings.layers).cuda()
+        self.inputs = engines.on_gpu(request(*extents(shape)))
+        self.expected = self.run_torch("float32")
+        self.peers = {}
+
+    def run_torch(self, dtype):
+        return engines.torch_eager(self.module, self.inputs, dtype)()
+
+    def error_row(self, name, outputs, at_most=None):
+        errors = relative_errors(outputs, self.expected)
+        return row(f"error of {name}", np.max(errors), at_most=at_most, by_output=errors)
+
+    def engine(self, *build):
+        return functools.partial(load(self.path(*build)), **self.inputs)
+
+    def on_plain_vm(self, library):
+        weights = read_weights(self.path(self.shape) / "weights.safetensors")
+        in_order = [weights[spec.name] for spec in self.ours.func.manifest.weights]
+        return engines.tvm_in_graph(library, in_order, self.inputs)
+
+    def prepare_torch_compile(self):
+        start = time.perf_counter()
+        self.peers["torch.compile"] = engines.torch_compile(self.module, self.inputs, "float16")
+        yield row("torch.compile's build", time.perf_counter() - start, "s")
+
+    def check_ours(self):
+        before = gpu_bytes_in_use()
+        self.ours = self.engine(self.shape)
+        first = self.ours()
+        weights = (self.path(self.shape) / "weights.safetensors").stat().st_size
+        memory = (gpu_bytes_in_use() - before - weights) / MIB
+        yield self.error_row("ours", first, at_most=MAX_ERROR)
+        yield self.error_row("PyTorch in fp16", self.run_torch("float16"))
+        differing = sum(not all(map(torch.equal, first, self.ours())) for _ in range(5))
+        yield row("runs of 5 with other bits", differing, at_most=0)
+        limit = 100 if self.shape == "8x128" else None
+        yield row("GPU memory beyond the weights", memory, "MiB", at_most=limit)
+
+    def speed(self):
+        times = time_interleaved({"ours": self.ours, **self.peers})
+        for name, timing in times.items():
+            yield row(name, timing.median_ms, "ms", spread_ms=timing.spread_ms)
+        bar = SPEED_BARS.get((self.size, self.shape), OTHER_SPEED_BAR)
+        for name, peer in self.peers.items():
+            yield self.error_row(name, peer())
+            yield row(
+                f"speed over {name}", times[name].median_ms / times["ours"].median_ms, "x", bar
+            )
+
+    def host_time(self):
+        ours, bare = medians(self.ours, self.on_plain_vm(self.path(self.shape) / "model.so"))
+        # Larger calls vary by more than the bar, and much of what they add is the outputs' copy.
+        limit = 40 if ours < 5 else None
+        yield row("added to the bare graph's replay", 1e3 * (ours - bare), "us", at_most=limit)
+
+    def against_dynamic(self):
+        dynamic = self.engine("dynamic")
+        yield self.error_row("the dynamic build", dynamic(), at_most=MAX_ERROR)
+        ours, theirs = medians(self.ours, dynamic)
+        yield row("time of the dynamic build over the static", theirs / ours, "x", at_most=1.07)
+
+    def against_tvm(self):
+        stock = self.on_plain_vm(self.path(self.shape, "tvm.so"))
+        yield self.error_row("stock TVM", stock())
+        ours, theirs = medians(self.ours, stock)
+        yield row("stock TVM", theirs, "ms")
+        yield row("speed over stock TVM", theirs / ours, "x", at_least=7)
+
+    def unpadded(self):
+        ours, mask = self.engine(self.shape, "unpadded"), self.inputs["attention_mask"]
+        batch, seq = mask.shape
+        lengths, usual = np.random.default_rng(0).integers(16, seq + 1, batch), mask.clone()
+        mask.copy_(torch.from_numpy(request(batch, seq, lengths)["attention_mask"]))
+        try:
+            hidden, pooled = self.run_torch("float32")
+            errors = relative_errors(ours(), (hidden * mask[..., None], pooled))
+            yield row("error with padding dropped", np.max(errors), at_most=MAX_ERROR)
+            mine, *others = medians(ours, *self.peers.values())
+            yield row("ours with padding dropped", mine, "ms")
+            for name, theirs in zip(self.peers, others, strict=True):
+                yield row(f"its speed over padded {name}", theirs / mine, "x", at_least=1.8)
+        finally:
+            mask.copy_(usual)
+
+    def profile(self):
+        times = kernels.profile_kernels(self.ours)
+        details = [dataclasses.asdict(kernel) for kernel in times]
+        yield {"name": "by kernel", "kernels": details, "text": kernels.format_kernels(times)}
+
+
+def dynamic_case(settings, size):
+    module = random_bert(size, settings.layers).cuda()
+    requests = [engines.on_gpu(request(*shape)) for shape in ((1, 1), (3, 43), (8, 128), (2, 512))]
+    expected = [engines.torch_eager(module, inputs, "float32")() for inputs in requests]
+    pool = engines.on_gpu(request(32, 512))
+    yield None
+    model = load(path_of(settings, size, "dynamic"))
+
+    def at(batch, seq):
+        return functools.partial(model, **{name: x[:batch, :seq] for name, x in pool.items()})
+
+    if "dynamic" in settings.rows:
+        shapes = [(1 + index % 8, 5 + 13 * index) for index in range(24)]
+        extra = [time_once(at(*shape)) - time_once(at(*shape)) for shape in shapes]
+        yield row("the first call at a new shape adds, median", np.median(extra), "ms", at_most=10)
+        yield row("the first call at a new shape adds, worst", max(extra), "ms")
+        for inputs, reference in zip(requests, expected, strict=True):
+            error = np.max(relative_errors(model(**inputs), reference))
+            yield row("error at {}x{}".format(*inputs["input_ids"].shape), error, at_most=MAX_ERROR)
+    if "soak" in settings.rows:
+        readings = []
+        shapes = np.random.default_rng(0).integers(1, (9, 129), (SOAK_CALLS, 2)).tolist()
+        for part in (shapes[: SOAK_CALLS // 5], shapes[SOAK_CALLS // 5 :]):
+            for shape in part:
+                at(*shape)()
+            readings.append(np.array([gpu_bytes_in_use(), host_bytes_in_use()]))
+        for kind, growth in zip(("GPU", "host"), (readings[1] - readings[0]) / MIB, strict=True):
+            yield row(
+                f"{kind} memory gained in the last 4/5 of {SOAK_CALLS} calls",
+                growth,
+                "MiB",
+                at_most=16,
+            )
+
+
+def medians(*runs):
+    return [timing.median_ms for timing in time_interleaved(dict(enumerate(runs))).values()]
+
+
+def gpu_bytes_in_use():
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info()
+    return total - free
+
+
+def host_bytes_in_use():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")

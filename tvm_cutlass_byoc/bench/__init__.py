@@ -1,0 +1,1 @@
+"""Runs a model beside its peers. Needs a GPU and PyTorch."""

@@ -1,0 +1,125 @@
+"""Builds any imported model with each engine, and compares them on one random request."""
+
+import functools
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tvm
+from tqdm import tqdm
+
+from .. import rewrites
+from ..deploy import signature
+from ..errors import CutlassError
+from ..options import Options
+from ..pipeline import compile_model
+from ..runtime.manifest import TensorSpec
+from ..runtime.model import load
+from . import engines
+from .engines import Engine
+from .measure import Timing, relative_errors, time_interleaved
+
+OURS = "cutlass"
+
+
+@dataclass(frozen=True)
+class Result:
+    engine: str
+    build_seconds: float | None = None
+    timing: Timing | None = None
+    # The worst relative L2 error of an output.
+    error: float | None = None
+    failure: str | None = None
+
+
+class Comparison:
+    """A dynamic model is run at its upper bounds, for which the peers get a static build."""
+
+    def __init__(
+        self,
+        mod: tvm.IRModule,
+        params: Mapping[str, np.ndarray],
+        module: Any,
+        options: Mapping[str, Any],
+        work: Path,
+    ) -> None:
+        self._mod, self._params, self._module = mod, params, module
+        self._options, self._work, self._sm = options, work, Options.parse(options).sm
+        main = signature.inputs_first(mod["main"], params)
+        self._manifest = manifest = signature.describe(main, params, self._sm)
+        sizes = {name: high for name, (_, high) in manifest.dimensions.items()}
+        self._static = mod.clone()
+        self._static["main"] = main.bind_symbolic_vars(sizes)
+        random = np.random.default_rng(0)
+        shapes = zip(manifest.inputs, manifest.input_shapes(sizes), strict=True)
+        self.inputs = engines.on_gpu({s.name: _sample(s, shape, random) for s, shape in shapes})
+        self.engines: dict[str, Engine] = {}
+
+    def run(self, peers: Sequence[str]) -> list[Result]:
+        if self._module is None and {"torch", "torch-compile"} & set(peers):
+            raise CutlassError("PyTorch runs HuggingFace models only. Use --against tvm.")
+        seconds, failures = {}, {}
+        for name in (progress := tqdm([OURS, *peers], unit="engine", leave=False, disable=None)):
+            progress.set_description(f"build {name}")
+            start = time.perf_counter()
+            try:
+                self.engines[name] = self._build(name)
+            except Exception as error:  # A peer may fail in any way, and must not lose the others.
+                if name == OURS:
+                    raise
+                failures[name] = f"{type(error).__name__}: {error}".partition("\n")[0]
+            seconds[name] = time.perf_counter() - start
+        expected, timings = self._reference()(), time_interleaved(self.engines)
+        results = [
+            Result(
+                name, seconds[name], timings[name], float(np.max(relative_errors(run(), expected)))
+            )
+            for name, run in self.engines.items()
+        ]
+        return results + [Result(name, failure=failure) for name, failure in failures.items()]
+
+    def _build(self, name: str) -> Engine:
+        if name == OURS:
+            folder = compile_model(self._mod, self._params, self._work / name, **self._options)
+            return functools.partial(load(folder), **self.inputs)
+        if name == "tvm":
+            return self._with_tvm(self._static, name)
+        build = {"torch": engines.torch_eager, "torch-compile": engines.torch_compile}[name]
+        return build(self._module, self.inputs, self._manifest.outputs[0].dtype)
+
+    def _reference(self) -> Engine:
+        """PyTorch in fp32. Without a module, TVM's own kernels with every sum in fp32."""
+        if self._module is not None:
+            return engines.torch_eager(self._module, self.inputs, "float32")
+        return self._with_tvm(rewrites.widen(self._static), "reference")
+
+    def _with_tvm(self, mod: tvm.IRModule, name: str) -> Engine:
+        engines.build_stock_tvm(mod, self._sm, path := self._work / f"{name}.so")
+        weights = [self._params[spec.name] for spec in self._manifest.weights]
+        return engines.tvm_in_graph(path, weights, self.inputs)
+
+
+def format_results(results: Sequence[Result]) -> str:
+    ours = results[0].timing
+    lines = [f"{'engine':14} median ms  spread ms  time/ours     error  build s"]
+    for result in results:
+        if ours is None or (timing := result.timing) is None:
+            lines.append(f"{result.engine:14} failed: {result.failure}")
+            continue
+        lines.append(
+            f"{result.engine:14} {timing.median_ms:9.3f} {timing.spread_ms:10.3f} "
+            f"{timing.median_ms / ours.median_ms:10.2f} {result.error:9.1e} "
+            f"{result.build_seconds:8.1f}"
+        )
+    return "\n".join(lines)
+
+
+def _sample(spec: TensorSpec, shape: tuple[int, ...], random: np.random.Generator) -> np.ndarray:
+    """Ones serve a mask, and any other integer input whose range is not known."""
+    if spec.index_range:
+        return np.asarray(random.integers(*spec.index_range, shape, endpoint=True), spec.dtype)
+    is_data = "float" in spec.dtype and "mask" not in spec.name
+    return np.asarray(random.standard_normal(shape) if is_data else np.ones(shape), spec.dtype)

@@ -1,0 +1,89 @@
+"""The ways to run one model on fixed inputs. Each is a function that returns the outputs."""
+
+import copy
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import tvm
+import tvm_ffi
+from tvm import relax
+
+from ..codegen import library
+from ..deploy.lifting import lift_weights
+from ..runtime.device import load_tvm_cuda
+from ..runtime.library import open_library
+
+Engine = Callable[[], Sequence[Any]]
+Inputs = Mapping[str, torch.Tensor]
+
+
+def on_gpu(arrays: Mapping[str, np.ndarray]) -> dict[str, torch.Tensor]:
+    return {name: torch.from_dlpack(tvm.runtime.tensor(x)).cuda() for name, x in arrays.items()}
+
+
+def torch_eager(module: torch.nn.Module, inputs: Inputs, dtype: str) -> Engine:
+    return functools.partial(_forward, *_converted(module, inputs, dtype))
+
+
+def torch_compile(module: torch.nn.Module, inputs: Inputs, dtype: str) -> Engine:
+    """With freezing on, in a CUDA graph. It reads integer `inputs` in place at every replay."""
+    import torch._inductor.config
+
+    module, inputs = _converted(module, inputs, dtype)
+    # Dynamo reads this setting too, so passing it as an option of torch.compile is not enough.
+    with torch._inductor.config.patch(freezing=True):
+        return _in_cuda_graph(
+            functools.partial(_forward, torch.compile(module, dynamic=False), inputs)
+        )
+
+
+def build_stock_tvm(mod: tvm.IRModule, sm: int, path: Path) -> None:
+    """With DLight's schedules. Like ours, it gets its weights merged and transposed at load."""
+    library.export(library.build_executable(lift_weights(mod), sm), path)
+
+
+def tvm_in_graph(path: Path, weights: Iterable[np.ndarray], inputs: Inputs) -> Engine:
+    """A library with `prepare_weights` and `main` on TVM's own VM, as one bare CUDA graph."""
+    load_tvm_cuda()
+    gpu = tvm.cuda()
+    vm = relax.VirtualMachine(open_library(path), gpu)
+    prepared = vm["prepare_weights"](*(tvm.runtime.tensor(weight, gpu) for weight in weights))
+    arguments = [*map(tvm_ffi.from_dlpack, inputs.values()), *(prepared or ())]
+
+    def run() -> Sequence[Any]:
+        with tvm_ffi.use_raw_stream(gpu, torch.cuda.current_stream().cuda_stream):
+            result = vm["main"](*arguments)
+        return [result] if isinstance(result, tvm_ffi.Tensor) else list(result)
+
+    return _in_cuda_graph(run)
+
+
+def _converted(module: torch.nn.Module, inputs: Inputs, dtype: str) -> tuple[Any, Inputs]:
+    kind = getattr(torch, dtype)
+    tensors = {name: x.to(kind) if x.is_floating_point() else x for name, x in inputs.items()}
+    return copy.deepcopy(module).cuda().to(kind).requires_grad_(False), tensors
+
+
+def _forward(module: Any, inputs: Inputs) -> Sequence[Any]:
+    with torch.no_grad():
+        return torch.utils._pytree.tree_leaves(module(**inputs, return_dict=True).to_tuple())
+
+
+def _in_cuda_graph(run: Engine) -> Engine:
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            run()
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="relaxed"):
+        outputs = run()
+
+    def replay(owner_of_the_weights: Engine = run) -> Sequence[Any]:
+        graph.replay()
+        return outputs
+
+    return replay

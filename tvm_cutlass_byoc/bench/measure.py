@@ -1,0 +1,50 @@
+"""Times engines against each other, and checks their outputs."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from .engines import Engine
+
+WARM_UP_ROUNDS = 3
+
+
+@dataclass(frozen=True)
+class Timing:
+    median_ms: float
+    # Between the first and the third quartile.
+    spread_ms: float
+
+
+def time_once(engine: Engine) -> float:
+    """The wall time of a call and a synchronize, in milliseconds."""
+    start = time.perf_counter()
+    engine()
+    torch.cuda.synchronize()
+    return 1e3 * (time.perf_counter() - start)
+
+
+def time_interleaved(engines: Mapping[str, Engine], rounds: int = 50) -> dict[str, Timing]:
+    """The engines take turns, so that a drift of the GPU's clock touches all alike."""
+    torch.cuda.synchronize()
+    samples: dict[str, list[float]] = {name: [] for name in engines}
+    for _ in range(WARM_UP_ROUNDS + rounds):
+        for name, engine in engines.items():
+            samples[name].append(time_once(engine))
+    quartiles = {
+        name: np.percentile(times[WARM_UP_ROUNDS:], (25, 50, 75)) for name, times in samples.items()
+    }
+    return {name: Timing(float(mid), float(q3 - q1)) for name, (q1, mid, q3) in quartiles.items()}
+
+
+def relative_errors(outputs: Sequence[Any], references: Sequence[Any]) -> list[float]:
+    """Each output's error in the L2 norm."""
+    errors = []
+    for pair in zip(outputs, references, strict=True):
+        found, expected = (torch.from_dlpack(tensor).double() for tensor in pair)
+        errors.append(float((found - expected).norm() / (expected.norm() or 1)))
+    return errors

@@ -1,0 +1,51 @@
+"""Time a model beside its peers, and check the outputs of each. Needs a GPU and PyTorch."""
+
+import argparse
+import dataclasses
+import json
+import tempfile
+from pathlib import Path
+
+from .. import frontend
+from ..runtime.device import require_gpu
+from . import source
+
+PEERS = ("tvm", "torch", "torch-compile")
+JSON_VERSION = 1
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    source.add_model_arguments(parser)
+    source.add_build_arguments(parser)
+    parser.add_argument("--against", type=_peers, default=[], metavar=",".join(PEERS))
+    parser.add_argument("--profile", action="store_true", help="print our time by kernel")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="save the results")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    gpu = require_gpu(0)
+    frontend._require_extra("huggingface", "torch")
+    from ..bench import comparison, kernels
+
+    options, model = source.build_options(arguments), source.import_model(arguments)
+    with tempfile.TemporaryDirectory() as scratch:
+        trial = comparison.Comparison(model.mod, model.params, model.module, options, Path(scratch))
+        results = trial.run(arguments.against)
+    shapes = {name: list(tensor.shape) for name, tensor in trial.inputs.items()}
+    print(f"{arguments.model} on {gpu.name}, with inputs {shapes}")
+    print(comparison.format_results(results))
+    by_kernel = kernels.profile_kernels(trial.engines[comparison.OURS]) if arguments.profile else []
+    if by_kernel:
+        print(f"\n{kernels.format_kernels(by_kernel)}")
+    if arguments.json:
+        report = {"version": JSON_VERSION, "model": arguments.model, "gpu": gpu.name}
+        report |= {"inputs": shapes, "engines": results, "kernels": by_kernel}
+        arguments.json.write_text(json.dumps(report, indent=1, default=dataclasses.asdict) + "\n")
+    return int(any(result.failure for result in results))
+
+
+def _peers(text: str) -> list[str]:
+    names = [name.strip() for name in text.split(",") if name.strip()]
+    if unknown := [name for name in names if name not in PEERS]:
+        raise argparse.ArgumentTypeError(f"{', '.join(unknown)} is not among {', '.join(PEERS)}")
+    return list(dict.fromkeys(names))

@@ -1,0 +1,95 @@
+"""Check the versions, the compiler, the driver and the GPU, and say what to do about each."""
+
+import argparse
+import importlib
+import tempfile
+from importlib import metadata
+from pathlib import Path
+
+from ..errors import CutlassError
+from ..runtime import device
+
+# With later releases of apache-tvm-ffi, this TVM segfaults in save_json, DLight and MetaSchedule.
+PINS = {
+    "apache-tvm": "0.27.0.post1",
+    "apache-tvm-ffi": "0.1.14.post0",
+    "nvidia-cutlass": "4.2.0.0",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "The exit status is 1 if this machine cannot compile. A GPU is needed only to run."
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    checks = {
+        "versions": _versions,
+        "TVM": _tvm,
+        "nvcc": _nvcc,
+        "GPU": _gpu,
+        "extras": _extras,
+    }
+    failed = set()
+    for name, check in checks.items():
+        try:
+            verdict, finding = "ok", check()
+        except (CutlassError, ImportError) as error:
+            verdict, finding = "no", str(error)
+            failed.add(name)
+        print(f"{verdict}  {name:9} {finding}", flush=True)
+    return int(bool(failed - {"GPU", "extras"}))
+
+
+def _installed(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _versions() -> str:
+    if wrong := {name: pin for name, pin in PINS.items() if _installed(name) != pin}:
+        found = ", ".join(f"{name} is {_installed(name) or 'missing'}" for name in wrong)
+        pins = " ".join(f"{name}=={pin}" for name, pin in wrong.items())
+        raise CutlassError(f"{found}. Other versions crash or do not build: `pip install {pins}`.")
+    return ", ".join(f"{name} {pin}" for name, pin in PINS.items())
+
+
+def _tvm() -> str:
+    if importlib.import_module("tvm.base")._RUNTIME_ONLY:
+        raise CutlassError(
+            "Only TVM's runtime loads, which runs models but compiles none. "
+            "Unset TVM_USE_RUNTIME_LIB, or install apache-tvm again."
+        )
+    return "the compiler and the runtime load"
+
+
+def _nvcc() -> str:
+    from ..codegen import locate, toolchain
+
+    nvcc = locate.find_nvcc()
+    probe = "#include <cutlass/version.h>\n__global__ void probe() {}\n"
+    with tempfile.TemporaryDirectory() as scratch:
+        toolchain.link_object(toolchain.compile_objects([probe], 90), Path(scratch, "probe.o"))
+    version = ".".join(map(str, nvcc.version))
+    return f"{version} at {nvcc.path} builds a kernel; the cache is {toolchain.cache_dir()}"
+
+
+def _gpu() -> str:
+    gpu = device.require_gpu(0)
+    if gpu.sm < 80:
+        raise CutlassError(f"{gpu.name} is sm_{gpu.sm}. Use an Ampere GPU (sm_80) or a later one.")
+    importlib.import_module("tvm")
+    device.load_tvm_cuda()
+    cuda = ".".join(map(str, device.driver_version() or ()))
+    return f"{gpu.name}, sm_{gpu.sm}, {gpu.multiprocessors} SMs; the driver supports CUDA {cuda}"
+
+
+def _extras() -> str:
+    versions = {name: _installed(name) for name in ("torch", "transformers", "onnx")}
+    found = ", ".join(f"{name} {version or 'missing'}" for name, version in versions.items())
+    if None in versions.values():
+        raise CutlassError(f"{found}. To import models, add the huggingface or the onnx extra.")
+    return found

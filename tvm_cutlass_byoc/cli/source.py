@@ -1,0 +1,117 @@
+"""The arguments that name a model and say how to build it, which the subcommands share."""
+
+import argparse
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .. import frontend
+from ..errors import CutlassError
+
+MODEL_HELP = "a HuggingFace hub name or folder, a .onnx file, or a Relay .json file"
+# The flags that each kind of model has no use for.
+_FOREIGN_FLAGS = {
+    "a HuggingFace model": ("shape", "params"),
+    "an ONNX file": ("batch", "seq", "params"),
+    "a Relay file": ("batch", "seq"),
+}
+
+
+@dataclass(frozen=True)
+class Source:
+    mod: Any
+    params: Mapping[str, Any]
+    # The PyTorch module of a HuggingFace model.
+    module: Any = None
+
+
+def add_model_arguments(parser: argparse.ArgumentParser, help: str = MODEL_HELP) -> None:
+    parser.add_argument("model", metavar="MODEL", help=help)
+    add = parser.add_argument_group("model").add_argument
+    add("--batch", type=_extent, metavar="N|LOW:HIGH", help="HuggingFace; default 1")
+    add("--seq", type=_extent, metavar="N|LOW:HIGH", help="HuggingFace; default 128")
+    add("--shape", type=_shape, action="append", metavar="INPUT=1:8,128", help="ONNX and Relay")
+    add("--params", type=Path, metavar="FILE", help="Relay: the weights")
+    add(
+        "--dtype",
+        choices=("float16", "bfloat16", "float32"),
+        help="default: float16 for HuggingFace, and a file's own",
+    )
+
+
+def add_build_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("build").add_argument
+    add("--sm", type=int, help="compute capability; default: this machine's GPU, else 90")
+    add("--no-tune", action="store_true", help="choose kernels without timing them")
+    add(
+        "-O",
+        "--option",
+        type=_option,
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="an option of compile_model, such as threads=4",
+    )
+
+
+def build_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Checked now, so that a slip costs no import of a model."""
+    from ..options import Options
+
+    options = {"sm": arguments.sm, "tune": not arguments.no_tune, **dict(arguments.option)}
+    return Options.parse(options).to_dict()
+
+
+def import_model(arguments: argparse.Namespace) -> Source:
+    path, kind = Path(arguments.model).expanduser(), _kind(arguments.model)
+    for flag in _FOREIGN_FLAGS[kind]:
+        if getattr(arguments, flag):
+            raise CutlassError(f"--{flag} does not apply to {kind}. See --help for what does.")
+    shapes = dict(arguments.shape) if arguments.shape else None
+    if kind == "an ONNX file":
+        return Source(*frontend.from_onnx(path, shapes, arguments.dtype))
+    if kind == "a Relay file":
+        return Source(*frontend.from_relay(path, arguments.params, shapes, arguments.dtype))
+    frontend._require_extra("huggingface", "torch", "transformers")
+    from ..frontend.huggingface import load_model
+
+    module = load_model(arguments.model)
+    given = {name: getattr(arguments, name) for name in ("batch", "seq", "dtype")}
+    options = {name: value for name, value in given.items() if value is not None}
+    return Source(*frontend.from_huggingface(module, **options), module)
+
+
+def _kind(model: str) -> str:
+    if Path(model).is_dir():
+        return "a HuggingFace model"
+    if model.lower().endswith(".onnx"):
+        return "an ONNX file"
+    is_relay = model.lower().endswith((".json", ".json.gz"))
+    return "a Relay file" if is_relay else "a HuggingFace model"
+
+
+def _extent(text: str) -> int | tuple[int, int]:
+    low, colon, high = text.partition(":")
+    try:
+        return (int(low), int(high)) if colon else int(low)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size or a range LOW:HIGH") from None
+
+
+def _shape(text: str) -> tuple[str, list[int | tuple[int, int]]]:
+    name, equals, sizes = text.rpartition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not like input_ids=1:8,128")
+    return name, [_extent(size) for size in sizes.split(",") if size]
+
+
+def _option(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
+    try:
+        return name, json.loads(value.lower() if value in ("True", "False") else value)
+    except ValueError:
+        return name, value

@@ -1,0 +1,50 @@
+"""Turns sentences into the inputs of a compiled HuggingFace model."""
+
+import contextlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from .. import frontend
+from ..errors import CutlassError
+from ..runtime.manifest import Manifest
+
+TOKENIZER = "tokenizer"
+
+
+def save_tokenizer(model: str, folder: Path) -> None:
+    with contextlib.suppress(OSError, ValueError, TypeError, ImportError):  # The model has none.
+        tokenizer = _load(Path(model).expanduser() if Path(model).expanduser().exists() else model)
+        # Where it finds no vocabulary, transformers makes one of the special tokens alone.
+        if len(tokenizer) > len(tokenizer.all_special_tokens):
+            tokenizer.save_pretrained(folder / TOKENIZER)
+
+
+def tokenize(texts: Sequence[str], folder: Path, manifest: Manifest) -> dict[str, Any]:
+    """Pads up to the smallest batch and sequence that the build takes. Never truncates."""
+    if not (folder / TOKENIZER).is_dir():
+        raise CutlassError(
+            "This model has no tokenizer. Compile a HuggingFace model that has one with "
+            "`tvm-cutlass compile`, or pass --inputs."
+        )
+    tokenizer = _load(folder / TOKENIZER)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    lowest = {name: low for name, (low, _) in manifest.dimensions.items()}
+    batch, *_, seq = manifest.input_shapes(lowest)[0]
+    rows = [*texts, *[texts[-1]] * (batch - len(texts))]
+    longest = max(seq, *map(len, tokenizer(rows)["input_ids"]))
+    encoded = tokenizer(
+        rows,
+        padding="max_length",
+        max_length=longest,
+        return_token_type_ids=True,
+        return_tensors="np",
+    )
+    return {spec.name: encoded[spec.name] for spec in manifest.inputs if spec.name in encoded}
+
+
+def _load(model: str | Path) -> Any:
+    frontend._require_extra("huggingface", "transformers")
+    import transformers
+
+    return transformers.AutoTokenizer.from_pretrained(model, trust_remote_code=False)
