@@ -1,0 +1,204 @@
+"""Attention, from its two matmuls and its softmax, as one op in BSNH layout."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass, replace
+
+import tvm
+from tvm import relax
+
+from tvm_cutlass_byoc.rewrites import masks, ops, views
+from tvm_cutlass_byoc.rewrites.broadcasts import compact
+from tvm_cutlass_byoc.rewrites.casts import unwidened
+from tvm_cutlass_byoc.rewrites.guards import unguarded
+from tvm_cutlass_byoc.rewrites.ir import HALVES, Graph, Node, Shape, rule, sizes
+
+SWAP_HEADS = (0, 2, 1, 3)
+# Added in fp32, this swallows any score, so it does what replacing the score by a constant does.
+_SWALLOWING = -1e30
+_MAX_STEPS = 12
+
+
+@dataclass(frozen=True)
+class Term:
+    """One step between the product of Q and K and the softmax, on scores of shape `frame`."""
+
+    frame: Shape
+    value: Node  # A bias to add, or with `fill`, where the scores are kept.
+    factor: float = 1.0
+    fill: float | None = None
+    keep_where: bool = True
+
+
+@dataclass(frozen=True)
+class Scores:
+    product: Node
+    scale: float = 1.0
+    terms: tuple[Term, ...] = ()
+
+
+@rule("matmul", "astype")
+def recognize_attention(graph: Graph, node: Node) -> Node | None:
+    """softmax(q @ k.T * scale + mask) @ v  ->  attention(q, k, v, mask, scale)"""
+    mix = node.args[0] if node.op == "astype" else node
+    if mix.op != "matmul" or mix.rank < 3 or node.dtype not in (*HALVES, "float32"):
+        return None
+    weights, v = mix.args
+    softmax = _softmax_under(weights)
+    scores = softmax and _read_scores(softmax.args[0], _MAX_STEPS)
+    if scores is None or graph.is_shared(weights) or not 0 < scores.scale < math.inf:
+        return None
+    q, k = scores.product.args
+    if any(x.rank < 3 for x in (q, k, v)) or weights.shape[-2:] != scores.product.shape[-2:]:
+        return None
+    if len({sizes.product(x.shape[:-2]) for x in (q, k, v, weights, scores.product, mix)}) > 1:
+        return None
+    operands = [_in_dtype(graph, x, node.dtype) for x in (q, k, v)]
+    if None in operands:
+        return None
+
+    heads = _batch_and_heads(q, [weights.shape, *(term.frame for term in scores.terms)])
+    q, k, v = (graph.reshape(x, heads + x.shape[-2:]) for x in operands if x)
+    bias = _sum_terms(graph, scores.terms, heads + weights.shape[-2:], node.dtype)
+    q, v = graph.permute(q, SWAP_HEADS), graph.permute(v, SWAP_HEADS)
+    result = _attention(graph, q, graph.permute(k, (0, 3, 1, 2)), v, bias, scores.scale, None)
+    return graph.reshape(graph.permute(result, SWAP_HEADS), node.shape)
+
+
+@rule(*ops.ATTENTIONS)
+def simplify_attention(graph: Graph, node: Node) -> Node | None:
+    """attention(q * a, k * b, v, expanded mask)  ->  attention(q, k, v, [B,1,1,S], a*b, causal)"""
+    q, k, v, *rest = node.args
+    scale, causal = node.attrs.scale, node.attrs.causal_mask
+    if node.attrs.window_size is not None or not q.is_float or q.dtype == "float64":
+        return None
+    if scale is None and not (isinstance(q.shape[-1], int) and q.shape[-1]):
+        return None
+    scale = q.shape[-1] ** -0.5 if scale is None else scale.value  # type: ignore[operator]
+    (q, q_scale), (k, k_scale) = _unscaled(graph, q), _unscaled(graph, k)
+
+    bias = compact(graph, rest[0]) if rest else None
+    if bias is not None and causal is None and q.shape[1] == k.shape[1]:
+        is_causal, bias = masks.split_causal(graph, bias, q.shape[1])
+        causal = "TopLeft" if is_causal else None
+    if bias is not None and bias.number == 0:
+        bias = None
+    if bias is not None:
+        bias = _in_dtype(graph, bias, q.dtype) or bias
+        shape = sizes.pad(bias.shape, 4)
+        bias = graph.broadcast(graph.reshape(bias, shape), (*shape[:3], k.shape[1]))
+    return _attention(graph, q, k, v, bias, scale * q_scale * k_scale, causal)
+
+
+def _attention(
+    graph: Graph, q: Node, k: Node, v: Node, bias: Node | None, scale: float, causal: str | None
+) -> Node:
+    factor = tvm.tirx.FloatImm("float32", scale)
+    return graph.call(relax.op.nn.attention, q, k, v, bias, scale=factor, causal_mask=causal)
+
+
+def _softmax_under(weights: Node) -> Node | None:
+    """The softmax over the last axis that gives `weights`, with rows left whole."""
+    node = weights
+    for _ in range(_MAX_STEPS):
+        if node.shape[-1:] != weights.shape[-1:]:
+            break
+        if node.op == "nn.softmax":
+            return node if ops.is_last_axis([node.attrs.axis], node.rank) else None
+        inner = node.args[0] if node.op == "reshape" or ops.is_float_cast(node) else unguarded(node)
+        if inner is None:
+            break
+        node = inner
+    return None
+
+
+def _read_scores(node: Node, steps: int) -> Scores | None:
+    """`node` as a scaled matmul plus terms."""
+    if node.op == "matmul":
+        return Scores(node)
+    if steps == 0:
+        return None
+
+    def read(inner: Node) -> Scores | None:
+        return _read_scores(inner, steps - 1) if inner.shape == node.shape else None
+
+    if node.op == "reshape" or ops.is_float_cast(node):
+        keeps_rows = node.args[0].shape[-1:] == node.shape[-1:]
+        return _read_scores(node.args[0], steps - 1) if keeps_rows else None
+    if scaled := ops.scaled(node):
+        scores, factor = read(scaled[0]), scaled[1]
+        if scores is None or factor <= 0:
+            return None
+        terms = tuple(replace(term, factor=term.factor * factor) for term in scores.terms)
+        fills_mask = all(t.fill is None or t.fill * t.factor <= masks.MASKED for t in terms)
+        return Scores(scores.product, scores.scale * factor, terms) if fills_mask else None
+
+    readings = []
+    if node.op == "add":
+        readings = [(x, Term(node.shape, bias)) for x, bias in ops.either_order(node)]
+    elif node.op == "subtract":
+        readings = [(node.args[0], Term(node.shape, node.args[1], factor=-1.0))]
+    elif node.op == "where":
+        condition, if_true, if_false = node.args
+        for x, fill, keep_where in ((if_true, if_false, True), (if_false, if_true, False)):
+            if fill.number is not None and fill.number <= masks.MASKED:
+                readings.append((x, Term(node.shape, condition, 1.0, fill.number, keep_where)))
+    for inner, term in readings:
+        scores = read(inner)
+        # A finite fill is not additive: what is added after it would be swallowed too.
+        if scores and all(each.fill in (None, -math.inf) for each in scores.terms):
+            return replace(scores, terms=(*scores.terms, term))
+    return None
+
+
+def _sum_terms(graph: Graph, terms: tuple[Term, ...], shape: Shape, dtype: str) -> Node | None:
+    biases = []
+    for term in terms:
+        value = graph.reshape(graph.broadcast(term.value, term.frame), shape)
+        if term.fill is not None:
+            keep = value if term.keep_where else masks.negate(graph, value)
+            fill = term.fill if term.fill == -math.inf else _SWALLOWING
+            needs_range = dtype == "float16" and fill == _SWALLOWING
+            value = masks.as_bias(graph, keep, fill, "float32" if needs_range else dtype)
+        elif term.factor != 1:
+            value = graph.cast(value, "float32")
+            value = graph.call(relax.op.multiply, value, graph.const(term.factor, "float32"))
+        biases.append(value)
+    if not biases:
+        return None
+    if any(bias.dtype != dtype for bias in biases):
+        biases = [graph.cast(bias, "float32") for bias in biases]
+    return functools.reduce(functools.partial(graph.call, relax.op.add), biases)
+
+
+def _batch_and_heads(q: Node, frames: list[Shape]) -> Shape:
+    """How to split the matmuls' batch. Any split is right; the model's own needs no copies."""
+    count = sizes.product(q.shape[:-2])
+    chain = [view.args[0].shape for view in reversed(views.chain_of(q))]
+    for shape in (q.shape, *frames, *(each for each in chain if each[-2:] == q.shape[-2:])):
+        if len(shape) == 4 and sizes.product(shape[:2]) == count:
+            return shape[:2]
+    was_split = ops.under(ops.uncast((ops.scaled(q) or (q,))[0]), "reshape").op == "permute_dims"
+    return (1, count) if was_split else (count, 1)
+
+
+def _unscaled(graph: Graph, x: Node) -> tuple[Node, float]:
+    """`x` without the positive factor that was applied under its views, and that factor."""
+    chain = views.chain_of(x)
+    scaled = ops.scaled(chain[0].args[0] if chain else x)
+    if scaled is None or not 0 < scaled[1] < math.inf:
+        return x, 1.0
+    return views.replay(graph, chain, scaled[0]), scaled[1]
+
+
+def _in_dtype(graph: Graph, x: Node, dtype: str) -> Node | None:
+    """`x` in `dtype`, if that changes no value."""
+    if x.dtype == dtype:
+        return x
+    source = unwidened(ops.under(x, *ops.VIEWS))
+    return graph.cast(x, dtype) if source is not None and source.dtype == dtype else None
+
+
+RULES = (recognize_attention, simplify_attention)

@@ -1,0 +1,114 @@
+"""An attention mask, taken apart into a causal flag and the smallest additive bias."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import numpy as np
+from tvm import relax
+
+from tvm_cutlass_byoc.rewrites import ops
+from tvm_cutlass_byoc.rewrites.broadcasts import compact
+from tvm_cutlass_byoc.rewrites.ir import Graph, Node, Size, sizes
+from tvm_cutlass_byoc.rewrites.ramps import Ramp, combine
+
+# A score at or below this has no weight beside an ordinary one. The first BERT masked with it.
+MASKED = -9984.0  # -10000 in bfloat16
+# `a op b` holds where `sign * (a - b) + shift <= 0`.
+_COMPARISONS = {"less_equal": (1, 0), "less": (1, 1), "greater_equal": (-1, 0), "greater": (-1, 1)}
+_MAX_DEPTH = 6
+
+
+def split_causal(graph: Graph, bias: Node, length: Size) -> tuple[bool, Node | None]:
+    """Whether `bias` hides each query's future, and what else it adds to the scores.
+
+    A finite fill is lifted out only when it stands alone. Beside another mask, it lets a row with
+    no visible key attend to its future, which the flag would not.
+    """
+    terms = _flatten(bias, "add")
+    for index, term in enumerate(terms):
+        choice = _as_choice(graph, term)
+        if choice is None:
+            continue
+        keep, fill = choice
+        conditions = _conjuncts(graph, keep)
+        others = [each for each in conditions if not _is_causal(each, length)]
+        rest = terms[:index] + terms[index + 1 :]
+        if len(others) == len(conditions) or (fill != -math.inf and (others or rest)):
+            continue
+        if others:
+            keep = functools.reduce(functools.partial(graph.call, relax.op.logical_and), others)
+            rest.append(as_bias(graph, keep, fill, term.dtype))
+        add = functools.partial(graph.call, relax.op.add)
+        return True, functools.reduce(add, rest) if rest else None
+    return False, bias
+
+
+def as_bias(graph: Graph, keep: Node, fill: float, dtype: str) -> Node:
+    return graph.call(relax.op.where, keep, graph.const(0, dtype), graph.const(fill, dtype))
+
+
+def negate(graph: Graph, condition: Node) -> Node:
+    return graph.call(relax.op.logical_not, condition)
+
+
+def _as_choice(graph: Graph, term: Node) -> tuple[Node, float] | None:
+    """`(keep, fill)` if `term` is zero where `keep` holds and one masking value elsewhere."""
+    term = ops.under(term, "broadcast_to")
+    if term.op == "const" and 0 not in term.shape:
+        array = term.array.astype("float64")
+        fill = float(array.min())
+        if fill <= MASKED and ((array == 0) | (array == fill)).all():
+            return graph.const(array == 0, "bool"), fill
+    if term.op == "triu" and term.args[1].number == 1 and _masks(term.args[0]):
+        ones = graph.full(True, term.shape, "bool")
+        return graph.call(relax.op.tril, ones, 0), term.args[0].number
+    if term.op == "where":
+        condition, if_true, if_false = term.args
+        if if_true.number == 0 and _masks(if_false):
+            return condition, if_false.number
+        if if_false.number == 0 and _masks(if_true):
+            return negate(graph, condition), if_true.number
+    if term.op == "reshape" and sizes.pad(term.args[0].shape, term.rank) == term.shape:
+        return _as_choice(graph, term.args[0])
+    return None
+
+
+def _masks(node: Node) -> bool:
+    return node.number is not None and node.number <= MASKED
+
+
+def _conjuncts(graph: Graph, keep: Node) -> list[Node]:
+    if keep.op == "logical_not" and keep.args[0].op == "logical_or":
+        return [negate(graph, each) for each in _flatten(keep.args[0], "logical_or")]
+    return [compact(graph, each) for each in _flatten(keep, "logical_and")]
+
+
+def _flatten(node: Node, op: str, depth: int = _MAX_DEPTH) -> list[Node]:
+    if node.op != op or depth == 0:
+        return [node]
+    return [leaf for arg in node.args for leaf in _flatten(arg, op, depth - 1)]
+
+
+def _is_causal(keep: Node, length: Size) -> bool:
+    """Whether `keep[..., i, j]` is exactly `j <= i`."""
+    is_negated = False
+    while keep.shape[-2:] == (length, length) and keep.dtype == "bool":
+        if keep.op not in ("logical_not", "reshape", "broadcast_to"):
+            break
+        is_negated ^= keep.op == "logical_not"
+        keep = keep.args[0]
+    if keep.shape[-2:] != (length, length):
+        return False
+    if keep.op == "const":
+        return bool(((keep.array != is_negated) == np.tri(length, dtype=bool)).all())  # type: ignore[arg-type]
+    if keep.op in _COMPARISONS and (gap := combine(*keep.args, sign=-1)):
+        sign, shift = _COMPARISONS[keep.op]
+        if is_negated:
+            sign, shift = -sign, 1 - shift
+        return gap == Ramp(-sign * shift, (-sign, sign)).padded(keep.rank)
+    triangle = ops.under(keep, "astype")
+    if triangle.op == ("triu" if is_negated else "tril"):
+        return triangle.args[0].number == 1 and triangle.args[1].number == int(is_negated)
+    return False

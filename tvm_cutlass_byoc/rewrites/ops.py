@@ -1,0 +1,97 @@
+"""What the rewrites know about Relax's ops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from tvm_cutlass_byoc.rewrites.ir import Node
+
+# Elementwise ops whose value NumPy gives as TVM does, for floats, integers and booleans alike.
+NUMPY: dict[str, Callable[..., np.ndarray]] = {
+    "abs": np.abs,
+    "add": np.add,
+    "bitwise_and": np.bitwise_and,
+    "bitwise_not": np.invert,
+    "bitwise_or": np.bitwise_or,
+    "equal": np.equal,
+    "greater": np.greater,
+    "greater_equal": np.greater_equal,
+    "isinf": np.isinf,
+    "isnan": np.isnan,
+    "less": np.less,
+    "less_equal": np.less_equal,
+    "logical_and": np.logical_and,
+    "logical_not": np.logical_not,
+    "logical_or": np.logical_or,
+    "maximum": np.maximum,
+    "minimum": np.minimum,
+    "multiply": np.multiply,
+    "negative": np.negative,
+    "not_equal": np.not_equal,
+    "subtract": np.subtract,
+    "where": np.where,
+}
+NUMPY_FLOAT: dict[str, Callable[..., np.ndarray]] = {
+    "divide": np.divide,
+    "log": np.log,
+    "power": np.power,
+    "sqrt": np.sqrt,
+}
+ACTIVATIONS = (
+    *("clip", "erf", "exp", "rsqrt", "sigmoid", "square", "tanh"),
+    *("nn.gelu", "nn.gelu_tanh", "nn.leakyrelu", "nn.relu", "nn.silu", "nn.softplus"),
+)
+ELEMENTWISE = (*NUMPY, *NUMPY_FLOAT, *ACTIVATIONS, "astype")
+VIEWS = ("reshape", "permute_dims")
+NORMS = ("nn.layer_norm", "nn.rms_norm")
+ATTENTIONS = ("nn.attention", "nn.attention_bias")
+REDUCTIONS = ("sum", "mean", "variance", "std", "prod", "cumsum", "cumprod")
+
+
+def axes_of(permute: Node) -> list[int]:
+    axes = permute.attrs.axes
+    if axes is None:
+        return list(reversed(range(permute.rank)))
+    return [int(axis) % permute.rank for axis in axes]
+
+
+def is_last_axis(axes: list[int] | None, rank: int) -> bool:
+    return rank > 0 and [int(axis) % rank for axis in axes or range(rank)] == [rank - 1]
+
+
+def either_order(node: Node) -> list[tuple[Node, Node]]:
+    a, b = node.args
+    return [(a, b), (b, a)]
+
+
+def under(node: Node, *ops: str) -> Node:
+    """The first operand, again and again, for as long as the op is one of `ops`."""
+    while node.op in ops:
+        node = node.args[0]
+    return node
+
+
+def is_float_cast(node: Node) -> bool:
+    return node.op == "astype" and node.is_float and node.args[0].is_float
+
+
+def uncast(node: Node) -> Node:
+    """`node` before any casts from one float type to another."""
+    while is_float_cast(node):
+        node = node.args[0]
+    return node
+
+
+def scaled(node: Node) -> tuple[Node, float] | None:
+    """`(x, factor)` if `node` is `x` times or over one number."""
+    if node.op == "multiply" and node.is_float:
+        for x, factor in either_order(node):
+            if factor.number is not None and x.shape == node.shape:
+                return x, factor.number
+    if node.op == "divide" and node.is_float:
+        x, divisor = node.args
+        if divisor.number and x.shape == node.shape:
+            return x, 1 / divisor.number
+    return None

@@ -1,0 +1,118 @@
+"""The rewrites, in order."""
+
+from __future__ import annotations
+
+import tvm
+from tvm import relax
+
+from tvm_cutlass_byoc.rewrites import (
+    activations,
+    attention,
+    broadcasts,
+    casts,
+    constants,
+    indexing,
+    linear,
+    norms,
+    patches,
+    qkv,
+    views,
+)
+from tvm_cutlass_byoc.rewrites.ir import Graph, map_functions, map_regions
+
+# In force during every pass, so that the others see few spellings and need not clean up.
+TIDY = (*constants.RULES, *broadcasts.RULES, *views.RULES, *indexing.RULES, casts.simplify_cast)
+
+
+def tidy(graph: Graph) -> None:
+    """Fold constants, shorten views and sink broadcasts. First, as it makes user counts true.
+
+    before: broadcast_to(mask[arange(b)[:, None, None, None], arange(s)], [b, 1, s, s]) & True
+    after:  broadcast_to(reshape(mask, [b, 1, 1, s]), [b, 1, s, s])
+    """
+    graph.apply(TIDY)
+
+
+def name_functions(graph: Graph) -> None:
+    """Put GELU, SiLU and norms back together, and make patch convolutions linear layers.
+
+    before: x * 0.5 * (1 + erf(x / 1.414)); (x - mean(x)) / sqrt(variance(x) + eps) * g + b
+    after:  gelu(x); layer_norm(x, g, b)
+    """
+    graph.apply((*TIDY, *activations.RULES, *norms.RULES, *patches.RULES))
+
+
+def drop_casts(graph: Graph) -> None:
+    """Remove fp32 casts round the ops just named. A gain applied after a cast can then join.
+
+    before: half(rms_norm(float(x), 1)) * g
+    after:  rms_norm(x, g)
+    """
+    graph.apply((*TIDY, *casts.RULES, norms.absorb_gain_and_shift))
+
+
+def fuse_attention(graph: Graph) -> None:
+    """Make attention one op. Before linear layers move, as it cancels the views round them.
+
+    before: softmax(permute(q) @ permute(k) / 8 + mask) @ permute(v)
+    after:  permute(attention(q, k, v, mask, scale=0.125))
+    """
+    graph.apply((*TIDY, *attention.RULES))
+
+
+def join_epilogues(graph: Graph) -> None:
+    """Move reshapes from inside a linear layer to its input, and put the matmul first in sums.
+
+    before: gelu(bias + reshape(reshape(x, [b * s, k]) @ w, [b, s, n]))
+    after:  gelu(x @ w + bias)
+    """
+    linear.lift_reshapes(graph, TIDY)
+
+
+def merge_qkv(graph: Graph) -> None:
+    """One projection for Q, K and V. Last, as it needs each of them in its final form.
+
+    before: attention(x @ wq + bq, x @ wk + bk, x @ wv + bv)
+    after:  attention(*split(x @ concat(wq, wk, wv) + concat(bq, bk, bv)))
+    """
+    graph.apply((*TIDY, *qkv.RULES))
+
+
+PASSES = (tidy, name_functions, drop_casts, fuse_attention, join_epilogues, merge_qkv)
+
+
+def rewrite(mod: tvm.IRModule) -> tvm.IRModule:
+    """Give every Relax function one spelling for linear layers, GELU, norms and attention.
+
+    Signatures, attributes and values are kept, up to rounding.
+    """
+    return map_functions(mod, rewrite_function)
+
+
+def rewrite_function(function: relax.Function) -> relax.Function:
+    return map_regions(function, _run_passes, skip=_must_stay)
+
+
+def _run_passes(graph: Graph) -> None:
+    for each in PASSES:
+        each(graph)
+
+
+def _must_stay(function: relax.Function) -> bool:
+    """A partition stays, and so does code that may write a tensor: rewrites let values share one."""
+    if "Codegen" in function.attrs or "Composite" in function.attrs:
+        return True
+    writes = []
+
+    def note_write(expr: relax.Expr) -> None:
+        if isinstance(expr, relax.Call) and _may_write(expr.op):
+            writes.append(expr)
+
+    relax.analysis.post_order_visit(function.body, note_write)
+    return bool(writes)
+
+
+def _may_write(callee: relax.Expr) -> bool:
+    if isinstance(callee, tvm.ir.Op):
+        return "inplace" in callee.name
+    return isinstance(callee.ty, relax.FuncType) and not callee.ty.purity
