@@ -1,0 +1,204 @@
+"""A model in another floating-point type.
+
+Inputs, weights and outputs take the new type, and so does what flows between them. Values that
+need fp32's range or digits keep it until a matmul, a norm or attention reads them: sums, powers,
+and whatever is computed from integers, such as masks and position buckets.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+
+import ml_dtypes
+import numpy as np
+import tvm
+from tvm import relax
+
+from tvm_cutlass_byoc.errors import CutlassError
+from tvm_cutlass_byoc.rewrites import ops
+from tvm_cutlass_byoc.rewrites.ir import HALVES, Graph, Node, map_regions
+from tvm_cutlass_byoc.rewrites.passes import TIDY, rewrite_function
+
+DTYPES = (*HALVES, "float32")
+# A weight at or below this is a mask's fill, and may be raised to the lowest finite value.
+_MASK_FILL = -1e8
+
+_NARROW_OPS = ("matmul", "nn.conv1d", "nn.conv2d", *ops.NORMS, *ops.ATTENTIONS)
+_WIDE_OPS = (*ops.REDUCTIONS, "exp", "log", "power", "square", "nn.log_softmax")
+
+
+def check_dtype(dtype: object) -> str:
+    name = str(dtype).removeprefix("torch.")
+    if name not in DTYPES:
+        raise CutlassError(f"dtype is {dtype!r}. Pass one of {', '.join(DTYPES)}.")
+    return name
+
+
+def convert(
+    mod: tvm.IRModule, params: dict[str, np.ndarray], dtype: str | None
+) -> tuple[tvm.IRModule, dict[str, np.ndarray]]:
+    """`mod["main"]` and its weights in `dtype`. With None, they stay as they are."""
+    if dtype is None:
+        return mod, params
+    dtype = check_dtype(dtype)
+    main = mod["main"]
+    if dtype == "float32" and not any(_dtype_of(param) in HALVES for param in main.params):
+        return mod, params
+
+    # Norms and GELU must be recognised while their constants are exact: 1e-12 is 0 in fp16.
+    flat = tvm.IRModule({"main": rewrite_function(main)})
+    flat = relax.transform.ToNonDataflow()(flat)
+    main = _with_signature_in(flat["main"], dtype)
+    main = map_regions(main, lambda graph: _Converter(graph, dtype).run(), skip=lambda _: False)
+    result = mod.clone()
+    result["main"] = relax.transform.ConvertToDataflow(1)(tvm.IRModule({"main": main}))["main"]
+    return result, {name: _convert_weight(name, value, dtype) for name, value in params.items()}
+
+
+def _with_signature_in(function: relax.Function, dtype: str) -> relax.Function:
+    """The same body, between casts from and to `dtype`."""
+    params, before = [], []
+    for old in function.params:
+        if _dtype_of(old) in DTYPES and _dtype_of(old) != dtype:
+            params.append(
+                relax.Var(old.name, relax.TensorType(old.ty.shape, dtype, ndim=old.ty.ndim))
+            )
+            before.append(relax.VarBinding(old, relax.op.astype(params[-1], _dtype_of(old))))
+        else:
+            params.append(old)
+
+    def cast(value: relax.Expr) -> relax.Expr:
+        if isinstance(value.ty, relax.TupleType):
+            builder = relax.BlockBuilder()
+            fields = (relax.TupleGetItem(value, i) for i in range(len(value.ty.fields)))
+            return relax.Tuple([cast(builder.normalize(each)) for each in fields])
+        return relax.op.astype(value, dtype) if _dtype_of(value) in DTYPES else value
+
+    builder = relax.BlockBuilder()
+    with builder.function("main", params, dict(function.attrs), pure=function.is_pure):
+        for binding in before:
+            builder.emit_normalized(relax.VarBinding(binding.var, builder.normalize(binding.value)))
+        for block in function.body.blocks:
+            for binding in block.bindings:
+                builder.emit_normalized(binding)
+        builder.emit_func_output(builder.emit(cast(builder.emit(function.body.body))))
+    return builder.get()["main"]
+
+
+@dataclass
+class _Converter:
+    graph: Graph
+    dtype: str
+    from_data: set[Node] = field(default_factory=set)  # Computed from float inputs or weights.
+
+    def run(self) -> None:
+        graph = self.graph
+        old_roots = graph.roots
+        graph.apply((), self._convert)
+        graph.roots = list(map(self._restore, graph.roots, old_roots))
+        graph.apply(TIDY)
+
+    def _convert(self, node: Node, args: list[Node]) -> Node:
+        is_data = any(arg in self.from_data for arg in args)
+        is_lookup = node.op == "take" and args[0].op == "const" and args[0].rank > 1
+        if node.op in ("item", "tuple") or not any(map(_is_float, args)):
+            result = self.graph.rebuild(node, args)
+        elif ops.is_float_cast(node) and node.dtype in DTYPES and args[0].dtype in DTYPES:
+            result = args[0]
+        elif node.op == "call" or node.op.startswith("call_"):
+            result = self.graph.rebuild(node, list(map(self._restore, args, node.args)))
+        else:
+            is_narrow = is_lookup or (is_data and self._can_narrow(node, args))
+            dtype = self.dtype if is_narrow else "float32"
+            if node.op == "nn.attention_bias":
+                args[3] = self._clamp(args[3])
+            args = [self._cast(arg, dtype) for arg in args]
+            if node.op == "matmul":
+                result = self.graph.call(relax.op.matmul, *args)
+            else:
+                result = self.graph.rebuild(node, args)
+        if _is_float(result) and (is_data or is_lookup or node.op == "leaf"):
+            self.from_data.add(result)
+        return result
+
+    def _can_narrow(self, node: Node, args: list[Node]) -> bool:
+        if node.op in _NARROW_OPS:
+            return True
+        is_square = node.op == "multiply" and args[0] is args[1]
+        return node.op not in _WIDE_OPS and not is_square and all(map(self._fits, args))
+
+    def _fits(self, node: Node) -> bool:
+        if node.op == "tuple":
+            return all(map(self._fits, node.args))
+        if node.dtype not in DTYPES or node.dtype == self.dtype:
+            return True
+        constant = ops.under(node, "broadcast_to", *ops.VIEWS)
+        if constant.op != "const":
+            return False
+        sizes = np.abs(constant.array.astype("float32"))
+        largest, limits = sizes[np.isfinite(sizes)].max(initial=0), ml_dtypes.finfo(self.dtype)
+        return largest == 0 or float(limits.tiny) <= largest <= float(limits.max)
+
+    def _cast(self, node: Node, dtype: str) -> Node:
+        graph = self.graph
+        if node.op == "tuple":
+            return graph.rebuild(node, [self._cast(arg, dtype) for arg in node.args])
+        if node.dtype not in DTYPES or node.dtype == dtype:
+            return node
+        if dtype == "float32":
+            return graph.cast(node, dtype)
+        if node.op == "const":
+            return graph.const(_convert_weight("A constant", node.array, dtype, 0), dtype)
+        if node.op in ("broadcast_to", *ops.VIEWS):
+            return graph.rebuild(node, [self._cast(node.args[0], dtype), *node.args[1:]])
+        if node.op == "where" and all(arg.op == "const" for arg in node.args[1:]):
+            return graph.rebuild(node, [self._cast(arg, dtype) for arg in node.args])
+        return graph.cast(node, dtype)
+
+    def _clamp(self, bias: Node) -> Node:
+        """Keep a mask's finite fill finite: -inf would zero a row that has only masked keys."""
+        graph, source = self.graph, ops.under(bias, "broadcast_to", *ops.VIEWS)
+        is_choice = source.op == "where" and all(arg.op == "const" for arg in source.args[1:])
+        if bias.dtype == self.dtype or source.op == "const" or is_choice:
+            return bias
+        bias = graph.cast(bias, "float32")
+        lowest = graph.const(float(ml_dtypes.finfo(self.dtype).min), "float32")
+        is_infinite = graph.call(relax.op.equal, bias, graph.const(-math.inf, "float32"))
+        return graph.call(
+            relax.op.where, is_infinite, bias, graph.call(relax.op.maximum, bias, lowest)
+        )
+
+    def _restore(self, new: Node, old: Node) -> Node:
+        """`new` in the type that code outside this region expects."""
+        if new.op == "tuple":
+            return self.graph.rebuild(new, list(map(self._restore, new.args, old.args)))
+        return self.graph.cast(new, old.dtype) if new.is_tensor else new
+
+
+def _is_float(node: Node) -> bool:
+    if isinstance(node.expr.ty, relax.TupleType):
+        return any(str(getattr(each, "dtype", "")) in DTYPES for each in node.expr.ty.fields)
+    return node.dtype in DTYPES
+
+
+def _dtype_of(value: relax.Expr) -> str | None:
+    return str(value.ty.dtype) if isinstance(value.ty, relax.TensorType) else None
+
+
+def _convert_weight(
+    name: str, value: np.ndarray, dtype: str, fill_below: float = _MASK_FILL
+) -> np.ndarray:
+    if value.dtype.name not in DTYPES or value.dtype.name == dtype:
+        return value
+    limit = float(ml_dtypes.finfo(dtype).max)
+    if value.size and not -limit <= float(value.min()) <= float(value.max()) <= limit:
+        value = value.astype("float32")
+        beyond = np.isfinite(value) & (np.abs(value) > limit)
+        if (value[beyond] > fill_below).any():
+            raise CutlassError(
+                f"{name} holds {value[beyond].max():g}, which is beyond the range of {dtype}. "
+                'Use dtype="bfloat16" or dtype="float32".'
+            )
+        value = np.where(beyond, np.float32(-limit), value)
+    return value.astype(dtype)
