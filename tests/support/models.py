@@ -61,7 +61,7 @@ def perturb(model):
 
 
 def sample_inputs(model, batch, seq, seed=0):
-    """NumPy inputs by name, in the order that `from_huggingface` takes them. Later rows are padded."""
+    """NumPy inputs by name, in the order of `from_huggingface`. Later rows are padded."""
     config, random = model.config, np.random.default_rng(seed)
     if model.main_input_name == "pixel_values":
         shape = (batch, config.num_channels, config.image_size, config.image_size)

@@ -61,9 +61,7 @@ def _with_signature_in(function: relax.Function, dtype: str) -> relax.Function:
     params, before = [], []
     for old in function.params:
         if _dtype_of(old) in DTYPES and _dtype_of(old) != dtype:
-            params.append(
-                relax.Var(old.name, relax.TensorType(old.ty.shape, dtype, ndim=old.ty.ndim))
-            )
+            params.append(relax.Var(old.name, relax.TensorType(old.ty.shape, dtype)))
             before.append(relax.VarBinding(old, relax.op.astype(params[-1], _dtype_of(old))))
         else:
             params.append(old)

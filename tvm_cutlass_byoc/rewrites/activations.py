@@ -13,7 +13,6 @@ from dataclasses import dataclass
 
 from tvm import relax
 
-from tvm_cutlass_byoc.rewrites import ops
 from tvm_cutlass_byoc.rewrites.ir import Graph, Node, rule
 
 Polynomial = dict[tuple[int, int], float]  # {(power of x, power of the gate): coefficient}

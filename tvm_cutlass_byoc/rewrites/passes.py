@@ -99,7 +99,7 @@ def _run_passes(graph: Graph) -> None:
 
 
 def _must_stay(function: relax.Function) -> bool:
-    """A partition stays, and so does code that may write a tensor: rewrites let values share one."""
+    """Partitions stay, and so does code that may write a tensor, which two values might share."""
     if "Codegen" in function.attrs or "Composite" in function.attrs:
         return True
     writes = []

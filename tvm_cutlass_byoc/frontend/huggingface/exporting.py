@@ -41,7 +41,7 @@ def export(module: torch.nn.Module, inputs: list[Input]) -> tuple[ExportedProgra
         torch.ones([samples.get(size, size) for size in each.shape], dtype=each.dtype)  # type: ignore[arg-type]
         for each in inputs
     )
-    shapes = tuple([dims.get(size) for size in each.shape] for each in inputs)  # type: ignore[arg-type]
+    shapes = tuple([dims.get(size, Dim.STATIC) for size in each.shape] for each in inputs)  # type: ignore[arg-type]
 
     output_names: list[str] = []
     flattened = _Flattened(module, [each.name for each in inputs], output_names)
