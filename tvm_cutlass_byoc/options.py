@@ -55,6 +55,10 @@ class Options:
             return cls.parse({**values, "sm": gpu.sm if gpu else 90})
         return cls(**values)
 
+    def numerics(self) -> "Options":
+        """Only the options that change what a kernel computes, or where it runs."""
+        return Options(self.sm, self.float32, self.use_fast_math)
+
     def to_dict(self) -> dict[str, Any]:
         """The options that differ from their defaults, as `parse` and `RunCodegen` take them."""
         defaults = {field.name: field.default for field in fields(self)}

@@ -2,12 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 
 from .dtypes import rounded
 from .sizes import Shape, Size
+from .trees import Tree
 from .views import Declined, View
 
 __all__ = ["Buffer", "Declined", "Signature", "Symbol", "Workload"]
@@ -88,15 +90,21 @@ class Workload(ABC):
         return 0.0
 
     @property
+    def trees(self) -> tuple[Tree, ...]:
+        return ()
+
+    @property
     def operands(self) -> tuple[View, ...]:
         return self.inputs + self.outputs
 
-    def describe(self, values: Sequence[int] | None = None) -> str:
-        if values is None:
-            names = [symbol.name for symbol in self.signature.symbols]
-            sizes = [f"{axis}={size.spell(names)}" for axis, size in self.dimensions().items()]
-        else:
-            sizes = [f"{axis}={size.at(values)}" for axis, size in self.dimensions().items()]
+    def at(self, values: Sequence[int]) -> Self:
+        """The static workload that these values of the symbols give."""
+        static = _substituted(self, values)
+        return replace(static, signature=replace(static.signature, symbols=()))
+
+    def describe(self) -> str:
+        names = [symbol.name for symbol in self.signature.symbols]
+        sizes = [f"{axis}={size.spell(names)}" for axis, size in self.dimensions().items()]
         return " ".join([self.label, self.inputs[0].dtype, *sizes])
 
     def reference(self, arrays: Sequence[np.ndarray], values: Sequence[int]) -> None:
@@ -104,3 +112,13 @@ class Workload(ABC):
         with np.errstate(all="ignore"):
             for view, result in zip(self.outputs, self.compute(arrays, values), strict=True):
                 view.of(arrays, values)[...] = rounded(result, view.dtype)
+
+
+def _substituted(part: Any, values: Sequence[int]) -> Any:
+    if isinstance(part, Size):
+        return Size(part.at(values))
+    if isinstance(part, tuple):
+        return tuple(_substituted(item, values) for item in part)
+    if is_dataclass(part):
+        return type(part)(**{name: _substituted(item, values) for name, item in vars(part).items()})
+    return part

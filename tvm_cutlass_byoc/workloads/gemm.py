@@ -50,12 +50,21 @@ class Gemm(Workload):
         return self.a.shape[COLUMN]
 
     @property
+    def is_never_shallow(self) -> bool:
+        """Whether K is at least 1 in every call."""
+        return self.k.at([symbol.low for symbol in self.signature.symbols]) > 0
+
+    @property
     def accumulator(self) -> str:
         return ACCUMULATORS[self.a.dtype, self.b.dtype]
 
     @property
     def inputs(self) -> tuple[View, ...]:
         return (self.a, self.b, *self.epilogue.views)
+
+    @property
+    def trees(self) -> tuple[Tree, ...]:
+        return (self.epilogue,)
 
     @property
     def work(self) -> Size:

@@ -30,6 +30,10 @@ class Norm(Workload):
         return self.prologue.views + self.epilogue.views
 
     @property
+    def trees(self) -> tuple[Tree, ...]:
+        return self.prologue, self.epilogue
+
+    @property
     def work(self) -> Size:
         return product(self.outputs[0].shape[:COLUMN])
 

@@ -22,7 +22,7 @@ struct AmpereMainLoop {
 
   using Mma = typename cutlass::gemm::threadblock::DefaultMma<
       A, LayoutA, kAlignment, B, LayoutB, kAlignment, typename Config::Accumulator, RowMajor,
-      typename Config::Cores, typename Config::Architecture,
+      typename Config::Cores, cutlass::arch::Sm80,
       cutlass::gemm::GemmShape<Config::kTileM, Config::kTileN, kTileK>,
       cutlass::gemm::GemmShape<Config::kWarpM, Config::kWarpN, kTileK>, typename Config::Instruction,
       Config::kStages, typename Config::Operation>::ThreadblockMma;

@@ -1,0 +1,43 @@
+"""Serves a module's partitions by their Workloads' NumPy references, to check them without a GPU."""
+
+import ctypes
+import functools
+import math
+from typing import Any
+
+import numpy as np
+import tvm
+import tvm_ffi
+from tvm import relax
+
+from ..patterns import partitions, read_workload
+from ..workloads import Workload
+from ..workloads.dtypes import DTYPES
+from . import hook
+
+
+def serve_with_numpy(mod: tvm.IRModule) -> tvm.IRModule:
+    """`mod` ready for `tvm.compile(mod, "llvm")`. A later module may take over its functions' names."""
+    for _, function in partitions(mod):
+        serve = functools.partial(_serve, read_workload(function))
+        tvm_ffi.register_global_func(str(function.attrs["global_symbol"]), serve, override=True)
+    tvm_ffi.register_global_func(hook.NAME, lambda *_: [], override=True)
+    try:
+        return relax.transform.RunCodegen()(mod)
+    finally:
+        hook.register()
+
+
+def _serve(workload: Workload, *arguments: Any) -> None:
+    buffers = workload.signature.buffers
+    pairs = list(zip(arguments, buffers, strict=True))
+    shapes = [tuple(given.shape if buffer.dtype else given) for given, buffer in pairs]
+    arrays = [_shared(given, buffer.dtype) if buffer.dtype else np.empty(0) for given, buffer in pairs]
+    workload.reference(arrays, workload.signature.bind(shapes))
+
+
+def _shared(tensor: tvm_ffi.Tensor, dtype: str) -> np.ndarray:
+    """The tensor's own memory. NumPy's DLPack import knows neither bf16 nor fp8."""
+    size = math.prod(tensor.shape) * DTYPES[dtype].bytes
+    memory = (ctypes.c_char * size).from_address(tensor.data_ptr()) if size else bytearray()
+    return np.frombuffer(memory, DTYPES[dtype].numpy)

@@ -1,0 +1,90 @@
+"""An elementwise tree as the struct that kernels/common/tree.cuh evaluates."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from ..workloads import ELEMENTWISE, Source, Step, Tree, View
+from ..workloads.dtypes import DTYPES
+
+
+def tree_struct(
+    name: str, tree: Tree, first: int, outputs: Sequence[View], first_output: int, is_quick: bool
+) -> str:
+    """`first` and `first_output` are the numbers of the operands at which each list starts."""
+    sources = ", ".join(_source_types(tree.sources, first))
+    results = ", ".join(
+        f"Full<{DTYPES[view.dtype].cuda}, {number}>"
+        for number, view in enumerate(outputs, first_output)
+    )
+    anchor = next((_wide(step.dtype) for step in tree.steps if step.op == "anchor"), "float")
+    parameters = [f"{_wide(s.view.dtype)} source{n}" for n, s in enumerate(tree.sources)]
+    lines = [
+        f"    {_wide(step.dtype)} const v{number} = {_expression(step)};"
+        for number, step in enumerate(tree.steps)
+    ]
+    returned = ", ".join(f"v{_before_rounding(tree, result, outputs)}" for result in tree.results)
+    return "\n".join(
+        [
+            f"struct {name} {{",
+            f"  using Sources = List<{sources}>;",
+            f"  using Outputs = List<{results}>;",
+            f"  using Math = Functions<{str(is_quick).lower()}>;",
+            f"  __device__ static auto apply({', '.join([f'{anchor} anchor', *parameters])}) {{",
+            *lines,
+            f"    return make_tuple({returned});",
+            "  }",
+            "};",
+        ]
+    )
+
+
+def _source_types(sources: Sequence[Source], number: int) -> Iterator[str]:
+    for source in sources:
+        arguments = [DTYPES[source.view.dtype].cuda, str(number)]
+        if source.indices:
+            arguments += [DTYPES[source.indices.dtype].cuda, str(source.wraps).lower()]
+        yield f"{source.kind}<{', '.join(arguments)}>"
+        number += len(source.views)
+
+
+def _is_narrow_float(dtype: str) -> bool:
+    return DTYPES[dtype].is_float and DTYPES[dtype].bytes < 4
+
+
+def _wide(dtype: str) -> str:
+    return "float" if _is_narrow_float(dtype) else DTYPES[dtype].cuda
+
+
+def _expression(step: Step) -> str:
+    arguments = [f"v{argument}" for argument in step.arguments]
+    if step.op == "anchor":
+        return "anchor"
+    if step.op == "source":
+        return f"source{int(step.value)}"
+    if step.op == "constant":
+        return _literal(step)
+    if step.op == "astype":
+        return f"{_wide(step.dtype)}(convert<{DTYPES[step.dtype].cuda}>({arguments[0]}))"
+    return ELEMENTWISE[step.op].cuda.format(*arguments)
+
+
+def _literal(step: Step) -> str:
+    if not DTYPES[step.dtype].is_float:
+        # In two's complement, since C++ has no literal for the lowest int64.
+        return str(int(step.value)) if abs(step.value) < 2**63 else f"{int(step.value) % 2**64}u"
+    return float_literal(step.value)
+
+
+def float_literal(value: float) -> str:
+    if math.isnan(value):
+        return "NAN"
+    return repr(float(value)).replace("inf", "INFINITY")
+
+
+def _before_rounding(tree: Tree, result: int, outputs: Sequence[View]) -> int:
+    """The store rounds too, and does so two values at a time."""
+    step = tree.steps[result]
+    is_last_cast = bool(outputs) and step.op == "astype" and _is_narrow_float(step.dtype)
+    if is_last_cast and _wide(tree.steps[step.arguments[0]].dtype) == "float":
+        return step.arguments[0]
+    return result

@@ -1,0 +1,74 @@
+"""One kernel's translation unit. It holds no size, so its object file serves every shape."""
+
+import hashlib
+import re
+from dataclasses import dataclass
+
+from ..configs import Config
+from ..configs.base import Members
+from ..options import Options
+from ..workloads import Gemm, Norm, Tree, Workload
+from .trees import tree_struct
+
+_UNIT = """\
+{includes}
+
+namespace tvm_cutlass {{
+namespace {name} {{
+
+{structs}
+
+extern "C" cudaError_t launch_{name}(Call const& call) {{
+  return {template}<{arguments}>::launch(call);
+}}
+
+}}  // namespace {name}
+}}  // namespace tvm_cutlass
+"""
+
+
+@dataclass(frozen=True)
+class Unit:
+    function: str  # A `Kernel`, as kernels/common/call.h declares it.
+    source: str
+
+
+def unit_for(workload: Workload, config: Config, options: Options) -> Unit:
+    template, *headers = config.template
+    includes = "\n".join(f'#include "{header}"' for header in headers)
+    members = {**config.members(workload), "kOperands": len(workload.operands)}
+    structs = {"Config": _config_struct(members), **_tree_structs(workload, options)}
+    text = "\n\n".join(structs.values())
+    digest = hashlib.sha256((template + text).encode()).hexdigest()[:12]
+    # A dense layer and a batched matmul differ in their strides alone, and share their kernels.
+    name = re.sub(r"^dense|^batch_matmul", "gemm", workload.label) + f"_{digest}"
+    source = _UNIT.format(
+        includes=includes, name=name, structs=text, template=template, arguments=", ".join(structs)
+    )
+    return Unit(f"launch_{name}", source)
+
+
+def _config_struct(members: Members) -> str:
+    lines = [
+        f"  static constexpr auto {name} = {str(value).lower() if isinstance(value, bool) else value};"
+        if name.startswith("k")
+        else f"  using {name} = {value};"
+        for name, value in members.items()
+    ]
+    return "\n".join(["struct Config {", *lines, "};"])
+
+
+def _tree_structs(workload: Workload, options: Options) -> dict[str, str]:
+    if not isinstance(workload, Gemm | Norm):
+        return {}
+
+    def struct(name: str, tree: Tree, first: int, has_outputs: bool) -> str:
+        is_quick = options.use_fast_math or tree.is_narrow()
+        outputs = workload.outputs if has_outputs else ()
+        return tree_struct(name, tree, first, outputs, len(workload.inputs), is_quick)
+
+    first = len(workload.inputs) - len(workload.epilogue.views)
+    epilogue = {"Epilogue": struct("Epilogue", workload.epilogue, first, True)}
+    if isinstance(workload, Gemm):
+        return epilogue
+    return {"Prologue": struct("Prologue", workload.prologue, 0, False), **epilogue}

@@ -1,0 +1,199 @@
+"""Configs of kernels/gemm/hopper.cuh: TMA and wgmma."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Self
+
+from ..options import Options
+from ..workloads import Gemm, View
+from ..workloads.dtypes import DTYPES, FLOAT8
+from ..workloads.gemm import contiguous_axis
+from ..workloads.views import COLUMN, ROW
+from .base import Config, Members, ceil_div, shared_memory
+from .tiled_gemm import operand_members
+
+ROW_BYTES = 128  # The depth of a stage.
+_MAX_STAGES = 16
+_BARRIER_BYTES = 512
+
+# Tile rows and columns, by how warpgroups divide the work.
+_TILES = {
+    "single": {64: (16, 24, 32, 48, 64, 96, 128, 192, 256)},
+    "shared": {128: (16, 32, 48, 64, 96, 128, 192, 256), 256: (64, 128)},
+    "pingpong": {64: (64, 128, 192, 256), 128: (64, 96, 128)},
+}
+_RARE_WIDTHS = (24, 48)  # CUTLASS keeps these atoms in a second header.
+# Blocks along M, along N and along K.
+_CLUSTERS = ((1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2), (1, 1, 4), (1, 1, 8))
+_ATOM_TYPES = {
+    "float32": "TF32",
+    "float16": "F16",
+    "bfloat16": "BF16",
+    "int8": "S8",
+    "float8_e4m3fn": "E4M3",
+    "float8_e5m2": "E5M2",
+}
+
+
+@dataclass(frozen=True)
+class HopperGemm(Config[Gemm]):
+    tile_m: int
+    tile_n: int
+    schedule: str
+    stages: int
+    cluster_m: int = 1
+    cluster_n: int = 1
+    split_k: int = 1
+    blocks_per_sm: int = 1
+    band: int = 8  # The raster order: tile rows that are visited together.
+    promotes: bool = False  # Each stage's fp8 sums are added up in fp32.
+    staged: bool = True  # The output leaves by TMA, which needs it aligned.
+
+    serves = Gemm
+
+    @classmethod
+    def candidates(cls, gemm: Gemm, options: Options) -> Iterator[Self]:
+        is_transposed = ROW in map(contiguous_axis, (gemm.a, gemm.b))
+        if (
+            options.sm != 90
+            or gemm.a.dtype not in _ATOM_TYPES
+            or (gemm.a.dtype == "float32" and options.float32 not in ("tf32", "float16"))
+            or (is_transposed and DTYPES[gemm.a.dtype].bytes != 2)
+            or not _has_tma_operands(gemm)
+        ):
+            return
+        promotes = gemm.a.dtype in FLOAT8 and not options.use_fast_math
+        flags = {"promotes": promotes, "staged": _has_tma_output(gemm)}
+        for schedule, tiles in _TILES.items():
+            for tile_m, widths in tiles.items():
+                for tile_n, cluster, blocks in itertools.product(widths, _CLUSTERS, (1, 2)):
+                    config = cls(tile_m, tile_n, schedule, 0, *cluster, blocks, **flags)
+                    config = replace(config, stages=config._most_stages(gemm))
+                    if config._is_legal(gemm) and config.split_k in (
+                        options.split_k_slices or (config.split_k,)
+                    ):
+                        yield from config._raster_orders(gemm)
+
+    @property
+    def consumers(self) -> int:
+        return 1 if self.schedule == "single" else 2
+
+    @property
+    def atoms(self) -> int:
+        """The 64-row pieces of a tile that one warpgroup computes."""
+        return self.tile_m // 64 // (2 if self.schedule == "shared" else 1)
+
+    @property
+    def knob(self) -> int:
+        return self.band
+
+    @property
+    def template(self) -> tuple[str, ...]:
+        atoms = ["cute/arch/mma_sm90_gmma_ext.hpp"] if self.tile_n in _RARE_WIDTHS else []
+        return "HopperGemm", "kernels/gemm/hopper.cuh", *atoms
+
+    def members(self, gemm: Gemm) -> Members:
+        return {
+            **operand_members(gemm),
+            "Atom": self._atom(gemm),
+            "kTileM": self.tile_m,
+            "kTileN": self.tile_n,
+            "kStages": self.stages,
+            "kConsumers": self.consumers,
+            "kPingPong": self.schedule == "pingpong",
+            "kClusterM": self.cluster_m,
+            "kClusterN": self.cluster_n,
+            "kSplitK": self.split_k,
+            "kBlocksPerSm": self.blocks_per_sm,
+            "kPromotes": self.promotes,
+            "kSlots": self._slots(gemm)[0],
+            "kStagedSource": self._staged_source(gemm),
+        }
+
+    def always_takes(self, gemm: Gemm) -> bool:
+        return _has_tma_operands(gemm) and (_has_tma_output(gemm) or not self.staged)
+
+    def __str__(self) -> str:
+        parts = [f"wgmma {self.tile_m}x{self.tile_n} {self.schedule} stages={self.stages}"]
+        if self.cluster_m * self.cluster_n > 1:
+            parts.append(f"cluster={self.cluster_m}x{self.cluster_n}")
+        extras = {"split": (self.split_k, 1), "blocks": (self.blocks_per_sm, 1), "band": (self.band, 8)}
+        parts += [f"{name}={value}" for name, (value, usual) in extras.items() if value != usual]
+        return " ".join(parts)
+
+    def _atom(self, gemm: Gemm) -> str:
+        size = DTYPES[gemm.a.dtype].bytes
+        sums = "S32" if gemm.accumulator == "int32" else "F32"
+        types = _ATOM_TYPES[gemm.a.dtype] + _ATOM_TYPES[gemm.b.dtype]
+        name = f"gmma::MMA_64x{self.tile_n}x{32 // size}_{sums}{types}_SS"
+        if size != 2:
+            return f"{name}_TN" if sums == "S32" else f"{name}_TN<>"
+        a, b = ("MN" if contiguous_axis(view) == ROW else "K" for view in (gemm.a, gemm.b))
+        return f"{name}<gmma::Major::{a}, gmma::Major::{b}>"
+
+    def _staged_source(self, gemm: Gemm) -> int:
+        """The operand that TMA loads into the output's staging during the main loop, or -1."""
+        size = DTYPES[gemm.outputs[0].dtype].bytes
+        # Past this, the staging would leave the main loop too few stages.
+        if self.staged and self.tile_m * self.tile_n * size <= 64 * 1024:
+            for number, source in enumerate(gemm.epilogue.sources, start=2):
+                is_alike = DTYPES[source.view.dtype].bytes == size
+                if source.kind == "Full" and is_alike and _is_tma_aligned(source.view, COLUMN):
+                    return number
+        return -1
+
+    def _slots(self, gemm: Gemm) -> tuple[int, int]:
+        """How many chunks of 16 rows each warp stages, and the bytes in a chunk's row."""
+        row_bytes = self.tile_n // self.split_k * DTYPES[gemm.outputs[0].dtype].bytes
+        chunk_bytes = min(row_bytes & -row_bytes, 128)
+        chunks = self.atoms * row_bytes // chunk_bytes
+        if not self.staged or self._staged_source(gemm) >= 0:
+            return chunks * self.staged, chunk_bytes
+        fitting = (n for n in range(chunks, 0, -1) if chunks % n == 0 and n * chunk_bytes <= 256)
+        return next(fitting), chunk_bytes
+
+    def _most_stages(self, gemm: Gemm) -> int:
+        slots, chunk_bytes = self._slots(gemm)
+        staging = self.consumers * 64 * slots * chunk_bytes
+        partials = self.tile_m * self.tile_n * 4 if self.split_k > 1 else 0
+        room = shared_memory(90, self.blocks_per_sm) - staging - partials - _BARRIER_BYTES
+        return min(room // ((self.tile_m + self.tile_n) * ROW_BYTES), _MAX_STAGES)
+
+    def _is_legal(self, gemm: Gemm) -> bool:
+        sums = self.atoms * self.tile_n // 2 * (2 if self.promotes else 1)  # Registers.
+        most_sums = 192 if self.blocks_per_sm == 1 else 128 // self.consumers
+        panel = 64 if contiguous_axis(gemm.b) == ROW else 8 * self.cluster_m
+        return (
+            self.stages >= 3
+            and sums <= most_sums
+            and self.tile_n % panel == 0
+            and self.tile_n % (8 * self.split_k) == 0
+            and (self.split_k == 1 or self.schedule != "pingpong")
+            and (not self.staged or self._slots(gemm)[1] >= 16)
+        )
+
+    def _raster_orders(self, gemm: Gemm) -> Iterator[Self]:
+        yield self
+        tile_rows = ceil_div(gemm.m.coefficient, self.tile_m * self.cluster_m)
+        if tile_rows > 2 * self.band:
+            yield from (replace(self, band=band) for band in (1, 4, 16))
+
+
+def _is_tma_aligned(view: View, axis: int) -> bool:
+    return view.is_aligned(axis, 16 // DTYPES[view.dtype].bytes)
+
+
+def _has_tma_operands(gemm: Gemm) -> bool:
+    operands = (gemm.a, gemm.b)
+    return gemm.is_never_shallow and all(_is_tma_aligned(v, contiguous_axis(v)) for v in operands)
+
+
+def _has_tma_output(gemm: Gemm) -> bool:
+    """The other tensors of a staged epilogue move in pairs of columns."""
+    sources = [s.view for s in gemm.epilogue.sources if s.kind in ("Full", "PerColumn")]
+    return (
+        gemm.n.coefficient % 2 == 0
+        and _is_tma_aligned(gemm.outputs[0], COLUMN)
+        and all(view.is_aligned(COLUMN, 2) for view in (*sources, *gemm.outputs))
+    )

@@ -1,0 +1,163 @@
+"""Configs of kernels/gemm/tiled.cuh: CUTLASS's Ampere main loop, and the one that takes anything."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+from ..options import Options
+from ..workloads import Gemm
+from ..workloads.dtypes import DTYPES, FLOAT8
+from ..workloads.gemm import contiguous_axis
+from ..workloads.views import COLUMN, ROW
+from .base import Config, Members, ceil_div, shared_memory
+
+# Rows and columns of a block's tile and of a warp's, by the instructions that multiply.
+_TENSOR_TILES = ((128, 256, 64, 64), (128, 128, 64, 64), (64, 128, 32, 64), (64, 64, 32, 32))
+_TILES = {
+    "exact": ((128, 128, 32, 64), (64, 64, 32, 32)),
+    "3xtf32": ((128, 64, 64, 32), (64, 64, 32, 32)),
+    "float64": ((128, 128, 64, 32), (64, 64, 32, 32), (32, 32, 16, 16)),
+    "hopper_float64": ((128, 128, 64, 32), (64, 64, 32, 32), (32, 32, 16, 16)),
+}
+# The instruction's shape, CUTLASS's operator, and the depth of a tile.
+_INSTRUCTIONS = {
+    "16bit": ((16, 8, 16), "OpMultiplyAdd", 32),
+    "int8": ((16, 8, 32), "OpMultiplyAddSaturate", 64),
+    "exact": ((1, 1, 1), "OpMultiplyAdd", 8),
+    "tf32": ((16, 8, 8), "OpMultiplyAdd", 16),
+    "3xtf32": ((16, 8, 8), "OpMultiplyAddFastF32", 16),
+    "float16": ((16, 8, 8), "OpMultiplyAddFastF16", 16),
+    "float64": ((8, 8, 4), "OpMultiplyAdd", 16),
+    "hopper_float64": ((16, 8, 4), "OpMultiplyAdd", 16),
+}
+
+
+def operand_members(gemm: Gemm) -> Members:
+    return {
+        "A": DTYPES[gemm.a.dtype].cuda,
+        "B": DTYPES[gemm.b.dtype].cuda,
+        "Accumulator": DTYPES[gemm.accumulator].cuda,
+        "kTransposedA": contiguous_axis(gemm.a) == ROW,
+        "kTransposedB": contiguous_axis(gemm.b) == ROW,
+    }
+
+
+@dataclass(frozen=True)
+class AmpereGemm(Config[Gemm]):
+    tile_m: int
+    tile_n: int
+    warp_m: int
+    warp_n: int
+    stages: int
+    math: str  # A key of _INSTRUCTIONS.
+    alignment: int  # In elements.
+    split_k: int = 1
+
+    serves = Gemm
+
+    @classmethod
+    def candidates(cls, gemm: Gemm, options: Options) -> Iterator[Self]:
+        size, math = DTYPES[gemm.a.dtype].bytes, _math(gemm, options)
+        if gemm.a.dtype in FLOAT8 or (size == 1 and ROW in map(contiguous_axis, (gemm.a, gemm.b))):
+            return
+        # cp.async moves 4, 8 or 16 bytes, and CUTLASS's fp64 and scalar loops one element.
+        is_scalar = math == "exact" or size == 8
+        alignments = [1] if is_scalar else [16 // size, 8 // size, 4 // size]
+        alignments = [elements for elements in alignments if _is_aligned(gemm, elements)]
+        for alignment in alignments[: None if options.profile_all_alignments else 1]:
+            for tile in _TILES.get(math, _TENSOR_TILES):
+                stage_bytes = (tile[0] + tile[1]) * _INSTRUCTIONS[math][2] * size
+                sums_bytes = tile[0] * (tile[1] + 8) * DTYPES[gemm.accumulator].bytes
+                stages = min(shared_memory(options.sm) // stage_bytes, 4)
+                if stages >= 3 and sums_bytes <= shared_memory(options.sm):
+                    for slices in _slices(gemm, options):
+                        yield cls(*tile, stages, math, alignment, slices)
+
+    @property
+    def tile_k(self) -> int:
+        return _INSTRUCTIONS[self.math][2]
+
+    @property
+    def knob(self) -> int:
+        return self.split_k
+
+    @property
+    def template(self) -> tuple[str, ...]:
+        return "AmpereGemm", "kernels/gemm/ampere.cuh"
+
+    def members(self, gemm: Gemm) -> Members:
+        shape, operation, _ = _INSTRUCTIONS[self.math]
+        return {
+            **operand_members(gemm),
+            "Cores": f"cutlass::arch::OpClass{'Simt' if self.math == 'exact' else 'TensorOp'}",
+            "Instruction": f"cutlass::gemm::GemmShape<{', '.join(map(str, shape))}>",
+            "Operation": f"cutlass::arch::{operation}",
+            "kTileM": self.tile_m,
+            "kTileN": self.tile_n,
+            "kTileK": self.tile_k,
+            "kWarpM": self.warp_m,
+            "kWarpN": self.warp_n,
+            "kStages": self.stages,
+            "kAlignment": self.alignment,
+        }
+
+    def always_takes(self, gemm: Gemm) -> bool:
+        return _is_aligned(gemm, self.alignment)
+
+    def __str__(self) -> str:
+        name = f"{'fma' if self.math == 'exact' else 'mma'} {self.tile_m}x{self.tile_n}"
+        split = f" split={self.split_k}" if self.split_k > 1 else ""
+        return f"{name} stages={self.stages} align={self.alignment}{split}"
+
+
+@dataclass(frozen=True)
+class AnyGemm(Config[Gemm]):
+    split_k: int = 1
+
+    serves = Gemm
+    tile_m: ClassVar = 64
+    tile_n: ClassVar = 64
+    tile_k: ClassVar = 32
+
+    @classmethod
+    def candidates(cls, gemm: Gemm, options: Options) -> Iterator[Self]:
+        return map(cls, _slices(gemm, options))
+
+    @property
+    def knob(self) -> int:
+        return self.split_k
+
+    @property
+    def template(self) -> tuple[str, ...]:
+        return "AnyGemm", "kernels/gemm/any.cuh"
+
+    def members(self, gemm: Gemm) -> Members:
+        return {**operand_members(gemm), "kTileM": self.tile_m, "kTileN": self.tile_n}
+
+    def always_takes(self, gemm: Gemm) -> bool:
+        return True
+
+    def __str__(self) -> str:
+        return "any" + (f" split={self.split_k}" if self.split_k > 1 else "")
+
+
+def _math(gemm: Gemm, options: Options) -> str:
+    float64 = "hopper_float64" if options.sm == 90 else "float64"
+    names = {"float32": options.float32, "float64": float64, "int8": "int8"}
+    return names.get(gemm.a.dtype, "16bit")
+
+
+def _is_aligned(gemm: Gemm, elements: int) -> bool:
+    axes = [(view, contiguous_axis(view)) for view in (gemm.a, gemm.b)]
+    return gemm.is_never_shallow and all(
+        view.is_aligned(axis, elements) and view.shape[axis].coefficient % elements == 0
+        for view, axis in axes
+    )
+
+
+def _slices(gemm: Gemm, options: Options) -> list[int]:
+    """The ways to cut K for which the workspace has room."""
+    outputs = max(gemm.work.coefficient, 1) * DTYPES[gemm.accumulator].bytes
+    most = min(gemm.signature.workspace_bytes // outputs, ceil_div(gemm.a.shape[COLUMN].coefficient, 64))
+    wanted = options.split_k_slices or (1, 2, 4, 8, 16, 32, 64)
+    return [slices for slices in wanted if slices <= most] or [1]

@@ -1,0 +1,113 @@
+"""The cost model: how long a config should take, from the hardware's numbers."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+from ..configs import AmpereGemm, AnyGemm, AttentionConfig, Config, HopperGemm, NormConfig, candidates
+from ..configs.base import ceil_div, shared_memory
+from ..configs.hopper_gemm import ROW_BYTES
+from ..options import Options
+from ..workloads import Attention, Gemm, Norm, Workload
+from ..workloads.dtypes import DTYPES
+
+_MULTIPROCESSORS = {80: 108, 86: 82, 87: 16, 89: 128}
+
+
+@dataclass(frozen=True)
+class HopperClocks:
+    """Times in clocks, and rates in bytes a clock."""
+
+    sm_bandwidth: float = 50
+    l2_bandwidth: float = 3500
+    dram_bandwidth: float = 1600
+    load_latency: float = 1200
+    start: float = 3000
+    cluster_start: float = 300
+    exchange: float = 600
+    epilogue: float = 0.12  # For each value of a tile.
+    activation: float = 0.1
+    step: float = 40
+
+
+@functools.lru_cache(maxsize=1024)
+def estimates(workload: Workload, options: Options) -> dict[Config, float]:
+    """How many times slower than the best each config of a static workload should be, best first."""
+    clocks = {c: _CLOCKS[type(c)](c, workload, options.sm) for c in candidates(workload, options)}
+    least = min(clocks.values())
+    return {config: clocks[config] / least for config in sorted(clocks, key=clocks.__getitem__)}
+
+
+def _multiprocessors(sm: int) -> int:
+    return _MULTIPROCESSORS.get(sm, 132)
+
+
+def hopper_gemm(config: HopperGemm, gemm: Gemm, sm: int, c: HopperClocks = HopperClocks()) -> float:
+    m, n, k, batch = (max(size.coefficient, 1) for size in (gemm.m, gemm.n, gemm.k, gemm.batch))
+    size = DTYPES[gemm.a.dtype].bytes
+    cluster = config.cluster_m * config.cluster_n * config.split_k
+    tiles = batch * ceil_div(m, config.tile_m * config.cluster_m) * ceil_div(n, config.tile_n * config.cluster_n)
+    blocks = tiles * cluster
+    sms = {1: 132, 2: 132, 4: 120, 8: 112}[cluster]
+    waves = ceil_div(blocks, sms)
+    steps = ceil_div(k * size, ROW_BYTES * config.split_k)
+    math_ = config.tile_m / 64 * 4 * max(config.tile_n / 2, 16 + config.tile_n / 4) + c.step
+    stage = (min(config.tile_m, m) + config.tile_n) * ROW_BYTES
+    through_l2 = (min(config.tile_m, m) / config.cluster_n + config.tile_n / config.cluster_m) * ROW_BYTES
+    step = max(math_, stage / c.sm_bandwidth, through_l2 * blocks / waves / c.l2_bandwidth, c.load_latency / config.stages)
+    heavy = any(op not in ("bias", "residual", "relu", "astype", "multiply") for op in gemm.epilogue.ops)
+    epilogue = config.tile_m * config.tile_n / config.split_k * (c.epilogue + c.activation * heavy)
+    if config.schedule != "shared":
+        epilogue *= 1.5
+    hidden = config.schedule == "pingpong" or config.blocks_per_sm == 2
+    total = waves * steps * step + epilogue * (1 if hidden else waves)
+    total = max(total, batch * n * k * size / c.dram_bandwidth)
+    total += c.start + (cluster > 1) * c.cluster_start + (config.split_k > 1) * waves * (c.exchange + config.tile_m * config.tile_n * 4 / 30)
+    return total * (1 + 0.002 * (config.band != 8))
+
+
+# Multiply-adds a clock that one multiprocessor reaches.
+_RATES = {"16bit": 900, "int8": 1800, "tf32": 400, "float16": 450, "3xtf32": 150, "exact": 80}
+
+
+def _tiled_gemm(config: AmpereGemm | AnyGemm, gemm: Gemm, sm: int) -> float:
+    m, n, k, batch = (max(size.coefficient, 1) for size in (gemm.m, gemm.n, gemm.k, gemm.batch))
+    size = DTYPES[gemm.a.dtype].bytes
+    stage = (config.tile_m + config.tile_n) * config.tile_k * size
+    if isinstance(config, AmpereGemm):
+        rate = _RATES.get(config.math, 100)
+        bandwidth = 32 * (config.alignment * size / 16) ** 0.5 if size < 4 else 32
+        latency, resident = 800 / (config.stages - 1), shared_memory(sm) // (stage * config.stages)
+    else:
+        rate, bandwidth, latency, resident = 300 if size <= 2 else 30, 4 * size, 1000, 3
+    blocks = batch * ceil_div(m, config.tile_m) * ceil_div(n, config.tile_n) * config.split_k
+    waves = ceil_div(blocks, _multiprocessors(sm))
+    busy = max(config.tile_m * config.tile_n * config.tile_k / rate, stage / bandwidth) + stage / 256
+    step = max(busy, latency / min(waves, resident))
+    tile = step * ceil_div(k, config.tile_k * config.split_k) + config.tile_m * config.tile_n / 8
+    summing = 3000 + batch * m * n * config.split_k / 300 if config.split_k > 1 else 0
+    return 5000 + waves * tile + summing
+
+
+def _attention(config: AttentionConfig, attention: Attention, sm: int) -> float:
+    batch, heads, queries, keys, head = (s.coefficient for s in attention.dimensions().values())
+    waves = ceil_div(batch * heads * ceil_div(queries, config.queries), _multiprocessors(sm))
+    steps = ceil_div(keys, config.keys)
+    busy = steps * config.keys * (config.queries + 32) * (head + 64) / 1500
+    waiting = 1500 + 500 * steps
+    return 3000 + waves * busy + waiting * math.ceil(waves / config.blocks_per_sm)
+
+
+def _norm(config: NormConfig, norm: Norm, sm: int) -> float:
+    warps = ceil_div(norm.work.coefficient * config.row_threads // 32, 4 * _multiprocessors(sm))
+    values = ceil_div(norm.width, config.row_threads * config.vector) * config.vector
+    return 3000 + warps * (14 * values + 120) + 60 * (config.row_threads > 32)
+
+
+_CLOCKS = {
+    HopperGemm: hopper_gemm,
+    AmpereGemm: _tiled_gemm,
+    AnyGemm: _tiled_gemm,
+    AttentionConfig: _attention,
+    NormConfig: _norm,
+}

@@ -1,0 +1,84 @@
+"""Dynamic shapes: the sizes at which kernels are compared, and the few that are kept."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from ..configs import Config
+from ..workloads import Size, Workload
+
+Values = tuple[int, ...]  # One for each of a workload's symbols.
+# How many times slower than the best each config is, at one size.
+Slowdowns = Mapping[Config, float]
+
+_MOST_WORK = 1 << 27  # Past this, the choice no longer changes.
+_UNBOUNDED = 16384
+_ALIGNED = 16  # Elements. Any other size runs on the fallback, which needs no choosing.
+_WITHOUT_A_KERNEL = 100.0
+
+
+def sample_sizes(workload: Workload, named: Sequence[Mapping[str, int]]) -> list[Values]:
+    """A path from the smallest call to the largest, by rising work, through the named sizes."""
+    symbols = workload.signature.symbols
+    steps = _steps(workload)
+    lows = [max(symbol.low, step) for symbol, step in zip(symbols, steps, strict=True)]
+    highs = [max(_UNBOUNDED if s.high is None else s.high, low) for s, low in zip(symbols, lows, strict=True)]
+    values = [min(-(-low // step) * step, high) for low, step, high in zip(lows, steps, highs, strict=True)]
+    path = [tuple(values)]
+    while values != highs and workload.work.at(values) < _MOST_WORK:
+        behind = max(range(len(values)), key=lambda symbol: highs[symbol] / values[symbol])
+        start = values[behind]
+        for quarters in (5, 6, 7, 8):
+            values[behind] = min(start * quarters // 4, highs[behind])
+            if values[behind] % steps[behind] == 0 or quarters == 8:
+                path.append(tuple(values))
+    by_work = {workload.work.at(values): values for values in (*path, *named_sizes(workload, named))}
+    return [by_work[work] for work in sorted(by_work)]
+
+
+def named_sizes(workload: Workload, named: Sequence[Mapping[str, int]]) -> list[Values]:
+    """The sizes that matter most: a static workload's only one, or those that the user named."""
+    if not workload.signature.symbols:
+        return [()]
+    return [values for sizes in named if (values := values_of(workload, sizes)) is not None]
+
+
+def values_of(workload: Workload, sizes: Mapping[str, int]) -> Values | None:
+    symbols = workload.signature.symbols
+    if any(symbol.name not in sizes for symbol in symbols):
+        return None
+    values = (sizes[symbol.name] for symbol in symbols)
+    return tuple(-(-value // step) * step for value, step in zip(values, _steps(workload), strict=True))
+
+
+def _steps(workload: Workload) -> list[int]:
+    """A symbol that sets a tensor's alignment is sampled at multiples of `_ALIGNED`."""
+    strides = {stride for view in workload.operands for stride in view.strides}
+    return [
+        _ALIGNED if any(Size(n, (symbol,)) in strides for n in range(1, 8)) else 1
+        for symbol in range(len(workload.signature.symbols))
+    ]
+
+
+def keep_few(sizes: Sequence[Slowdowns], most: int, tolerance: float) -> list[Config]:
+    """Adds the config that helps most, until every size is within `tolerance` of its best."""
+    configs = list(dict.fromkeys(itertools.chain(*sizes)))
+    table = np.array([[at.get(config, _WITHOUT_A_KERNEL) for at in sizes] for config in configs])
+    kept: list[Config] = []
+    reached = np.full(len(sizes), np.inf)
+    while reached.max() > 1 + tolerance and (len(kept) < most or reached.max() == _WITHOUT_A_KERNEL):
+        # Squared, so that one bad size counts for more than many that are nearly right.
+        best = int(np.square(np.log(np.minimum(table, reached))).sum(axis=1).argmin())
+        kept.append(configs[best])
+        reached = np.minimum(reached, table[best])
+    return kept
+
+
+def thresholds(
+    works: Sequence[int], sizes: Sequence[Slowdowns], kept: Sequence[Config]
+) -> tuple[tuple[Config, ...], tuple[int, ...]]:
+    """The best kept config at each size, and the largest work that each run of them serves."""
+    best = [min(kept, key=lambda config: at.get(config, _WITHOUT_A_KERNEL)) for at in sizes]
+    ends = [index for index in range(len(best)) if best[index + 1 : index + 2] != [best[index]]]
+    return tuple(best[end] for end in ends), tuple(works[end] for end in ends[:-1])

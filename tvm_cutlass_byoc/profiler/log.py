@@ -1,0 +1,128 @@
+"""The tuning log: a line of JSON for each workload that was timed. docs/tuning.md has the format."""
+
+import hashlib
+import json
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from filelock import FileLock
+
+from ..configs import Config, config_from_json
+from ..errors import CutlassError
+from ..options import Options
+from ..workloads import Attention, Workload
+
+FORMAT_VERSION = 1
+# Raise this when a change to kernels/ may change which config is the fastest.
+KERNEL_VERSION = 1
+SHIPPED = Path(__file__).with_name("hopper.jsonl")
+
+
+@dataclass(frozen=True)
+class Timing:
+    config: Config
+    us: float  # Alone, with cold weights.
+    slowdown: float  # Against the entry's best, in the whole model if it was timed there.
+
+
+@dataclass(frozen=True)
+class Entry:
+    workload: str
+    key: str
+    gpu: str
+    timings: tuple[Timing, ...]  # The best first.
+    in_model: bool = False
+    kernels: int = KERNEL_VERSION
+
+    def to_line(self) -> str:
+        timings = [
+            {"us": round(t.us, 2), "slowdown": round(t.slowdown, 4), **t.config.to_json()}
+            for t in self.timings
+        ]
+        return json.dumps({"version": FORMAT_VERSION, **vars(self), "timings": timings})
+
+    @classmethod
+    def from_line(cls, line: str) -> "Entry":
+        fields = json.loads(line)
+        if (version := fields.pop("version")) != FORMAT_VERSION:
+            raise ValueError(f"format version {version}")
+        timings = []
+        for timing in fields.pop("timings"):
+            us, slowdown = float(timing.pop("us")), float(timing.pop("slowdown"))
+            timings.append(Timing(config_from_json(timing), us, slowdown))
+        return cls(timings=tuple(timings), **fields)
+
+
+def key_of(workload: Workload, options: Options) -> str:
+    """A digest of all that decides a static workload's speed, whatever its buffers' shapes are."""
+    buffers = workload.signature.buffers
+    operands = [
+        [view.dtype, buffers[view.buffer].constant, view.offset.coefficient % 16]
+        + [
+            (size.coefficient, stride.coefficient * (size.coefficient > 1))
+            for size, stride in zip(view.shape, view.strides, strict=True)
+        ]
+        for view in workload.operands
+    ]
+    trees = [[(step.op, step.dtype, step.arguments) for step in t.steps] for t in workload.trees]
+    causal = isinstance(workload, Attention) and workload.causal
+    numerics = [options.sm, options.float32, options.use_fast_math]
+    facts = json.dumps([workload.label.replace("dense", "batch_matmul"), operands, trees, causal, numerics])
+    return hashlib.sha256(facts.encode()).hexdigest()[:16]
+
+
+class TuningLog:
+    """Lines are only ever appended, and a later line overrides an earlier one."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._entries: dict[str, list[Entry]] = defaultdict(list)
+        for entry in self._read():
+            self._entries[entry.key].append(entry)
+
+    def find(self, key: str, gpu: str | None) -> Entry | None:
+        """The newest entry for this GPU. With no GPU named, any of the key's own sm will do."""
+        entries = self._entries.get(key, [])[::-1]
+        for entry in entries:
+            if entry.kernels == KERNEL_VERSION and gpu in (None, entry.gpu):
+                return entry
+        for other in dict.fromkeys((entry.gpu, entry.kernels) for entry in entries):
+            warnings.warn(
+                f"{self.path} has timings from {other[0]} with kernel version {other[1]}, which are "
+                f"not used for {gpu or 'this build'} with version {KERNEL_VERSION}. Tune again.",
+                stacklevel=1,
+            )
+        return None
+
+    def add(self, entry: Entry) -> None:
+        entry = replace(entry, timings=tuple(sorted(entry.timings, key=lambda t: t.slowdown)))
+        self._entries[entry.key].append(entry)
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(f"{self.path}.lock"), self.path.open("a+b") as file:
+                file.seek(max(file.tell() - 1, 0))
+                is_torn = file.read(1) not in (b"", b"\n")
+                file.write(b"\n" * is_torn + entry.to_line().encode() + b"\n")
+        except OSError as error:
+            raise CutlassError(f"Cannot write the tuning log {self.path}: {error.strerror}.") from error
+
+    def _read(self) -> Iterator[Entry]:
+        try:
+            text = self.path.read_text(encoding="utf-8-sig", errors="replace")
+        except FileNotFoundError:
+            return
+        except OSError as error:
+            raise CutlassError(f"Cannot read the tuning log {self.path}: {error.strerror}.") from error
+        # A torn line starts as every line does. Anything else would be spoilt by appending.
+        if not '{"version"'.startswith(text.lstrip()[:10]):
+            raise CutlassError(f"{self.path} is not a tuning log in UTF-8. Name another file.")
+        for number, line in enumerate(text.splitlines(), start=1):
+            try:
+                if line.strip():
+                    yield Entry.from_line(line)
+            except (ValueError, KeyError, TypeError, AttributeError) as error:
+                message = f"Line {number} of {self.path} is torn or of another release ({error})."
+                warnings.warn(f"{message} It is kept, and not used.", stacklevel=1)

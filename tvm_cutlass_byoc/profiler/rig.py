@@ -1,0 +1,189 @@
+"""Checks and times kernels on one GPU. They are the object files that a build links."""
+
+import math
+import statistics
+import struct
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..codegen import cache
+from ..codegen.toolchain import compile_objects, link_shared
+from ..codegen.units import unit_for
+from ..configs import Config, fallback
+from ..errors import CutlassError
+from ..options import Options
+from ..workloads import Buffer, Gemm, Workload
+from ..workloads.dtypes import DTYPES
+from ..workloads.sizes import product
+from .chain import Link
+from .connections import Connection, HarnessError, LocalConnection, RemoteConnection
+from .dispatch import Values
+
+_COLD_BYTES = 128 << 20  # Well past any L2 cache.
+_MOST_COPIES = 64
+_SECONDS_A_SAMPLE = 1e-3
+
+
+def build_library(sources: Sequence[str], options: Options) -> Path:
+    objects = compile_objects(sources, options.sm, threads=options.threads)
+    entry = cache.entry_for(["library", *map(str, objects)])
+    return cache.fetch(entry, lambda scratch: link_shared(objects, scratch / "library.so"))
+
+
+class Rig:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._libraries: dict[str, Path] = {}  # By the name of a kernel.
+        self._connection: Connection | None = None
+        try:
+            sm, self.gpu = self._call("gpu").split(" ", 1)
+        except HarnessError as error:
+            raise CutlassError(f"Cannot time kernels on {options.tracker or 'the GPU'}: {error}.") from None
+        self.sm = int(sm)
+
+    def close(self) -> None:
+        if self._connection:
+            self._connection.close()
+        self._connection = None
+
+    def add(self, library: Path, workload: Workload, configs: Sequence[Config]) -> None:
+        for config in configs:
+            self._libraries[unit_for(workload, config, self._options).function] = library
+
+    def faults(self, workload: Workload, values: Values, configs: Sequence[Config]) -> dict[Config, str]:
+        """What is wrong with each config that does not agree with the plainest kernel."""
+        static = workload.at(values)
+        outputs = {view.buffer: static.signature.buffers[view.buffer] for view in static.outputs}
+        faults: dict[Config, str] = {}
+        found: list[int] = []
+        for config in configs:
+            if not found:
+                self._call("release")
+                # With entries of -1, 0 and 1, every sum is exact in every kernel.
+                expected = [self._buffer(b, 1.5, rounds=True) for b in static.signature.buffers]
+                self._call("run", self._step(workload, fallback(static, self._options), static, expected))
+                found = [self._buffer(outputs[n]) if n in outputs else at for n, at in enumerate(expected)]
+            try:
+                for number, buffer in outputs.items():
+                    self._call("fill", found[number], _count(buffer), buffer.dtype, 100.0, False)
+                self._call("run", self._step(workload, config, static, found))
+                if wrong := sum(
+                    self._call("mismatches", found[number], expected[number], _count(buffer), buffer.dtype)
+                    for number, buffer in outputs.items()
+                ):
+                    faults[config] = f"{wrong} values are wrong"
+            except HarnessError as error:
+                faults[config], found = str(error), []
+        return faults
+
+    def time_alone(self, workload: Workload, values: Values, configs: Sequence[Config]) -> dict[Config, float]:
+        """Seconds a call. Calls take turns over copies of the weights, or of everything if there are none."""
+        self._call("release")
+        static = workload.at(values)
+        buffers = static.signature.buffers
+        cold = [n for n, buffer in enumerate(buffers) if buffer.constant] or range(len(buffers))
+        cold_bytes = sum(_bytes(buffers[number]) for number in cold)
+        sets = [[self._operand(static, number) for number in range(len(buffers))]]
+        for _ in range(min(_COLD_BYTES // max(cold_bytes, 1), _MOST_COPIES - 1)):
+            sets.append([self._operand(static, n) if n in cold else at for n, at in enumerate(sets[0])])
+        steps = [b"".join(self._step(workload, c, static, at) for at in sets) for c in configs]
+        return {c: t / len(sets) for c, t in zip(configs, self._time(steps, 3), strict=True)}
+
+    def model_timer(
+        self, links: Sequence[Link], values: Mapping[Workload, Values]
+    ) -> Callable[[Sequence[Mapping[Workload, Config]]], list[float]]:
+        """Lays a model out, and returns what times it under each of several choices of configs."""
+        self._call("release")
+        statics = {workload: workload.at(at) for workload, at in values.items()}
+        last_use = {name: index for index, link in enumerate(links) for name in link.tensors}
+        addresses: dict[Hashable, int] = {}
+        # As in a deployed model, a result takes the place of a dead one, which keeps it in L2.
+        free: dict[int, list[int]] = defaultdict(list)
+        results: dict[Hashable, int] = {}
+        for index, link in enumerate(links):
+            static = statics[link.workload]
+            for number, name in enumerate(link.tensors):
+                if number >= static.outputs[0].buffer:
+                    results[name] = _bytes(static.signature.buffers[number])
+                if name not in addresses:
+                    spare = free[results[name]] if name in results else []
+                    addresses[name] = spare.pop() if spare else self._operand(static, number)
+            for name in dict.fromkeys(link.tensors):
+                if name in results and last_use[name] == index:
+                    free[results[name]].append(addresses[name])
+        calls = [(link.workload, [addresses[name] for name in link.tensors]) for link in links]
+
+        def steps(choice: Mapping[Workload, Config]) -> bytes:
+            return b"".join(self._step(w, choice[w], statics[w], at) for w, at in calls)
+
+        return lambda choices: self._time([steps(choice) for choice in choices], 7)
+
+    def _time(self, sequences: Sequence[bytes], rounds: int) -> list[float]:
+        """Medians over rounds that visit every graph, so that a drifting clock favours none."""
+        graphs = [self._call("record", steps) for steps in sequences]
+        repeats = [math.ceil(_SECONDS_A_SAMPLE / max(self._call("replay", g, 1), 1e-5)) for g in graphs]
+        samples = [
+            [self._call("replay", graph, count) for graph, count in zip(graphs, repeats, strict=True)]
+            for _ in range(rounds)
+        ]
+        return [statistics.median(times) for times in zip(*samples, strict=True)]
+
+    def _operand(self, static: Workload, number: int) -> int:
+        """Random values that keep a chain's activations near 1. Power, and so speed, depends on them."""
+        buffer = static.signature.buffers[number]
+        spread = 2.0 if buffer.dtype and DTYPES[buffer.dtype].is_float else 100.0
+        if isinstance(static, Gemm) and number == static.b.buffer and spread == 2:
+            spread /= math.sqrt(max(static.k.coefficient, 1))
+        return self._buffer(buffer, spread)
+
+    def _buffer(self, buffer: Buffer, spread: float = 1.0, rounds: bool = False) -> int:
+        address = self._call("allocate", _bytes(buffer))
+        if buffer.dtype:
+            self._call("fill", address, _count(buffer), buffer.dtype, spread, rounds)
+        return address
+
+    def _step(self, workload: Workload, config: Config, static: Workload, addresses: Sequence[int]) -> bytes:
+        """One launch, laid out as the harness's Step and Operand."""
+        workspace = addresses[-1], static.signature.workspace_bytes
+        kernel = self._kernel(workload, config)
+        step = struct.pack("qqdqqq", kernel, config.knob, static.scalar, *workspace, len(static.operands))
+        for view in static.operands:
+            start = addresses[view.buffer] + view.offset.coefficient * DTYPES[view.dtype].bytes
+            sizes = [size.coefficient for size in (*view.shape, *view.strides)]
+            step += struct.pack("10q", start, *sizes, static.signature.buffers[view.buffer].constant)
+        return step
+
+    def _kernel(self, workload: Workload, config: Config) -> int:
+        connection = self._connected()
+        if (workload, config) not in self._kernels:
+            name = unit_for(workload, config, self._options).function
+            if (library := self._libraries[name]) not in self._uploaded:
+                self._uploaded[library] = connection.upload(library)
+            self._kernels[workload, config] = self._call("find", self._uploaded[library], name)
+        return self._kernels[workload, config]
+
+    def _connected(self) -> Connection:
+        if self._connection is None:
+            harness = build_library(['#include "profiler/native/harness.cu"\n'], self._options)
+            tracker = self._options.tracker
+            self._connection = RemoteConnection(harness, tracker) if tracker else LocalConnection(harness)
+            self._uploaded: dict[Path, str] = {}
+            self._kernels: dict[tuple[Workload, Config], int] = {}
+        return self._connection
+
+    def _call(self, function: str, *arguments: Any) -> Any:
+        try:
+            return self._connected().call(function, *arguments)
+        except HarnessError:
+            self.close()
+            raise
+
+
+def _count(buffer: Buffer) -> int:
+    return product(buffer.shape).coefficient
+
+
+def _bytes(buffer: Buffer) -> int:
+    return _count(buffer) * DTYPES[buffer.dtype].bytes if buffer.dtype else 0

@@ -1,0 +1,257 @@
+"""The search: rank by the cost model, time the best alone, then settle the finalists in the model."""
+
+import functools
+import math
+import queue
+import time
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tqdm import tqdm
+
+from ..codegen.cache import cache_dir
+from ..codegen.units import unit_for
+from ..configs import Config, Plan, fallback
+from ..errors import CutlassError
+from ..options import Options
+from ..runtime.device import gpu_info
+from ..workloads import Workload
+from . import dispatch
+from .chain import Link
+from .connections import HarnessError, count_servers
+from .cost import estimates
+from .dispatch import Slowdowns, Values
+from .log import SHIPPED, Entry, Timing, TuningLog, key_of
+from .rig import Rig, build_library
+
+_SHORTLIST = 20  # Configs that are timed alone.
+_FINALISTS = 8  # Configs that are timed in the model.
+_MOST_KERNELS, _CLOSE_ENOUGH = 8, 0.03  # For a dynamic shape.
+_NOISE = 0.002  # A rival must beat the whole model's time by more than this.
+_UNTIMED_PENALTY = 1.15
+
+
+@dataclass(frozen=True)
+class Outcome:
+    workload: Workload  # Static.
+    config: Config
+    us: float | None  # None if it was never timed.
+    gain: float | None  # Over the cost model's choice.
+
+
+def plan_all(workloads: Sequence[Workload], options: Options) -> dict[Workload, Plan]:
+    search = Search(workloads, options)
+    search.run([])
+    return {workload: search.plan(workload) for workload in workloads}
+
+
+class Search:
+    def __init__(self, workloads: Sequence[Workload], options: Options) -> None:
+        _check_names(workloads, options)
+        self._options = options
+        self._sizes = {w: dispatch.sample_sizes(w, options.sizes) for w in workloads}
+        self._log = TuningLog(Path(options.log or cache_dir() / "tuning.jsonl").expanduser())
+        self._shipped = TuningLog(SHIPPED)
+        local = None if options.tracker else gpu_info()
+        self._gpu = local.name if local and local.sm == options.sm else None
+        self._deadline = time.monotonic() + (math.inf if options.budget is None else options.budget)
+        self._static = functools.cache(Workload.at)
+
+    def run(self, links: Sequence[Link]) -> None:
+        """Time whatever the log lacks, if there is a GPU to do it on."""
+        options = self._options
+        if not options.tune or not (options.tracker or (self._gpu and self._has_work(links))):
+            return
+        with ExitStack() as stack:
+            count = count_servers(options.tracker) if options.tracker else 1
+            rigs = [stack.enter_context(closing(Rig(options))) for _ in range(count)]
+            if {(rig.gpu, rig.sm) for rig in rigs} != {(rigs[0].gpu, options.sm)}:
+                found = ", ".join(f"{rig.gpu} (sm {rig.sm})" for rig in rigs)
+                raise CutlassError(f"Tuning needs equal GPUs of sm {options.sm}, and found {found}.")
+            self._gpu = rigs[0].gpu
+            try:
+                self._time_all_alone(rigs)
+                for values in self._unsettled(links):
+                    self._settle(rigs[0], links, values)
+            except HarnessError as error:
+                raise CutlassError(f"Timing failed: {error}. tune=False builds without it.") from None
+
+    def plan(self, workload: Workload) -> Plan:
+        sizes = self._sizes[workload]
+        slowdowns = [self._slowdowns(workload, values) for values in sizes]
+        kept = dispatch.keep_few(slowdowns, _MOST_KERNELS, _CLOSE_ENOUGH)
+        kept += [self._best(workload, values) for values in self._named(workload)]
+        works = [workload.work.at(values) for values in sizes]
+        return Plan(*dispatch.thresholds(works, slowdowns, kept), self._options.numerics())
+
+    def outcomes(self) -> list[Outcome]:
+        outcomes = []
+        for workload, sizes in self._sizes.items():
+            for values in self._named(workload) or sizes[-1:]:
+                static, best = self._static(workload, values), self._best(workload, values)
+                timings = {timing.config: timing for timing in self._timings(workload, values)}
+                chosen, untuned = timings.get(best), timings.get(next(iter(self._estimates(static))))
+                gain = untuned.slowdown / chosen.slowdown if chosen and untuned else None
+                outcomes.append(Outcome(static, best, chosen.us if chosen else None, gain))
+        return outcomes
+
+    def _named(self, workload: Workload) -> list[Values]:
+        return dispatch.named_sizes(workload, self._options.sizes)
+
+    def _estimates(self, static: Workload) -> Slowdowns:
+        return estimates(static, replace(self._options, sizes=()))
+
+    def _entry(self, workload: Workload, values: Values) -> Entry | None:
+        return self._log.find(key_of(self._static(workload, values), self._options), self._gpu)
+
+    def _timings(self, workload: Workload, values: Values) -> list[Timing]:
+        """What the user's log knows, else the shipped one. A config that is not legal here is left out."""
+        static = self._static(workload, values)
+        entry = self._entry(workload, values) or self._shipped.find(key_of(static, self._options), None)
+        legal = {*self._estimates(static), fallback(static, self._options)}
+        return [timing for timing in (entry.timings if entry else ()) if timing.config in legal]
+
+    def _slowdowns(self, workload: Workload, values: Values) -> Slowdowns:
+        estimated = self._estimates(self._static(workload, values))
+        if not (timings := self._timings(workload, values)):
+            return estimated
+        least = min(timing.slowdown for timing in timings)
+        untimed = {config: _UNTIMED_PENALTY * slowdown for config, slowdown in estimated.items()}
+        slowdowns = untimed | {timing.config: timing.slowdown / least for timing in timings}
+        return {config: slowdown for config, slowdown in slowdowns.items() if slowdown < math.inf}
+
+    def _best(self, workload: Workload, values: Values) -> Config:
+        slowdowns = self._slowdowns(workload, values)
+        return min(slowdowns, key=slowdowns.__getitem__)
+
+    def _untimed(self, workload: Workload) -> list[Values]:
+        sizes = dict.fromkeys([*self._sizes[workload], *self._named(workload)])
+        has_output = (v for v in sizes if all(size.at(v) for size in workload.outputs[0].shape))
+        return [values for values in has_output if not self._entry(workload, values)]
+
+    def _unsettled(self, links: Sequence[Link]) -> Iterator[dict[Workload, Values]]:
+        workloads = dict.fromkeys(link.workload for link in links)
+        if len(links) < 2 or self._options.find_first_valid:
+            return
+        for sizes in self._options.sizes or ({},):
+            values = {w: at for w in workloads if (at := dispatch.values_of(w, sizes)) is not None}
+            entries = [self._entry(workload, at) for workload, at in values.items()]
+            is_timed = len(values) == len(workloads) and all(entries)
+            if is_timed and not all(entry and entry.in_model for entry in entries):
+                yield values
+
+    def _has_work(self, links: Sequence[Link]) -> bool:
+        return any(map(self._untimed, self._sizes)) or any(self._unsettled(links))
+
+    def _shortlist(self, workload: Workload) -> list[Config]:
+        estimated = [self._estimates(self._static(workload, v)) for v in self._sizes[workload]]
+        if self._options.profile_all:
+            return list(dict.fromkeys(config for at in estimated for config in at))
+        count = 3 if self._options.find_first_valid else _SHORTLIST
+        shortlist = dispatch.keep_few(estimated, count, 0)
+        for values in self._named(workload):
+            shortlist += [self._best(workload, values)]
+            shortlist += list(self._estimates(self._static(workload, values)))[:count]
+        return list(dict.fromkeys(shortlist))
+
+    def _compile(self, rigs: Sequence[Rig], workload: Workload, configs: Sequence[Config]) -> None:
+        configs = [*configs, fallback(self._static(workload, self._sizes[workload][0]), self._options)]
+        sources = [unit_for(workload, config, self._options).source for config in configs]
+        library = build_library(sources, self._options)
+        for rig in rigs:
+            rig.add(library, workload, configs)
+
+    def _time_all_alone(self, rigs: Sequence[Rig]) -> None:
+        """While the GPUs time one workload, the next compiles."""
+        idle: queue.Queue[Rig] = queue.Queue()
+        for rig in rigs:
+            idle.put(rig)
+
+        def time_workload(workload: Workload, configs: Sequence[Config]) -> None:
+            rig = idle.get()
+            try:
+                for values in self._untimed(workload):
+                    if time.monotonic() < self._deadline:
+                        self._time_alone(rig, workload, values, configs)
+            finally:
+                idle.put(rig)
+
+        with ThreadPoolExecutor(len(rigs)) as pool:
+            jobs = []
+            try:
+                pending = [workload for workload in self._sizes if self._untimed(workload)]
+                for workload in tqdm(pending, "tune", unit="workload", leave=False, disable=None):
+                    if time.monotonic() < self._deadline:
+                        self._compile(rigs, workload, configs := self._shortlist(workload))
+                        jobs.append(pool.submit(time_workload, workload, configs))
+                for job in jobs:
+                    job.result()
+            except BaseException:
+                self._deadline = 0  # After Ctrl-C, only the timings in flight are finished.
+                raise
+
+    def _time_alone(self, rig: Rig, workload: Workload, values: Values, shortlist: Sequence[Config]) -> None:
+        static, options = self._static(workload, values), self._options
+        estimated = self._estimates(static)
+        is_hopeless = lambda config: estimated[config] > 3 and not options.profile_all  # noqa: E731
+        configs = [config for config in estimated if config in shortlist and not is_hopeless(config)]
+        faults = rig.faults(workload, values, configs)
+        for config, fault in faults.items():
+            warnings.warn(f"Dropped {config} for {static.describe()}: {fault}.", stacklevel=1)
+        sound = [config for config in configs if config not in faults] or [fallback(static, options)]
+        seconds = rig.time_alone(workload, values, sound[: 1 if options.find_first_valid else None])
+        timings = [Timing(c, 1e6 * s, s / min(seconds.values())) for c, s in seconds.items()]
+        timings += [Timing(config, math.inf, math.inf) for config in faults]
+        self._log.add(Entry(static.describe(), key_of(static, options), rig.gpu, tuple(timings)))
+
+    def _settle(self, rig: Rig, links: Sequence[Link], values: Mapping[Workload, Values]) -> None:
+        """Changes one workload at a time, and keeps what makes the whole model faster."""
+        if time.monotonic() >= self._deadline:
+            return
+        finalists, choice = {}, {}
+        for workload, at in values.items():
+            sound = [t.config for t in self._timings(workload, at) if t.slowdown < math.inf]
+            # Starting from the untuned choice, the model can only get faster.
+            untuned = [c for c in self._estimates(self._static(workload, at)) if c in sound][:1]
+            finalists[workload] = list(dict.fromkeys(untuned + sound[:_FINALISTS])) or [self._best(workload, at)]
+            choice[workload] = finalists[workload][0]
+            self._compile([rig], workload, finalists[workload])
+        time_model = rig.model_timer(links, values)
+        behind: dict[Workload, dict[Config, float]] = {}
+        for workload in tqdm([*values, *values], "settle", unit="workload", leave=False, disable=None):
+            rivals = finalists[workload]
+            times = time_model([{**choice, workload: config} for config in rivals])
+            seconds = dict(zip(rivals, times, strict=True))
+            seconds[choice[workload]] *= 1 - _NOISE
+            choice[workload] = min(seconds, key=seconds.__getitem__)
+            calls = sum(link.workload == workload for link in links)
+            behind[workload] = {c: (s - seconds[choice[workload]]) / calls for c, s in seconds.items()}
+        for workload, at in values.items():
+            if entry := self._entry(workload, at):
+                self._log.add(_settled(entry, behind[workload]))
+
+
+def _settled(entry: Entry, behind: Mapping[Config, float]) -> Entry:
+    """`behind` has the seconds that each finalist loses at a call. The others rank after them."""
+    best_us = min(timing.us for timing in entry.timings)
+    slowdowns = {config: 1 + 1e6 * seconds / best_us for config, seconds in behind.items()}
+    last = max(slowdowns.values()) + _NOISE
+    timings = [
+        replace(timing, slowdown=slowdowns.get(timing.config, max(timing.slowdown, last)))
+        for timing in entry.timings
+    ]
+    return replace(entry, timings=tuple(timings), in_model=True)
+
+
+def _check_names(workloads: Sequence[Workload], options: Options) -> None:
+    symbols = {s.name: s for workload in workloads for s in workload.signature.symbols}
+    for name, size in (item for sizes in options.sizes for item in sizes.items() if workloads):
+        if (symbol := symbols.get(name)) is None:
+            known = ", ".join(sorted(symbols)) or "none"
+            raise CutlassError(f"Option sizes names {name!r}; the dynamic dimensions are: {known}.")
+        if size < symbol.low or (symbol.high is not None and size > symbol.high):
+            raise CutlassError(f"Option sizes gives {name}={size}, outside {symbol.low}..{symbol.high}.")
