@@ -50,7 +50,10 @@ def entry_for(symbol: str, workload: Workload, plan: Plan) -> Entry:
         spare = [] if config.always_takes(workload) else [fallback(workload, plan.options)]
         choices = ", ".join(map(choice, dict.fromkeys([config, *spare])))
         condition = "" if limit is None else f"if ({workload.work.spell(names)} <= {limit}) "
-        lines += [f"// {config}", f"{condition}return arguments.launch(operands, call, {{{choices}}});"]
+        lines += [
+            f"// {config}",
+            f"{condition}return arguments.launch(operands, call, {{{choices}}});",
+        ]
 
     body = "\n".join(f"    {line}" for line in lines)
     label = string_literal(f"cutlass.{workload.describe()}")

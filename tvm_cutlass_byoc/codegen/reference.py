@@ -32,7 +32,9 @@ def _serve(workload: Workload, *arguments: Any) -> None:
     buffers = workload.signature.buffers
     pairs = list(zip(arguments, buffers, strict=True))
     shapes = [tuple(given.shape if buffer.dtype else given) for given, buffer in pairs]
-    arrays = [_shared(given, buffer.dtype) if buffer.dtype else np.empty(0) for given, buffer in pairs]
+    arrays = [
+        _shared(given, buffer.dtype) if buffer.dtype else np.empty(0) for given, buffer in pairs
+    ]
     workload.reference(arrays, workload.signature.bind(shapes))
 
 

@@ -31,7 +31,9 @@ class AttentionConfig(Config[Attention]):
         for queries, keys in _TILES[:1] if products == "scalar" else _TILES:
             needed = queries * max(key_row, value_row) + 2 * keys * (key_row + value_row + 4)
             registers = keys * 3 // 4 + value_row // size // 2 + 44
-            blocks = min(shared_memory(options.sm) // (needed + 1024), 32768 // queries // registers)
+            blocks = min(
+                shared_memory(options.sm) // (needed + 1024), 32768 // queries // registers
+            )
             if needed <= shared_memory(options.sm) and (registers <= 255 or keys == 32):
                 yield cls(products, queries, keys, 1 if products == "scalar" else max(blocks, 1))
 

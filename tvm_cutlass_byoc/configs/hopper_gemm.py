@@ -118,7 +118,11 @@ class HopperGemm(Config[Gemm]):
         parts = [f"wgmma {self.tile_m}x{self.tile_n} {self.schedule} stages={self.stages}"]
         if self.cluster_m * self.cluster_n > 1:
             parts.append(f"cluster={self.cluster_m}x{self.cluster_n}")
-        extras = {"split": (self.split_k, 1), "blocks": (self.blocks_per_sm, 1), "band": (self.band, 8)}
+        extras = {
+            "split": (self.split_k, 1),
+            "blocks": (self.blocks_per_sm, 1),
+            "band": (self.band, 8),
+        }
         parts += [f"{name}={value}" for name, (value, usual) in extras.items() if value != usual]
         return " ".join(parts)
 

@@ -158,6 +158,8 @@ def _is_aligned(gemm: Gemm, elements: int) -> bool:
 def _slices(gemm: Gemm, options: Options) -> list[int]:
     """The ways to cut K for which the workspace has room."""
     outputs = max(gemm.work.coefficient, 1) * DTYPES[gemm.accumulator].bytes
-    most = min(gemm.signature.workspace_bytes // outputs, ceil_div(gemm.a.shape[COLUMN].coefficient, 64))
+    most = min(
+        gemm.signature.workspace_bytes // outputs, ceil_div(gemm.a.shape[COLUMN].coefficient, 64)
+    )
     wanted = options.split_k_slices or (1, 2, 4, 8, 16, 32, 64)
     return [slices for slices in wanted if slices <= most] or [1]

@@ -19,7 +19,9 @@ class Outline:
     arguments: list[relax.Expr]
 
 
-def outline(graph: Graph, region: Region, caller: relax.Function, weights: set[relax.Var]) -> Outline:
+def outline(
+    graph: Graph, region: Region, caller: relax.Function, weights: set[relax.Var]
+) -> Outline:
     """The region as a function, which keeps the caller's bounds on its symbols."""
     members = sorted(region.owned | region.borrowed)
     inner: dict[relax.Expr, relax.Expr] = {}
@@ -55,7 +57,9 @@ def outline(graph: Graph, region: Region, caller: relax.Function, weights: set[r
     attributes: dict[str, Any] = {CONSTANTS: constants}
     for name in (LOWER_BOUNDS, UPPER_BOUNDS):
         given: Mapping[str, int] = caller.attrs.get(name, {})
-        if bounds := {symbol.name: given[symbol.name] for symbol in symbols if symbol.name in given}:
+        if bounds := {
+            symbol.name: given[symbol.name] for symbol in symbols if symbol.name in given
+        }:
             attributes[name] = bounds
     results = [inner[graph.variables[index]] for index in region.outputs]
     return Outline(_function(parameters, bindings, results, attributes), arguments)
@@ -64,7 +68,10 @@ def outline(graph: Graph, region: Region, caller: relax.Function, weights: set[r
 def with_workspace(function: relax.Function, size: int) -> relax.Function:
     """One more result, so that TVM plans the kernel's scratch memory like any other tensor."""
     scratch = relax.Var("workspace", relax.TensorType([size], "uint8"))
-    bindings = [*ir.bindings(function.body), relax.VarBinding(scratch, relax.op.zeros([size], "uint8"))]
+    bindings = [
+        *ir.bindings(function.body),
+        relax.VarBinding(scratch, relax.op.zeros([size], "uint8")),
+    ]
     results = [*ir.operands(function.body.body), scratch]
     return _function(list(function.params), bindings, results, {**function.attrs, WORKSPACE: True})
 
@@ -90,7 +97,9 @@ def _function(
     attributes: dict[str, Any],
 ) -> relax.Function:
     single = len(results) == 1
-    body = relax.SeqExpr([relax.BindingBlock(bindings)], results[0] if single else relax.Tuple(results))
+    body = relax.SeqExpr(
+        [relax.BindingBlock(bindings)], results[0] if single else relax.Tuple(results)
+    )
     returns = results[0].ty if single else relax.TupleType([result.ty for result in results])
     function = relax.Function(parameters, body, returns).with_attrs(attributes)
     return relax.BlockBuilder().normalize(function)

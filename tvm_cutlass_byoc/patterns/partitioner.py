@@ -73,7 +73,9 @@ class _Caller:
 
     def partitioned(self) -> relax.Function:
         old = self._function
-        new = relax.Function(old.params, self._sequence(old.body), old.ret_ty, old.is_pure, old.attrs)
+        new = relax.Function(
+            old.params, self._sequence(old.body), old.ret_ty, old.is_pure, old.attrs
+        )
         if self._declined or DECLINED in old.attrs:
             new = new.with_attr(DECLINED, self._declined)
         return self._library.builder.normalize(new)
@@ -105,7 +107,9 @@ class _Caller:
         # The new bindings by position. A partition takes the place of its anchor.
         units = {
             index: [relax.VarBinding(variable, value)]
-            for index, (variable, value) in enumerate(zip(graph.variables, graph.values, strict=True))
+            for index, (variable, value) in enumerate(
+                zip(graph.variables, graph.values, strict=True)
+            )
         }
         borrowed: set[int] = set()
         for anchor in graph.anchors:

@@ -110,7 +110,11 @@ class Graph:
         return owned
 
     def _take_producers(
-        self, owned: set[int], start: set[int], avoid: int | None, fits: Callable[[relax.Expr], bool]
+        self,
+        owned: set[int],
+        start: set[int],
+        avoid: int | None,
+        fits: Callable[[relax.Expr], bool],
     ) -> None:
         """Add the producers that only the region uses, unless they also feed binding `avoid`."""
         pending, limit = [-index for index in start - owned], len(owned) + MAX_TREE_OPS

@@ -4,7 +4,15 @@ import functools
 import math
 from dataclasses import dataclass
 
-from ..configs import AmpereGemm, AnyGemm, AttentionConfig, Config, HopperGemm, NormConfig, candidates
+from ..configs import (
+    AmpereGemm,
+    AnyGemm,
+    AttentionConfig,
+    Config,
+    HopperGemm,
+    NormConfig,
+    candidates,
+)
 from ..configs.base import ceil_div, shared_memory
 from ..configs.hopper_gemm import ROW_BYTES
 from ..options import Options
@@ -46,23 +54,40 @@ def hopper_gemm(config: HopperGemm, gemm: Gemm, sm: int, c: HopperClocks = Hoppe
     m, n, k, batch = (max(size.coefficient, 1) for size in (gemm.m, gemm.n, gemm.k, gemm.batch))
     size = DTYPES[gemm.a.dtype].bytes
     cluster = config.cluster_m * config.cluster_n * config.split_k
-    tiles = batch * ceil_div(m, config.tile_m * config.cluster_m) * ceil_div(n, config.tile_n * config.cluster_n)
+    tiles = (
+        batch
+        * ceil_div(m, config.tile_m * config.cluster_m)
+        * ceil_div(n, config.tile_n * config.cluster_n)
+    )
     blocks = tiles * cluster
     sms = {1: 132, 2: 132, 4: 120, 8: 112}[cluster]
     waves = ceil_div(blocks, sms)
     steps = ceil_div(k * size, ROW_BYTES * config.split_k)
     math_ = config.tile_m / 64 * 4 * max(config.tile_n / 2, 16 + config.tile_n / 4) + c.step
     stage = (min(config.tile_m, m) + config.tile_n) * ROW_BYTES
-    through_l2 = (min(config.tile_m, m) / config.cluster_n + config.tile_n / config.cluster_m) * ROW_BYTES
-    step = max(math_, stage / c.sm_bandwidth, through_l2 * blocks / waves / c.l2_bandwidth, c.load_latency / config.stages)
-    heavy = any(op not in ("bias", "residual", "relu", "astype", "multiply") for op in gemm.epilogue.ops)
+    through_l2 = (
+        min(config.tile_m, m) / config.cluster_n + config.tile_n / config.cluster_m
+    ) * ROW_BYTES
+    step = max(
+        math_,
+        stage / c.sm_bandwidth,
+        through_l2 * blocks / waves / c.l2_bandwidth,
+        c.load_latency / config.stages,
+    )
+    heavy = any(
+        op not in ("bias", "residual", "relu", "astype", "multiply") for op in gemm.epilogue.ops
+    )
     epilogue = config.tile_m * config.tile_n / config.split_k * (c.epilogue + c.activation * heavy)
     if config.schedule != "shared":
         epilogue *= 1.5
     hidden = config.schedule == "pingpong" or config.blocks_per_sm == 2
     total = waves * steps * step + epilogue * (1 if hidden else waves)
     total = max(total, batch * n * k * size / c.dram_bandwidth)
-    total += c.start + (cluster > 1) * c.cluster_start + (config.split_k > 1) * waves * (c.exchange + config.tile_m * config.tile_n * 4 / 30)
+    total += (
+        c.start
+        + (cluster > 1) * c.cluster_start
+        + (config.split_k > 1) * waves * (c.exchange + config.tile_m * config.tile_n * 4 / 30)
+    )
     return total * (1 + 0.002 * (config.band != 8))
 
 
@@ -82,7 +107,9 @@ def _tiled_gemm(config: AmpereGemm | AnyGemm, gemm: Gemm, sm: int) -> float:
         rate, bandwidth, latency, resident = 300 if size <= 2 else 30, 4 * size, 1000, 3
     blocks = batch * ceil_div(m, config.tile_m) * ceil_div(n, config.tile_n) * config.split_k
     waves = ceil_div(blocks, _multiprocessors(sm))
-    busy = max(config.tile_m * config.tile_n * config.tile_k / rate, stage / bandwidth) + stage / 256
+    busy = (
+        max(config.tile_m * config.tile_n * config.tile_k / rate, stage / bandwidth) + stage / 256
+    )
     step = max(busy, latency / min(waves, resident))
     tile = step * ceil_div(k, config.tile_k * config.split_k) + config.tile_m * config.tile_n / 8
     summing = 3000 + batch * m * n * config.split_k / 300 if config.split_k > 1 else 0

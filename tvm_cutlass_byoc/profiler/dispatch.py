@@ -23,8 +23,14 @@ def sample_sizes(workload: Workload, named: Sequence[Mapping[str, int]]) -> list
     symbols = workload.signature.symbols
     steps = _steps(workload)
     lows = [max(symbol.low, step) for symbol, step in zip(symbols, steps, strict=True)]
-    highs = [max(_UNBOUNDED if s.high is None else s.high, low) for s, low in zip(symbols, lows, strict=True)]
-    values = [min(-(-low // step) * step, high) for low, step, high in zip(lows, steps, highs, strict=True)]
+    highs = [
+        max(_UNBOUNDED if s.high is None else s.high, low)
+        for s, low in zip(symbols, lows, strict=True)
+    ]
+    values = [
+        min(-(-low // step) * step, high)
+        for low, step, high in zip(lows, steps, highs, strict=True)
+    ]
     path = [tuple(values)]
     while values != highs and workload.work.at(values) < _MOST_WORK:
         behind = max(range(len(values)), key=lambda symbol: highs[symbol] / values[symbol])
@@ -33,7 +39,9 @@ def sample_sizes(workload: Workload, named: Sequence[Mapping[str, int]]) -> list
             values[behind] = min(start * quarters // 4, highs[behind])
             if values[behind] % steps[behind] == 0 or quarters == 8:
                 path.append(tuple(values))
-    by_work = {workload.work.at(values): values for values in (*path, *named_sizes(workload, named))}
+    by_work = {
+        workload.work.at(values): values for values in (*path, *named_sizes(workload, named))
+    }
     return [by_work[work] for work in sorted(by_work)]
 
 
@@ -49,7 +57,9 @@ def values_of(workload: Workload, sizes: Mapping[str, int]) -> Values | None:
     if any(symbol.name not in sizes for symbol in symbols):
         return None
     values = (sizes[symbol.name] for symbol in symbols)
-    return tuple(-(-value // step) * step for value, step in zip(values, _steps(workload), strict=True))
+    return tuple(
+        -(-value // step) * step for value, step in zip(values, _steps(workload), strict=True)
+    )
 
 
 def _steps(workload: Workload) -> list[int]:
@@ -67,7 +77,9 @@ def keep_few(sizes: Sequence[Slowdowns], most: int, tolerance: float) -> list[Co
     table = np.array([[at.get(config, _WITHOUT_A_KERNEL) for at in sizes] for config in configs])
     kept: list[Config] = []
     reached = np.full(len(sizes), np.inf)
-    while reached.max() > 1 + tolerance and (len(kept) < most or reached.max() == _WITHOUT_A_KERNEL):
+    while reached.max() > 1 + tolerance and (
+        len(kept) < most or reached.max() == _WITHOUT_A_KERNEL
+    ):
         # Squared, so that one bad size counts for more than many that are nearly right.
         best = int(np.square(np.log(np.minimum(table, reached))).sum(axis=1).argmin())
         kept.append(configs[best])

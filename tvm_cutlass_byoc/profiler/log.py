@@ -70,7 +70,9 @@ def key_of(workload: Workload, options: Options) -> str:
     trees = [[(step.op, step.dtype, step.arguments) for step in t.steps] for t in workload.trees]
     causal = isinstance(workload, Attention) and workload.causal
     numerics = [options.sm, options.float32, options.use_fast_math]
-    facts = json.dumps([workload.label.replace("dense", "batch_matmul"), operands, trees, causal, numerics])
+    facts = json.dumps(
+        [workload.label.replace("dense", "batch_matmul"), operands, trees, causal, numerics]
+    )
     return hashlib.sha256(facts.encode()).hexdigest()[:16]
 
 
@@ -107,7 +109,9 @@ class TuningLog:
                 is_torn = file.read(1) not in (b"", b"\n")
                 file.write(b"\n" * is_torn + entry.to_line().encode() + b"\n")
         except OSError as error:
-            raise CutlassError(f"Cannot write the tuning log {self.path}: {error.strerror}.") from error
+            raise CutlassError(
+                f"Cannot write the tuning log {self.path}: {error.strerror}."
+            ) from error
 
     def _read(self) -> Iterator[Entry]:
         try:
@@ -115,7 +119,9 @@ class TuningLog:
         except FileNotFoundError:
             return
         except OSError as error:
-            raise CutlassError(f"Cannot read the tuning log {self.path}: {error.strerror}.") from error
+            raise CutlassError(
+                f"Cannot read the tuning log {self.path}: {error.strerror}."
+            ) from error
         # A torn line starts as every line does. Anything else would be spoilt by appending.
         if not '{"version"'.startswith(text.lstrip()[:10]):
             raise CutlassError(f"{self.path} is not a tuning log in UTF-8. Name another file.")

@@ -40,7 +40,9 @@ class Rig:
         try:
             sm, self.gpu = self._call("gpu").split(" ", 1)
         except HarnessError as error:
-            raise CutlassError(f"Cannot time kernels on {options.tracker or 'the GPU'}: {error}.") from None
+            raise CutlassError(
+                f"Cannot time kernels on {options.tracker or 'the GPU'}: {error}."
+            ) from None
         self.sm = int(sm)
 
     def close(self) -> None:
@@ -52,7 +54,9 @@ class Rig:
         for config in configs:
             self._libraries[unit_for(workload, config, self._options).function] = library
 
-    def faults(self, workload: Workload, values: Values, configs: Sequence[Config]) -> dict[Config, str]:
+    def faults(
+        self, workload: Workload, values: Values, configs: Sequence[Config]
+    ) -> dict[Config, str]:
         """What is wrong with each config that does not agree with the plainest kernel."""
         static = workload.at(values)
         outputs = {view.buffer: static.signature.buffers[view.buffer] for view in static.outputs}
@@ -63,14 +67,21 @@ class Rig:
                 self._call("release")
                 # With entries of -1, 0 and 1, every sum is exact in every kernel.
                 expected = [self._buffer(b, 1.5, rounds=True) for b in static.signature.buffers]
-                self._call("run", self._step(workload, fallback(static, self._options), static, expected))
-                found = [self._buffer(outputs[n]) if n in outputs else at for n, at in enumerate(expected)]
+                self._call(
+                    "run", self._step(workload, fallback(static, self._options), static, expected)
+                )
+                found = [
+                    self._buffer(outputs[n]) if n in outputs else at
+                    for n, at in enumerate(expected)
+                ]
             try:
                 for number, buffer in outputs.items():
                     self._call("fill", found[number], _count(buffer), buffer.dtype, 100.0, False)
                 self._call("run", self._step(workload, config, static, found))
                 if wrong := sum(
-                    self._call("mismatches", found[number], expected[number], _count(buffer), buffer.dtype)
+                    self._call(
+                        "mismatches", found[number], expected[number], _count(buffer), buffer.dtype
+                    )
                     for number, buffer in outputs.items()
                 ):
                     faults[config] = f"{wrong} values are wrong"
@@ -78,7 +89,9 @@ class Rig:
                 faults[config], found = str(error), []
         return faults
 
-    def time_alone(self, workload: Workload, values: Values, configs: Sequence[Config]) -> dict[Config, float]:
+    def time_alone(
+        self, workload: Workload, values: Values, configs: Sequence[Config]
+    ) -> dict[Config, float]:
         """Seconds a call. Calls take turns over copies of the weights, or of everything if there are none."""
         self._call("release")
         static = workload.at(values)
@@ -87,7 +100,9 @@ class Rig:
         cold_bytes = sum(_bytes(buffers[number]) for number in cold)
         sets = [[self._operand(static, number) for number in range(len(buffers))]]
         for _ in range(min(_COLD_BYTES // max(cold_bytes, 1), _MOST_COPIES - 1)):
-            sets.append([self._operand(static, n) if n in cold else at for n, at in enumerate(sets[0])])
+            sets.append(
+                [self._operand(static, n) if n in cold else at for n, at in enumerate(sets[0])]
+            )
         steps = [b"".join(self._step(workload, c, static, at) for at in sets) for c in configs]
         return {c: t / len(sets) for c, t in zip(configs, self._time(steps, 3), strict=True)}
 
@@ -123,9 +138,14 @@ class Rig:
     def _time(self, sequences: Sequence[bytes], rounds: int) -> list[float]:
         """Medians over rounds that visit every graph, so that a drifting clock favours none."""
         graphs = [self._call("record", steps) for steps in sequences]
-        repeats = [math.ceil(_SECONDS_A_SAMPLE / max(self._call("replay", g, 1), 1e-5)) for g in graphs]
+        repeats = [
+            math.ceil(_SECONDS_A_SAMPLE / max(self._call("replay", g, 1), 1e-5)) for g in graphs
+        ]
         samples = [
-            [self._call("replay", graph, count) for graph, count in zip(graphs, repeats, strict=True)]
+            [
+                self._call("replay", graph, count)
+                for graph, count in zip(graphs, repeats, strict=True)
+            ]
             for _ in range(rounds)
         ]
         return [statistics.median(times) for times in zip(*samples, strict=True)]
@@ -144,15 +164,21 @@ class Rig:
             self._call("fill", address, _count(buffer), buffer.dtype, spread, rounds)
         return address
 
-    def _step(self, workload: Workload, config: Config, static: Workload, addresses: Sequence[int]) -> bytes:
+    def _step(
+        self, workload: Workload, config: Config, static: Workload, addresses: Sequence[int]
+    ) -> bytes:
         """One launch, laid out as the harness's Step and Operand."""
         workspace = addresses[-1], static.signature.workspace_bytes
         kernel = self._kernel(workload, config)
-        step = struct.pack("qqdqqq", kernel, config.knob, static.scalar, *workspace, len(static.operands))
+        step = struct.pack(
+            "qqdqqq", kernel, config.knob, static.scalar, *workspace, len(static.operands)
+        )
         for view in static.operands:
             start = addresses[view.buffer] + view.offset.coefficient * DTYPES[view.dtype].bytes
             sizes = [size.coefficient for size in (*view.shape, *view.strides)]
-            step += struct.pack("10q", start, *sizes, static.signature.buffers[view.buffer].constant)
+            step += struct.pack(
+                "10q", start, *sizes, static.signature.buffers[view.buffer].constant
+            )
         return step
 
     def _kernel(self, workload: Workload, config: Config) -> int:
@@ -168,7 +194,9 @@ class Rig:
         if self._connection is None:
             harness = build_library(['#include "profiler/native/harness.cu"\n'], self._options)
             tracker = self._options.tracker
-            self._connection = RemoteConnection(harness, tracker) if tracker else LocalConnection(harness)
+            self._connection = (
+                RemoteConnection(harness, tracker) if tracker else LocalConnection(harness)
+            )
             self._uploaded: dict[Path, str] = {}
             self._kernels: dict[tuple[Workload, Config], int] = {}
         return self._connection

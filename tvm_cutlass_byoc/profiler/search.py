@@ -71,14 +71,18 @@ class Search:
             rigs = [stack.enter_context(closing(Rig(options))) for _ in range(count)]
             if {(rig.gpu, rig.sm) for rig in rigs} != {(rigs[0].gpu, options.sm)}:
                 found = ", ".join(f"{rig.gpu} (sm {rig.sm})" for rig in rigs)
-                raise CutlassError(f"Tuning needs equal GPUs of sm {options.sm}, and found {found}.")
+                raise CutlassError(
+                    f"Tuning needs equal GPUs of sm {options.sm}, and found {found}."
+                )
             self._gpu = rigs[0].gpu
             try:
                 self._time_all_alone(rigs)
                 for values in self._unsettled(links):
                     self._settle(rigs[0], links, values)
             except HarnessError as error:
-                raise CutlassError(f"Timing failed: {error}. tune=False builds without it.") from None
+                raise CutlassError(
+                    f"Timing failed: {error}. tune=False builds without it."
+                ) from None
 
     def plan(self, workload: Workload) -> Plan:
         sizes = self._sizes[workload]
@@ -94,7 +98,10 @@ class Search:
             for values in self._named(workload) or sizes[-1:]:
                 static, best = self._static(workload, values), self._best(workload, values)
                 timings = {timing.config: timing for timing in self._timings(workload, values)}
-                chosen, untuned = timings.get(best), timings.get(next(iter(self._estimates(static))))
+                chosen, untuned = (
+                    timings.get(best),
+                    timings.get(next(iter(self._estimates(static)))),
+                )
                 gain = untuned.slowdown / chosen.slowdown if chosen and untuned else None
                 outcomes.append(Outcome(static, best, chosen.us if chosen else None, gain))
         return outcomes
@@ -111,7 +118,9 @@ class Search:
     def _timings(self, workload: Workload, values: Values) -> list[Timing]:
         """What the user's log knows, else the shipped one. A config that is not legal here is left out."""
         static = self._static(workload, values)
-        entry = self._entry(workload, values) or self._shipped.find(key_of(static, self._options), None)
+        entry = self._entry(workload, values) or self._shipped.find(
+            key_of(static, self._options), None
+        )
         legal = {*self._estimates(static), fallback(static, self._options)}
         return [timing for timing in (entry.timings if entry else ()) if timing.config in legal]
 
@@ -159,7 +168,10 @@ class Search:
         return list(dict.fromkeys(shortlist))
 
     def _compile(self, rigs: Sequence[Rig], workload: Workload, configs: Sequence[Config]) -> None:
-        configs = [*configs, fallback(self._static(workload, self._sizes[workload][0]), self._options)]
+        configs = [
+            *configs,
+            fallback(self._static(workload, self._sizes[workload][0]), self._options),
+        ]
         sources = [unit_for(workload, config, self._options).source for config in configs]
         library = build_library(sources, self._options)
         for rig in rigs:
@@ -194,15 +206,21 @@ class Search:
                 self._deadline = 0  # After Ctrl-C, only the timings in flight are finished.
                 raise
 
-    def _time_alone(self, rig: Rig, workload: Workload, values: Values, shortlist: Sequence[Config]) -> None:
+    def _time_alone(
+        self, rig: Rig, workload: Workload, values: Values, shortlist: Sequence[Config]
+    ) -> None:
         static, options = self._static(workload, values), self._options
         estimated = self._estimates(static)
         is_hopeless = lambda config: estimated[config] > 3 and not options.profile_all  # noqa: E731
-        configs = [config for config in estimated if config in shortlist and not is_hopeless(config)]
+        configs = [
+            config for config in estimated if config in shortlist and not is_hopeless(config)
+        ]
         faults = rig.faults(workload, values, configs)
         for config, fault in faults.items():
             warnings.warn(f"Dropped {config} for {static.describe()}: {fault}.", stacklevel=1)
-        sound = [config for config in configs if config not in faults] or [fallback(static, options)]
+        sound = [config for config in configs if config not in faults] or [
+            fallback(static, options)
+        ]
         seconds = rig.time_alone(workload, values, sound[: 1 if options.find_first_valid else None])
         timings = [Timing(c, 1e6 * s, s / min(seconds.values())) for c, s in seconds.items()]
         timings += [Timing(config, math.inf, math.inf) for config in faults]
@@ -217,19 +235,25 @@ class Search:
             sound = [t.config for t in self._timings(workload, at) if t.slowdown < math.inf]
             # Starting from the untuned choice, the model can only get faster.
             untuned = [c for c in self._estimates(self._static(workload, at)) if c in sound][:1]
-            finalists[workload] = list(dict.fromkeys(untuned + sound[:_FINALISTS])) or [self._best(workload, at)]
+            finalists[workload] = list(dict.fromkeys(untuned + sound[:_FINALISTS])) or [
+                self._best(workload, at)
+            ]
             choice[workload] = finalists[workload][0]
             self._compile([rig], workload, finalists[workload])
         time_model = rig.model_timer(links, values)
         behind: dict[Workload, dict[Config, float]] = {}
-        for workload in tqdm([*values, *values], "settle", unit="workload", leave=False, disable=None):
+        for workload in tqdm(
+            [*values, *values], "settle", unit="workload", leave=False, disable=None
+        ):
             rivals = finalists[workload]
             times = time_model([{**choice, workload: config} for config in rivals])
             seconds = dict(zip(rivals, times, strict=True))
             seconds[choice[workload]] *= 1 - _NOISE
             choice[workload] = min(seconds, key=seconds.__getitem__)
             calls = sum(link.workload == workload for link in links)
-            behind[workload] = {c: (s - seconds[choice[workload]]) / calls for c, s in seconds.items()}
+            behind[workload] = {
+                c: (s - seconds[choice[workload]]) / calls for c, s in seconds.items()
+            }
         for workload, at in values.items():
             if entry := self._entry(workload, at):
                 self._log.add(_settled(entry, behind[workload]))
@@ -254,4 +278,6 @@ def _check_names(workloads: Sequence[Workload], options: Options) -> None:
             known = ", ".join(sorted(symbols)) or "none"
             raise CutlassError(f"Option sizes names {name!r}; the dynamic dimensions are: {known}.")
         if size < symbol.low or (symbol.high is not None and size > symbol.high):
-            raise CutlassError(f"Option sizes gives {name}={size}, outside {symbol.low}..{symbol.high}.")
+            raise CutlassError(
+                f"Option sizes gives {name}={size}, outside {symbol.low}..{symbol.high}."
+            )

@@ -58,7 +58,10 @@ ELEMENTWISE = {
     "sigmoid": Elementwise(special.expit, "Math::sigmoid({0})"),
     "nn.relu": Elementwise(lambda x: np.maximum(x, 0), "relu({0})", True),
     "nn.leakyrelu": Elementwise(
-        lambda x, alpha: np.where(x > 0, x, alpha * x), "{0} > 0 ? {0} : {1} * {0}", False, ("alpha",)
+        lambda x, alpha: np.where(x > 0, x, alpha * x),
+        "{0} > 0 ? {0} : {1} * {0}",
+        False,
+        ("alpha",),
     ),
     "nn.silu": Elementwise(lambda x: x * special.expit(x), "{0} * Math::sigmoid({0})"),
     "nn.gelu": Elementwise(lambda x: x * special.ndtr(x), "Math::gelu({0})"),

@@ -35,12 +35,16 @@ class View:
 
     def with_unit_axis(self, axis: int) -> "View":
         shape = (*self.shape[:axis], ONE, *self.shape[axis:])
-        return replace(self, shape=shape, strides=(*self.strides[:axis], ZERO, *self.strides[axis:]))
+        return replace(
+            self, shape=shape, strides=(*self.strides[:axis], ZERO, *self.strides[axis:])
+        )
 
     def broadcast(self, shape: Shape) -> "View":
         added = len(shape) - len(self.shape)
         own_shape = (ONE,) * added + self.shape
-        if added < 0 or any(own not in (ONE, new) for own, new in zip(own_shape, shape, strict=True)):
+        if added < 0 or any(
+            own not in (ONE, new) for own, new in zip(own_shape, shape, strict=True)
+        ):
             raise Declined("its shapes are not known to broadcast")
         return replace(self, shape=shape, strides=(ZERO,) * added + self.strides)
 
@@ -122,6 +126,5 @@ def _merge_axes(views: Sequence[View], count: int) -> list[tuple[Size, Shape]]:
 
 def _contiguous_strides(shape: Shape) -> Shape:
     return tuple(
-        ZERO if size == ONE else product(shape[axis + 1 :])
-        for axis, size in enumerate(shape)
+        ZERO if size == ONE else product(shape[axis + 1 :]) for axis, size in enumerate(shape)
     )

@@ -35,7 +35,8 @@ struct AmpereProducts {
       auto const q = load_matrices(queries.at(warp * 16 + lane % 16, depth + lane / 16 * 8));
 #pragma unroll
       for (int key = 0; key < kKeys; key += 16) {
-        auto const k = load_matrices(keys.at(key + lane / 16 * 8 + lane % 8, depth + lane / 8 % 2 * 8));
+        auto const k =
+            load_matrices(keys.at(key + lane / 16 * 8 + lane % 8, depth + lane / 8 % 2 * 8));
         mma_sync<T>(scores + key / 2, q.data(), k.data());
         mma_sync<T>(scores + key / 2 + 4, q.data(), k.data() + 2);
       }
@@ -43,8 +44,8 @@ struct AmpereProducts {
   }
 
   template <class Values>
-  __device__ static void blend(float (&output)[kOutputColumns / 2], float const (&weights)[kKeys / 2],
-                               Values& values) {
+  __device__ static void blend(float (&output)[kOutputColumns / 2],
+                               float const (&weights)[kKeys / 2], Values& values) {
     int const lane = threadIdx.x % 32;
 #pragma unroll
     for (int key = 0; key < kKeys; key += 16) {

@@ -58,7 +58,8 @@ struct Attention {
       for (int half = 0; half < 2; ++half) {
         float highest = top[half];
 #pragma unroll
-        for (int i = half * 2; i < kKeys / 2; i += 4) highest = fmaxf(highest, fmaxf(scores[i], scores[i + 1]));
+        for (int i = half * 2; i < kKeys / 2; i += 4)
+          highest = fmaxf(highest, fmaxf(scores[i], scores[i + 1]));
         highest = fmaxf(highest, __shfl_xor_sync(~0u, highest, 1));
         highest = fmaxf(highest, __shfl_xor_sync(~0u, highest, 2));
         float const shift = highest == -INFINITY ? 0 : highest;
@@ -72,7 +73,8 @@ struct Attention {
           total[half] += scores[i] + scores[i + 1];
         }
 #pragma unroll
-        for (int i = half * 2; i < Products::kOutputColumns / 2; i += 4) sums[i] *= decay, sums[i + 1] *= decay;
+        for (int i = half * 2; i < Products::kOutputColumns / 2; i += 4)
+          sums[i] *= decay, sums[i + 1] *= decay;
       }
     }
 
@@ -96,24 +98,31 @@ struct Attention {
       queries = keys = params.packing[2 + batch] - sequence.row;
     }
     auto const start = [&](int operand, int row) {
-      int const own_head = operand == kKey || operand == kValue ? head / params.heads_per_key_head : head;
+      int const own_head =
+          operand == kKey || operand == kValue ? head / params.heads_per_key_head : head;
       return row_start<T>(operands[operand], {sequence.outer, own_head, sequence.row + row, 0});
     };
-    T const *const query_rows = start(kQuery, first_query), *const key_rows = start(kKey, 0), *const value_rows = start(kValue, 0);
+    T const *const query_rows = start(kQuery, first_query), *const key_rows = start(kKey, 0),
+                   *const value_rows = start(kValue, 0);
     int const diagonal = Config::kCausal == Causal::kBottomRight ? keys - queries : 0;
-    int const end = Config::kCausal == Causal::kNone ? keys : min(keys, first_query + kQueries + diagonal);
+    int const end =
+        Config::kCausal == Causal::kNone ? keys : min(keys, first_query + kQueries + diagonal);
     int const row = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4, pair = threadIdx.x % 4 * 2;
 
-    // Starts loading a block of keys. Returns the bias of this thread's key, or -inf if it has none.
+    // Starts loading a block of keys. Returns the bias of this thread's key, or -inf if it has
+    // none.
     auto const request = [&](int first, int stage) {
-      int64_t const key_stride = operands[kKey].stride[kRow], value_stride = operands[kValue].stride[kRow];
+      int64_t const key_stride = operands[kKey].stride[kRow],
+                    value_stride = operands[kValue].stride[kRow];
       shared.keys[stage].template load<kHead, kThreads>(key_rows + first * key_stride, key_stride,
                                                         keys - first, params.is_vectorized);
       shared.values[stage].template load<kValueHead, kThreads>(
           value_rows + first * value_stride, value_stride, keys - first, params.is_vectorized);
       int const key = first + threadIdx.x;
       if (threadIdx.x >= kKeys || key >= keys) return -INFINITY;
-      return Config::kBiasKind == BiasKind::kPerKey ? load_bias(operands[kBias], {batch, head, 0, key}) : 0.0f;
+      return Config::kBiasKind == BiasKind::kPerKey
+                 ? load_bias(operands[kBias], {batch, head, 0, key})
+                 : 0.0f;
     };
 
     wait_for_previous_kernel();
@@ -138,9 +147,11 @@ struct Attention {
       for (int i = 0; i < kKeys / 2; ++i) {
         int const column = i / 4 * 8 + pair, key = first + column + i % 2;
         int const query = first_query + row + i / 2 % 2 * 8;
-        scores[i] = fmaf(scores[i], params.scale, load_pack<2>(shared.key_bias[stage] + column)[i % 2]);
+        scores[i] =
+            fmaf(scores[i], params.scale, load_pack<2>(shared.key_bias[stage] + column)[i % 2]);
         if constexpr (Config::kBiasKind == BiasKind::kFull)
-          scores[i] += load_bias(operands[kBias], {batch, head, min(query, queries - 1), min(key, keys - 1)});
+          scores[i] += load_bias(operands[kBias],
+                                 {batch, head, min(query, queries - 1), min(key, keys - 1)});
         if (Config::kCausal != Causal::kNone && key > query + diagonal) scores[i] = -INFINITY;
       }
       softmax.update(scores, sums);
@@ -161,7 +172,8 @@ struct Attention {
     }
     __syncthreads();
     shared.queries.template store<kValueHead, kThreads>(
-        start(kOutput, first_query), operands[kOutput].stride[kRow], queries - first_query, params.is_vectorized);
+        start(kOutput, first_query), operands[kOutput].stride[kRow], queries - first_query,
+        params.is_vectorized);
   }
 
   static cudaError_t launch(Call const& call) {
@@ -173,8 +185,12 @@ struct Attention {
     bool is_vectorized = kHead * sizeof(T) % 16 == 0 && kValueHead * sizeof(T) % 16 == 0;
     for (int operand : {kQuery, kKey, kValue, kOutput})
       is_vectorized &= is_aligned(call.operands[operand], kColumn, sizeof(T), 16);
-    Params const params{Operands<Config::kOperands>(call), unsigned(query_blocks), unsigned(size[kInner]),
-                        unsigned(size[kInner] / key_heads), float(call.scalar * kLog2E), is_vectorized,
+    Params const params{Operands<Config::kOperands>(call),
+                        unsigned(query_blocks),
+                        unsigned(size[kInner]),
+                        unsigned(size[kInner] / key_heads),
+                        float(call.scalar * kLog2E),
+                        is_vectorized,
                         call.packing};
     return Launcher<Attention>::launch(blocks, call.stream, params);
   }

@@ -13,7 +13,9 @@ struct HopperProducts {
   static constexpr int kOutputColumns = ceil_div(Config::kValueHead, 64) * 64;
 
   // wgmma reads shared memory by another path than the one that cp.async wrote it by.
-  __device__ static void publish_tiles() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+  __device__ static void publish_tiles() {
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  }
 
   template <class Queries, class Keys>
   __device__ static void score(float (&scores)[kKeys / 2], Queries& queries, Keys& keys) {
@@ -23,9 +25,9 @@ struct HopperProducts {
     cute::warpgroup_arrive();
 #pragma unroll
     for (int step = 0; step < ceil_div(Config::kHead, 16); ++step) {
-      wgmma<typename Config::ScoreAtom>(scores, step > 0,
-                                        q + descriptor_step(step / 4 * Queries::kPanelBytes + step % 4 * 32),
-                                        k + descriptor_step(step / 4 * Keys::kPanelBytes + step % 4 * 32));
+      wgmma<typename Config::ScoreAtom>(
+          scores, step > 0, q + descriptor_step(step / 4 * Queries::kPanelBytes + step % 4 * 32),
+          k + descriptor_step(step / 4 * Keys::kPanelBytes + step % 4 * 32));
     }
     cute::warpgroup_commit_batch();
     cute::warpgroup_wait<0>();
@@ -33,8 +35,8 @@ struct HopperProducts {
   }
 
   template <class Values>
-  __device__ static void blend(float (&output)[kOutputColumns / 2], float const (&weights)[kKeys / 2],
-                               Values& values) {
+  __device__ static void blend(float (&output)[kOutputColumns / 2],
+                               float const (&weights)[kKeys / 2], Values& values) {
     uint32_t p[kKeys / 4];
 #pragma unroll
     for (int i = 0; i < kKeys / 4; ++i) p[i] = pack_pair<T>(weights + 2 * i);
@@ -46,7 +48,8 @@ struct HopperProducts {
 #pragma unroll
       for (int panel = 0; panel < kOutputColumns / 64; ++panel) {
         wgmma<typename Config::BlendAtom>(
-            output + panel * 32, true, p[4 * step], p[4 * step + 1], p[4 * step + 2], p[4 * step + 3],
+            output + panel * 32, true, p[4 * step], p[4 * step + 1], p[4 * step + 2],
+            p[4 * step + 3],
             v + descriptor_step(panel * Values::kPanelBytes + step * 16 * kTileRowBytes));
       }
     }

@@ -30,13 +30,14 @@ struct ScalarProducts {
   }
 
   template <class Values>
-  __device__ static void blend(float (&output)[kOutputColumns / 2], float const (&weights)[kKeys / 2],
-                               Values& values) {
+  __device__ static void blend(float (&output)[kOutputColumns / 2],
+                               float const (&weights)[kKeys / 2], Values& values) {
     int const lane = threadIdx.x % 32;
 #pragma unroll
     for (int key = 0; key < kKeys; ++key) {
       int const holder = lane / 4 * 4 + key % 8 / 2, first = key / 8 * 4 + key % 2;
-      float const weight[] = {from_lane(weights[first], holder), from_lane(weights[first + 2], holder)};
+      float const weight[] = {from_lane(weights[first], holder),
+                              from_lane(weights[first + 2], holder)};
 #pragma unroll
       for (int column = 0; column < kOutputColumns; column += 8) {
         auto const v = load_pack<2>(values.at(key, column + lane % 4 * 2));

@@ -1,5 +1,5 @@
-// A tile of Q, K, V or the output in shared memory: panels of 128-byte rows, swizzled as wgmma wants
-// them, which also suits ldmatrix.
+// A tile of Q, K, V or the output in shared memory: panels of 128-byte rows, swizzled as wgmma
+// wants them, which also suits ldmatrix.
 #pragma once
 
 #include <cutlass/arch/memory_sm80.h>
@@ -17,7 +17,8 @@ struct Tile {
 
   __device__ T* at(int row, int column) {
     unsigned const byte = column * sizeof(T);
-    return reinterpret_cast<T*>(bytes + byte / 128 * kPanelBytes + swizzle<128>(row * 128 + byte % 128));
+    return reinterpret_cast<T*>(bytes + byte / 128 * kPanelBytes +
+                                swizzle<128>(row * 128 + byte % 128));
   }
 
   // Starts copying `rows` rows of `Width` elements. Zeros fill the other rows, and each row up to a

@@ -1,5 +1,5 @@
-// What a partition's generated entry point is written in: it checks the arguments of a tvm-ffi call,
-// and offers them to kernels. Host code only.
+// What a partition's generated entry point is written in: it checks the arguments of a tvm-ffi
+// call, and offers them to kernels. Host code only.
 #pragma once
 
 #include <tvm/ffi/c_api.h>
@@ -37,8 +37,9 @@ class Arguments {
 
   void expect(int argument, std::initializer_list<int64_t> shape) const {
     Sizes const sizes = sizes_of(argument);
-    require(sizes.count == int(shape.size()) && std::equal(shape.begin(), shape.end(), sizes.values),
-            "argument ", argument, " has the wrong shape");
+    require(
+        sizes.count == int(shape.size()) && std::equal(shape.begin(), shape.end(), sizes.values),
+        "argument ", argument, " has the wrong shape");
   }
 
   void expect(int argument, std::initializer_list<int64_t> shape, DLDataTypeCode code, int bits) {
@@ -73,8 +74,9 @@ class Arguments {
       if ((status = choice.kernel(call)) == cudaSuccess) return;
     }
     cudaGetLastError();
-    require(status != kDeclined, "no kernel takes these tensors; each must start on a multiple of "
-                                 "16 bytes, as those that TVM and PyTorch allocate do");
+    require(status != kDeclined,
+            "no kernel takes these tensors; each must start on a multiple of "
+            "16 bytes, as those that TVM and PyTorch allocate do");
     require(status != cudaErrorNoKernelImageForDevice, "it was built for sm_", TVM_CUTLASS_SM,
             ", which this GPU cannot run; build it again with this GPU's sm");
     require(false, "CUDA reports: ", cudaGetErrorString(status));

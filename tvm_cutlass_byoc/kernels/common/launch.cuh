@@ -9,8 +9,8 @@
 
 #include "kernels/common/call.h"
 
-#define TVM_CUTLASS_TRY(expression)                                          \
-  do {                                                                       \
+#define TVM_CUTLASS_TRY(expression)                                           \
+  do {                                                                        \
     if (cudaError_t error = (expression); error != cudaSuccess) return error; \
   } while (false)
 
@@ -61,7 +61,8 @@ class Launcher {
         cudaFuncSetAttribute(kFunction, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
     if constexpr (kHasDependentLaunch) {
       // Two kernels share a multiprocessor only if they split its L1 cache in the same way.
-      TVM_CUTLASS_TRY(cudaFuncSetAttribute(kFunction, cudaFuncAttributePreferredSharedMemoryCarveout,
+      TVM_CUTLASS_TRY(cudaFuncSetAttribute(kFunction,
+                                           cudaFuncAttributePreferredSharedMemoryCarveout,
                                            cudaSharedmemCarveoutMaxShared));
     }
     if constexpr (ClusterSize > 1) {
@@ -72,8 +73,8 @@ class Launcher {
       int multiprocessors;
       TVM_CUTLASS_TRY(
           cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device));
-      TVM_CUTLASS_TRY(
-          cudaOccupancyMaxActiveBlocksPerMultiprocessor(&clusters, kFunction, kThreads, kSharedBytes));
+      TVM_CUTLASS_TRY(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&clusters, kFunction, kThreads,
+                                                                    kSharedBytes));
       clusters *= multiprocessors;
     }
     known[device] = clusters;

@@ -71,7 +71,8 @@ struct Functions {
   template <class T>
   __device__ static T gelu_tanh(T x) {
     constexpr double kTwiceRootOfTwoOverPi = 1.5957691216057308;
-    return x * sigmoid(x * (T(kTwiceRootOfTwoOverPi) + T(kTwiceRootOfTwoOverPi * 0.044715) * x * x));
+    return x *
+           sigmoid(x * (T(kTwiceRootOfTwoOverPi) + T(kTwiceRootOfTwoOverPi * 0.044715) * x * x));
   }
 };
 

@@ -46,10 +46,9 @@ struct TensorMap {
                                            : CU_TENSOR_MAP_SWIZZLE_NONE;
     static auto const encode = find_encoder();
     if (!encode) return cudaErrorInsufficientDriver;
-    CUresult const result = encode(&map, type, 4, operand.data, sizes, strides + 1, box, steps,
-                                   CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                                   CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-                                   CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    CUresult const result = encode(
+        &map, type, 4, operand.data, sizes, strides + 1, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+        swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
   }
 
@@ -64,8 +63,8 @@ struct TensorMap {
     auto* word = reinterpret_cast<uint64_t*>(&barrier);
     int const inner = at.inner * inner_step, outer = at.outer * outer_step;
     if (blocks) {
-      cute::SM90_TMA_LOAD_MULTICAST_4D::copy(&map, word, blocks, kEvictNormal, to, at.column, at.row,
-                                             inner, outer);
+      cute::SM90_TMA_LOAD_MULTICAST_4D::copy(&map, word, blocks, kEvictNormal, to, at.column,
+                                             at.row, inner, outer);
     } else {
       cute::SM90_TMA_LOAD_4D::copy(&map, word, kEvictNormal, to, at.column, at.row, inner, outer);
     }

@@ -105,7 +105,8 @@ struct Evaluator<Tree, List<Sources...>, List<Outputs...>> {
 
   // Whether every tensor can move `columns` elements at a time.
   static bool allows(Operand const* operands, int columns) {
-    return (Sources::allows(operands, columns) && ...) && (Outputs::allows(operands, columns) && ...);
+    return (Sources::allows(operands, columns) && ...) &&
+           (Outputs::allows(operands, columns) && ...);
   }
 
   __device__ static bool are_constant(Operand const* operands) {

@@ -29,7 +29,8 @@ __device__ inline uint64_t tile_descriptor(void const* start) {
 __device__ constexpr uint64_t descriptor_step(int bytes) { return bytes >> 4; }
 
 template <class Atom, class Register, size_t... I, class... Inputs>
-__device__ void issue_wgmma(std::index_sequence<I...>, Register* sums, bool adds, Inputs... inputs) {
+__device__ void issue_wgmma(std::index_sequence<I...>, Register* sums, bool adds,
+                            Inputs... inputs) {
   Atom::fma(inputs..., sums[I]..., adds ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
 }
 

@@ -1,5 +1,5 @@
-// CUTLASS's multistage main loop (cp.async and mma.sync). It runs on every supported GPU, and serves
-// Hopper too for fp64, for fp32 and for alignments that TMA does not take.
+// CUTLASS's multistage main loop (cp.async and mma.sync). It runs on every supported GPU, and
+// serves Hopper too for fp64, for fp32 and for alignments that TMA does not take.
 #pragma once
 
 #include <cutlass/gemm/threadblock/default_mma.h>
@@ -24,8 +24,8 @@ struct AmpereMainLoop {
       A, LayoutA, kAlignment, B, LayoutB, kAlignment, typename Config::Accumulator, RowMajor,
       typename Config::Cores, cutlass::arch::Sm80,
       cutlass::gemm::GemmShape<Config::kTileM, Config::kTileN, kTileK>,
-      cutlass::gemm::GemmShape<Config::kWarpM, Config::kWarpN, kTileK>, typename Config::Instruction,
-      Config::kStages, typename Config::Operation>::ThreadblockMma;
+      cutlass::gemm::GemmShape<Config::kWarpM, Config::kWarpN, kTileK>,
+      typename Config::Instruction, Config::kStages, typename Config::Operation>::ThreadblockMma;
   using Shared = typename Mma::SharedStorage;
 
   static bool takes(Operand const* operands) {
@@ -43,8 +43,10 @@ struct AmpereMainLoop {
                              Shared& shared, typename Config::Accumulator* sums) {
     Operand const &a = operands[kA], &b = operands[kB];
     Position const matrix{corner.outer, corner.inner, 0, 0};
-    typename Mma::IteratorA::Params const steps_a(LayoutA(a.stride[Config::kTransposedA ? kColumn : kRow]));
-    typename Mma::IteratorB::Params const steps_b(LayoutB(b.stride[Config::kTransposedB ? kColumn : kRow]));
+    typename Mma::IteratorA::Params const steps_a(
+        LayoutA(a.stride[Config::kTransposedA ? kColumn : kRow]));
+    typename Mma::IteratorB::Params const steps_b(
+        LayoutB(b.stride[Config::kTransposedB ? kColumn : kRow]));
     typename Mma::IteratorA tiles_a(steps_a, row_start<A>(a, matrix), {int(a.size[kRow]), last_k},
                                     threadIdx.x, {corner.row, first_k});
     typename Mma::IteratorB tiles_b(steps_b, row_start<B>(b, matrix), {last_k, int(b.size[kRow])},

@@ -66,8 +66,10 @@ struct AnyMainLoop {
       };
 #pragma unroll
       for (int w = 0; w < kTileK * sizeof(T) / 4; w += 8) {
-        T const *upper = tiles.a[row + g], *lower = tiles.a[row + g + 8], *line = tiles.b[column + g];
-        uint32_t const a[] = {word(upper, w), word(lower, w), word(upper, w + 4), word(lower, w + 4)};
+        T const *upper = tiles.a[row + g], *lower = tiles.a[row + g + 8],
+                *line = tiles.b[column + g];
+        uint32_t const a[] = {word(upper, w), word(lower, w), word(upper, w + 4),
+                              word(lower, w + 4)};
         uint32_t const b[] = {word(line, w), word(line, w + 4)};
         mma_sync<T>(sums, a, b);
       }
@@ -85,7 +87,8 @@ struct AnyMainLoop {
   __device__ static void run(Operand const* operands, Position corner, int first_k, int last_k,
                              Shared& shared, Accumulator* tile) {
     Loader<A, Config::kTransposedA> a{operands[kA], corner};
-    Loader<typename Config::B, Config::kTransposedB> b{operands[kB], {corner.outer, corner.inner, corner.column}};
+    Loader<typename Config::B, Config::kTransposedB> b{operands[kB],
+                                                       {corner.outer, corner.inner, corner.column}};
     // Each warp takes a 32x32 quarter, as 2x4 atoms.
     int const warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     auto const row = [warp](int atom) { return warp / 2 * 32 + atom / 4 * 16; };

@@ -1,8 +1,9 @@
 // Hopper's GEMM. One thread feeds a ring of stages by TMA, and warpgroups drain it with wgmma.
 //
-// The warpgroups either share each tile, or take tiles in turn ("ping-pong"), so that one's epilogue
-// hides behind the other's main loop. The blocks of a cluster either share loads by multicast, or
-// each sum a part of K, or both. A block stays resident and walks over tiles unless K is split.
+// The warpgroups either share each tile, or take tiles in turn ("ping-pong"), so that one's
+// epilogue hides behind the other's main loop. The blocks of a cluster either share loads by
+// multicast, or each sum a part of K, or both. A block stays resident and walks over tiles unless K
+// is split.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
@@ -21,8 +22,8 @@ struct HopperGemm : Config {
 
   static constexpr int kElementBytes = sizeof(typename Config::A);
   static constexpr int kTileK = kTileRowBytes / kElementBytes;
-  static constexpr int kStepsPerTile = 4;  // A wgmma is 32 bytes deep.
-  static constexpr int kSharers = kPingPong ? 1 : kConsumers;  // Warpgroups on one tile.
+  static constexpr int kStepsPerTile = 4;                       // A wgmma is 32 bytes deep.
+  static constexpr int kSharers = kPingPong ? 1 : kConsumers;   // Warpgroups on one tile.
   static constexpr int kAtoms = kTileM / kSharers / kAtomRows;  // For each of them.
   static constexpr int kWidth = kTileN / kSplitK;  // The columns that this block finishes.
   static constexpr int kClusterSize = kClusterM * kClusterN * kSplitK;
@@ -101,8 +102,8 @@ struct HopperGemm : Config {
     }
   };
 
-  // Calls `move(offset in the stage, position)` for this block's boxes of a tile of `Rows`, of which
-  // it loads one part in `Parts`. An operand that lies along M or N comes in 64x64 panels.
+  // Calls `move(offset in the stage, position)` for this block's boxes of a tile of `Rows`, of
+  // which it loads one part in `Parts`. An operand that lies along M or N comes in 64x64 panels.
   template <bool Transposed, int Rows, int Parts, class Move>
   __device__ static void for_each_box(Position at, int row, int k, int part, Move move) {
     if constexpr (Transposed) {
@@ -190,7 +191,8 @@ struct HopperGemm : Config {
       auto const remote = [&](void* local) {
         return cute::set_block_rank(cute::cast_smem_ptr_to_uint(local), rank);
       };
-      uint32_t const start = remote(slot(share.k_rank, 0, 0)), barrier = remote(&shared.partials_landed);
+      uint32_t const start = remote(slot(share.k_rank, 0, 0)),
+                     barrier = remote(&shared.partials_landed);
 #pragma unroll
       for (int i = 0; i < kAtoms * (kWidth / 8); ++i) {
         Register const* quad = &sums[i / (kWidth / 8)][to * (kWidth / 2) + i % (kWidth / 8) * 4];
@@ -216,16 +218,18 @@ struct HopperGemm : Config {
     }
   }
 
-  __device__ static void consume(Params const& params, Shared& shared, Share const& share, int warp) {
+  __device__ static void consume(Params const& params, Shared& shared, Share const& share,
+                                 int warp) {
     int const group = warp / 4, lane = threadIdx.x % 32;
     int const first_row = kPingPong ? 0 : group * kAtoms * kAtomRows;
     uint64_t const a = tile_descriptor(shared.stages[0].a + first_row * kTileRowBytes);
     uint64_t const b = tile_descriptor(shared.stages[0].b);
     // One lane for each block that loads into this one's stages.
-    int const peer = lane < kClusterM
-                         ? share.rank(lane, share.n_rank, share.k_rank)
-                         : share.rank(share.m_rank, (share.n_rank + lane - kClusterM + 1) % kClusterN,
-                                      share.k_rank);
+    int const peer =
+        lane < kClusterM
+            ? share.rank(lane, share.n_rank, share.k_rank)
+            : share.rank(share.m_rank, (share.n_rank + lane - kClusterM + 1) % kClusterN,
+                         share.k_rank);
     auto const release = [&](int stage) {
       if constexpr (kPeers > 1) {
         shared.empty[stage].arrive(peer, lane < kPeers);
@@ -247,7 +251,8 @@ struct HopperGemm : Config {
       at.row += first_row + warp % 4 * 16;
       at.column += share.k_rank * kWidth;
       auto const vectors = epilogue.load_vectors(at);
-      if (kPingPong && work != share.first) cutlass::arch::NamedBarrier::sync(kConsumerThreads, group);
+      if (kPingPong && work != share.first)
+        cutlass::arch::NamedBarrier::sync(kConsumerThreads, group);
 
       Sums sums, totals = {};
       int previous = 0;
@@ -325,7 +330,11 @@ struct HopperGemm : Config {
   static cudaError_t launch(Call const& call) {
     using Launch = Launcher<HopperGemm, kClusterSize>;
     static_assert(kStages <= 32 && sizeof(Shared) <= 227 * 1024);
-    Params params{{}, {}, typename Epilogue::Params(call), Problem(call), int(call.knob),
+    Params params{{},
+                  {},
+                  typename Epilogue::Params(call),
+                  Problem(call),
+                  int(call.knob),
                   call.operands[kB].constant};
     Problem const& problem = params.problem;
     int64_t const tiles = Tiles(problem.m, problem.n, params.band).tiles();

@@ -41,7 +41,8 @@ struct HopperEpilogue {
       Operand const* all = operands.all;
       if (all[kB].size[kRow] % 2 || !Evaluate::allows(all, 2)) return kDeclined;
       if constexpr (kStagedSource >= 0)
-        TVM_CUTLASS_TRY(source.describe(all[kStagedSource], sizeof(Element), kColumn, kChunkBytes, 16));
+        TVM_CUTLASS_TRY(
+            source.describe(all[kStagedSource], sizeof(Element), kColumn, kChunkBytes, 16));
       return output.describe(all[Output::kNumber], sizeof(Element), kColumn, kChunkBytes, 16);
     }
 
@@ -67,7 +68,8 @@ struct HopperEpilogue {
       return Source::template load<2>(params.operands.all, at);
     } else {
       auto const one = [&](int column) {
-        return Source::template load<1>(params.operands.all, {at.outer, at.inner, at.row, min(column, n - 1)})[0];
+        return Source::template load<1>(params.operands.all,
+                                        {at.outer, at.inner, at.row, min(column, n - 1)})[0];
       };
       return Pack<typename Source::Element, 2>{one(at.column), one(at.column + 1)};
     }
@@ -155,13 +157,15 @@ struct HopperEpilogue {
   template <class T>
   __device__ T* in_slot(uint8_t* slot, int column, int half) const {
     int const row = half * 8 + lane / 4, in_chunk = column % kChunkColumns + lane % 4 * 2;
-    return reinterpret_cast<T*>(slot + swizzle<kChunkBytes>(row * kChunkBytes + in_chunk * sizeof(T)));
+    return reinterpret_cast<T*>(slot +
+                                swizzle<kChunkBytes>(row * kChunkBytes + in_chunk * sizeof(T)));
   }
 
   // This lane's pair among 8 columns, in its upper or lower row. Writes whatever is not staged.
   template <class Registers, class Vectors>
-  __device__ Pack<Element, 2> compute(Registers const& sums, Vectors const& vectors, Position corner,
-                                      uint8_t* slot, int atom, int column, int half) const {
+  __device__ Pack<Element, 2> compute(Registers const& sums, Vectors const& vectors,
+                                      Position corner, uint8_t* slot, int atom, int column,
+                                      int half) const {
     Position const at = moved(corner, atom * 64 + half * 8 + lane / 4, column + lane % 4 * 2);
     auto const loaded = Evaluate::map_sources(
         [&](auto source, auto const& vector) {
@@ -181,12 +185,15 @@ struct HopperEpilogue {
     Pack<Accumulator, 2> const pair{Accumulator(sums[first]), Accumulator(sums[first + 1])};
     auto const results = Evaluate::apply(pair, loaded);
     if constexpr (kStaged) {
-      if (at.row < m && at.column < n) Evaluate::template store<1>(params.operands.all, at, results);
+      if (at.row < m && at.column < n)
+        Evaluate::template store<1>(params.operands.all, at, results);
     } else {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        auto const one = cuda::std::apply([i](auto... pairs) { return make_tuple(pick(pairs, i)...); }, results);
-        if (at.row < m && at.column + i < n) Evaluate::store(params.operands.all, moved(at, 0, i), one);
+        auto const one =
+            cuda::std::apply([i](auto... pairs) { return make_tuple(pick(pairs, i)...); }, results);
+        if (at.row < m && at.column + i < n)
+          Evaluate::store(params.operands.all, moved(at, 0, i), one);
       }
     }
     return convert<Element>(get<0>(results));

@@ -1,7 +1,7 @@
 // A GEMM of one tile a block, round a main loop that leaves its sums in shared memory.
 //
-// K may be cut into slices. Their sums go to the workspace, and a second kernel adds them in a fixed
-// order before the epilogue, so results repeat exactly and the workspace needs no reset.
+// K may be cut into slices. Their sums go to the workspace, and a second kernel adds them in a
+// fixed order before the epilogue, so results repeat exactly and the workspace needs no reset.
 #pragma once
 
 #include "kernels/gemm/problem.cuh"
@@ -41,7 +41,8 @@ struct SumSlices {
     for (int other = 1; other < kWarps; ++other) sum += shared[other][lane];
     Problem const& problem = params.problem;
     int const row = element / problem.n, batch = row / problem.m;
-    Position const at{batch / problem.inner, batch % problem.inner, row % problem.m, element % problem.n};
+    Position const at{batch / problem.inner, batch % problem.inner, row % problem.m,
+                      element % problem.n};
     Evaluator<Tree>::run(params.operands.all, at, Pack<Accumulator, 1>{sum});
   }
 };
@@ -85,7 +86,8 @@ struct TiledGemm {
     for (int64_t batch = blockIdx.z; batch < problem.batch; batch += gridDim.z) {
       Position const corner = Tiles(problem.m, n, kBand).corner(blockIdx.x, batch, problem.inner);
       if (corner.row >= m) return;
-      MainLoop::template run<kPitch>(operands, corner, first_k, last_k, shared.main_loop, shared.sums);
+      MainLoop::template run<kPitch>(operands, corner, first_k, last_k, shared.main_loop,
+                                     shared.sums);
       __syncthreads();
       auto const finish = [&](Position at, auto const& sums) { Evaluate::run(operands, at, sums); };
       if (params.slices > 1) {
@@ -108,7 +110,8 @@ struct TiledGemm {
                   static_cast<Accumulator*>(call.workspace)};
     Problem const& problem = params.problem;
     int64_t const tiles = Tiles(problem.m, problem.n, kBand).tiles();
-    if (!MainLoop::takes(call.operands) || tiles > INT_MAX || problem.batch > INT_MAX) return kDeclined;
+    if (!MainLoop::takes(call.operands) || tiles > INT_MAX || problem.batch > INT_MAX)
+      return kDeclined;
     int64_t const room = call.workspace_bytes / sizeof(Accumulator) / params.outputs();
     int const steps = std::max<int>(ceil_div(int64_t(problem.k), MainLoop::kTileK), 1);
     int const steps_per_slice = ceil_div(steps, std::clamp<int64_t>(room, 1, call.knob));
@@ -119,7 +122,8 @@ struct TiledGemm {
     dim3 const grid(tiles, params.slices, std::min<int64_t>(problem.batch, kMaxGridZ));
     TVM_CUTLASS_TRY(Launcher<TiledGemm>::launch(grid, call.stream, params));
     if (params.slices == 1) return cudaSuccess;
-    return Launcher<SumSlices<Config, Tree>>::launch(ceil_div(params.outputs(), 32), call.stream, params);
+    return Launcher<SumSlices<Config, Tree>>::launch(ceil_div(params.outputs(), 32), call.stream,
+                                                     params);
   }
 };
 

@@ -13,7 +13,7 @@ struct Norm {
   static constexpr int kRowThreads = Config::kRowThreads, kRows = Config::kRows;
   static constexpr int kThreads = kRowThreads * kRows, kBlocksPerSm = 1;
   static constexpr int kRowWarps = kRowThreads / 32;
-  static constexpr int kPacks = ceil_div(kWidth, kRowThreads * kVector);
+  static constexpr int kPacks = ceil_div(kWidth, kRowThreads* kVector);
   using Before = Evaluator<Prologue>;
   using After = Evaluator<Epilogue>;
   using Shared = float[2][kRows][kRowWarps];
@@ -44,12 +44,15 @@ struct Norm {
     int const slot = threadIdx.x / kRowThreads;
     // Threads past the last row or column repeat it, and write nothing.
     bool const has_row = blockIdx.x * kRows + slot < rows;
-    unsigned const row = min(blockIdx.x * kRows + slot, rows - 1), batch = row / params.rows_per_inner;
-    auto const column = [](int pack) { return int(pack * kRowThreads + threadIdx.x % kRowThreads) * kVector; };
+    unsigned const row = min(blockIdx.x * kRows + slot, rows - 1),
+                   batch = row / params.rows_per_inner;
+    auto const column = [](int pack) {
+      return int(pack * kRowThreads + threadIdx.x % kRowThreads) * kVector;
+    };
     auto const is_inside = [&](int pack) { return pack + 1 < kPacks || column(pack) < kWidth; };
     auto const at = [&](int pack) {
-      return Position{int(batch / params.inner), int(batch % params.inner), int(row % params.rows_per_inner),
-                      is_inside(pack) ? column(pack) : 0};
+      return Position{int(batch / params.inner), int(batch % params.inner),
+                      int(row % params.rows_per_inner), is_inside(pack) ? column(pack) : 0};
     };
     if (blockIdx.x * kRows >= rows) return wait_for_previous_kernel();
 
@@ -58,7 +61,8 @@ struct Norm {
     decltype(After::template load<kVector>(operands, {})) late[kPacks];
     if (!are_constant) wait_for_previous_kernel();
 #pragma unroll
-    for (int pack = 0; pack < kPacks; ++pack) late[pack] = After::template load<kVector>(operands, at(pack));
+    for (int pack = 0; pack < kPacks; ++pack)
+      late[pack] = After::template load<kVector>(operands, at(pack));
     if (are_constant) wait_for_previous_kernel();
 
     Pack<float, kVector> values[kPacks];
@@ -79,7 +83,8 @@ struct Norm {
       return sum;
     };
     float mean = 0;
-    if (Config::kSubtractsMean) mean = row_mean(sum_of([](float value) { return value; }), shared[0][slot]);
+    if (Config::kSubtractsMean)
+      mean = row_mean(sum_of([](float value) { return value; }), shared[0][slot]);
     float const squares = sum_of([mean](float& value) { return value -= mean, value * value; });
     float const scale = rsqrtf(row_mean(squares, shared[1][slot]) + params.epsilon);
 
@@ -87,17 +92,23 @@ struct Norm {
     for (int pack = 0; pack < kPacks; ++pack) {
 #pragma unroll
       for (float& value : values[pack].values) value *= scale;
-      if (has_row && is_inside(pack)) After::store(operands, at(pack), After::apply(values[pack], late[pack]));
+      if (has_row && is_inside(pack))
+        After::store(operands, at(pack), After::apply(values[pack], late[pack]));
     }
   }
 
   static cudaError_t launch(Call const& call) {
     int64_t const* size = call.operands[Config::kOperands - 1].size;
     int64_t const rows = size[kOuter] * size[kInner] * size[kRow];
-    if (rows > INT_MAX || !Before::allows(call.operands, kVector) || !After::allows(call.operands, kVector))
+    if (rows > INT_MAX || !Before::allows(call.operands, kVector) ||
+        !After::allows(call.operands, kVector))
       return kDeclined;
-    Params const params{Operands<Config::kOperands>(call), unsigned(rows), unsigned(size[kRow]),
-                        unsigned(size[kInner]), float(call.scalar), call.packing};
+    Params const params{Operands<Config::kOperands>(call),
+                        unsigned(rows),
+                        unsigned(size[kRow]),
+                        unsigned(size[kInner]),
+                        float(call.scalar),
+                        call.packing};
     return Launcher<Norm>::launch(ceil_div(rows, kRows), call.stream, params);
   }
 };

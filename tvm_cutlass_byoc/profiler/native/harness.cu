@@ -1,4 +1,5 @@
-// The GPU side of the profiler. Its arguments are numbers and bytes, so it works over TVM's RPC too.
+// The GPU side of the profiler. Its arguments are numbers and bytes, so it works over TVM's RPC
+// too.
 #include <dlfcn.h>
 #include <tvm/ffi/function.h>
 #include <tvm/ffi/string.h>
@@ -93,8 +94,8 @@ cudaError_t enqueue(Bytes const& steps) {
     std::vector<Operand> operands(step.operands);
     memcpy(operands.data(), at += sizeof step, operands.size() * sizeof(Operand));
     at += operands.size() * sizeof(Operand);
-    Call const call{operands.data(), step.scalar,      step.knob, step.workspace,
-                    step.workspace_bytes, nullptr, stream()};
+    Call const call{operands.data(),      step.scalar, step.knob, step.workspace,
+                    step.workspace_bytes, nullptr,     stream()};
     if (cudaError_t status = step.kernel(call); status != cudaSuccess) return status;
   }
   return cudaSuccess;
