@@ -20,7 +20,8 @@ from tvm.relax.utils import copy_with_new_vars
 from ..patterns.ir import op_name
 
 
-def lift_weights(mod: tvm.IRModule) -> tvm.IRModule:
+def lift_weights(mod: tvm.IRModule, transpose: bool = True) -> tvm.IRModule:
+    """Without `transpose`, each matrix is stored as its matmul reads it."""
     main = mod["main"]
     count = main.attrs["num_input"]
     inputs, weights = main.params[:count], main.params[count:]
@@ -29,7 +30,7 @@ def lift_weights(mod: tvm.IRModule) -> tvm.IRModule:
         for binding in block.bindings:
             fixed.visit(binding)
 
-    rest = _MainWithout(fixed)
+    rest = _MainWithout(fixed, transpose)
     body = rest.visit_expr(main.body)
     everything = [*inputs, *rest.parameters.values()]
     pruned = remove_all_unused(relax.Function(everything, body, main.ret_ty, main.is_pure))
@@ -96,9 +97,9 @@ class _FixedValues:
 class _MainWithout(relax.PyExprMutator):
     """Reads each fixed value from a parameter, and each fixed matrix from its transpose."""
 
-    def __init__(self, fixed: _FixedValues) -> None:
+    def __init__(self, fixed: _FixedValues, transpose: bool) -> None:
         super().__init__()
-        self._fixed = fixed
+        self._fixed, self._transpose = fixed, transpose
         self.parameters: dict[relax.Var, relax.Var] = {}
 
     def visit_var_binding_(self, binding: relax.VarBinding) -> None:
@@ -114,7 +115,7 @@ class _MainWithout(relax.PyExprMutator):
     visit_dataflow_var_ = visit_var_
 
     def visit_call_(self, call: relax.Call) -> relax.Expr:
-        if op_name(call) == "matmul":
+        if self._transpose and op_name(call) == "matmul":
             left, right = call.args
             if self._fixed.is_stored(right) and right.ty.ndim == 2:
                 stored = self.visit_var_(self._fixed.transpose(right))
