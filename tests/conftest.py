@@ -1,4 +1,7 @@
-"""Tests are split by the hardware that they need: cpu/, nvcc/ and gpu/."""
+"""Tests are split by the hardware that they need: cpu/, nvcc/ and gpu/.
+
+Those in kernels/ run on both sides: by NumPy references on a CPU, and by kernels on a GPU.
+"""
 
 from pathlib import Path
 
@@ -8,11 +11,12 @@ import tvm
 TESTS = Path(__file__).parent
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     has_gpu = tvm.cuda().exist
     for item in items:
         folder = item.path.relative_to(TESTS).parts[0]
         if folder in ("nvcc", "gpu"):
             item.add_marker(folder)
-        if folder == "gpu" and not has_gpu:
+        if item.get_closest_marker("gpu") and not has_gpu:
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))

@@ -71,3 +71,18 @@ def build(mod, sm=90, **options):
 
 def on_gpu(mod, **options):
     return Runner(mod, build(mod, **{"sm": gpu_info().sm, **options}).jit(), tvm.cuda())
+
+
+def random_array(random, shape, dtype, scale=1):
+    """Normal values that `dtype` holds exactly, in float64."""
+    return (
+        np.asarray(scale * random.standard_normal(shape)).astype(DTYPES[dtype].numpy).astype(float)
+    )
+
+
+def assert_close(found, expected, dtype):
+    """Within a few roundings to `dtype`, element by element."""
+    error = {"bfloat16": 2e-2, "float16": 2.5e-3, "float32": 1e-5, "float64": 1e-12}[dtype]
+    assert found.shape == np.shape(expected)
+    typical = np.sqrt(np.mean(np.square(expected)))
+    np.testing.assert_allclose(found, expected, rtol=error, atol=error * max(typical, 0.1))

@@ -76,7 +76,7 @@ __global__ void randomize(T* data, int64_t count, float spread, bool rounds) {
   }
 }
 
-__managed__ unsigned long long mismatch_count;
+__device__ unsigned long long mismatch_count;
 
 template <class T>
 __global__ void compare(T const* found, T const* expected, int64_t count) {
@@ -133,14 +133,16 @@ void fill(int64_t address, int64_t count, String dtype, double spread, bool roun
 }
 
 int64_t mismatches(int64_t found, int64_t expected, int64_t count, String dtype) {
+  unsigned long long wrong = 0;
   finish();
-  mismatch_count = 0;
+  check(cudaMemcpyToSymbol(mismatch_count, &wrong, sizeof wrong));
   with_type(dtype, [&](auto element) {
     using Pointer = decltype(element) const*;
     compare<<<kBlocks, kThreads, 0, stream()>>>(Pointer(found), Pointer(expected), count);
   });
   finish();
-  return mismatch_count;
+  check(cudaMemcpyFromSymbol(&wrong, mismatch_count, sizeof wrong));
+  return wrong;
 }
 
 void run(Bytes steps) {
