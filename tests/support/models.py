@@ -1,5 +1,6 @@
 """Tiny random HuggingFace models, inputs for them, and ways to run and compare modules."""
 
+import copy
 from collections import Counter
 
 import numpy as np
@@ -8,7 +9,11 @@ import transformers as hf
 import tvm
 from tvm import relax
 
-from tvm_cutlass_byoc.rewrites import widen
+from tvm_cutlass_byoc import patterns
+from tvm_cutlass_byoc.codegen.reference import serve_with_numpy
+from tvm_cutlass_byoc.deploy.lifting import lift_weights
+from tvm_cutlass_byoc.pipeline import partition_as_served
+from tvm_cutlass_byoc.rewrites import rewrite, widen
 
 VOCABULARY = 120
 PAD = 1  # RoBERTa and MPNet read it in the ids.
@@ -105,6 +110,69 @@ def build_llvm(mod):
 
 def run_llvm(mod, values):
     return build_llvm(mod)(values)
+
+
+def serve_on_cpu(mod, params):
+    """Like a loaded model, from named inputs to outputs, with NumPy in place of each kernel."""
+    main = mod["main"]
+    served = serve_with_numpy(patterns.partition(lift_weights(rewrite(mod))))
+    machine = relax.VirtualMachine(tvm.compile(served, "llvm"), tvm.cpu())
+    inputs, weights = main.params[: main.attrs["num_input"]], main.params[main.attrs["num_input"] :]
+    prepared = machine["prepare_weights"](*(tvm.runtime.tensor(params[p.name]) for p in weights))
+
+    def run(**values):
+        arrays = [np.asarray(values[p.name], str(p.ty.dtype), order="C") for p in inputs]
+        result = machine["main"](*map(tvm.runtime.tensor, arrays), *(prepared or ()))
+        results = [result] if isinstance(result, tvm.runtime.Tensor) else result
+        return [each.numpy() for each in results]
+
+    return run
+
+
+def kernels_of(mod, params):
+    """What one call launches, in order: each partition's label, or `tvm:` and a fused kernel."""
+    served = partition_as_served(mod, params)
+    labels = {
+        str(function.attrs["global_symbol"]): patterns.read_workload(function).label
+        for _, function in patterns.partitions(served)
+    }
+    passes = relax.transform
+    lowered = serve_with_numpy(served)
+    with tvm.target.Target("llvm"):
+        for step in (
+            *(passes.LegalizeOps, passes.AnnotateTIROpPattern, passes.FoldConstant),
+            *(passes.FuseOps, passes.FuseTIR, passes.RewriteDataflowReshape),
+        ):
+            lowered = step()(lowered)
+    kernels = []
+    for value in (b.value for block in lowered["main"].body.blocks for b in block.bindings):
+        op = getattr(getattr(value, "op", None), "name", "")
+        if op == "relax.call_dps_packed":
+            kernels.append(labels[str(value.args[0].global_symbol)])
+        elif op == "relax.call_tir":
+            kernels.append(f"tvm:{value.args[0].name_hint}")
+    return kernels
+
+
+def errors_beside_torch(run, model, requests, dtype="float16", device="cpu"):
+    """For each output: the error of `run`, and that of PyTorch in `dtype`, both against fp32.
+
+    The requests are pooled, because the ratio of two errors over a few logits is mostly chance.
+    """
+    narrow = copy.deepcopy(model).to(device, getattr(torch, dtype))
+    exact = [run_torch(model, inputs) for inputs in requests]
+    theirs = [run_torch(narrow, inputs).values() for inputs in requests]
+    ours = [run(**inputs) for inputs in requests]
+
+    def pooled(results):
+        return [np.concatenate([np.ravel(x) for x in xs]) for xs in zip(*results, strict=True)]
+
+    assert [x.shape for x in ours[0]] == [x.shape for x in exact[0].values()]
+    columns = exact[0], pooled(ours), pooled(theirs), pooled(each.values() for each in exact)
+    return {
+        name: (relative_error(found, expected), relative_error(peer, expected))
+        for name, found, peer, expected in zip(*columns, strict=True)
+    }
 
 
 def relative_error(found, expected):

@@ -10,7 +10,8 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from tvm_cutlass_byoc.frontend import from_onnx, from_relay
+from tests.support import relay_bert
+from tvm_cutlass_byoc.frontend import from_huggingface, from_onnx, from_relay
 
 RELAY = Path(__file__).parents[1] / "fixtures" / "relay"
 RELAY_PARAMS = {
@@ -20,6 +21,8 @@ RELAY_PARAMS = {
     "batch_matmul_any": None,
 }
 EXPORTERS = ("torchscript", "dynamo")
+RELAY_SPELLINGS = {"relay-pytorch": relay_bert.FromPyTorch, "relay-onnx": relay_bert.FromOnnx}
+WAYS = ("huggingface", *(f"onnx-{exporter}" for exporter in EXPORTERS), *RELAY_SPELLINGS)
 _EXPORTS = tempfile.TemporaryDirectory()
 
 
@@ -31,6 +34,24 @@ class Case:
     params: dict
     inputs: dict
     expected: list
+
+
+def import_by(way, model, inputs, folder, ranges=None, dtype="float16"):
+    """A HuggingFace model through one of `WAYS`. Relay takes a `BertModel` alone.
+
+    The sizes are those of `inputs`, unless `ranges` gives one for the batch and one for the tokens.
+    """
+    shape = next(iter(inputs.values())).shape
+    batch, seq = ranges or (shape[0], shape[-1])
+    if way == "huggingface":
+        return from_huggingface(model, batch, seq, dtype)
+    shapes = ranges and dict.fromkeys(inputs, ranges)
+    if way in RELAY_SPELLINGS:
+        sizes = (None, None) if ranges else shape
+        writer = RELAY_SPELLINGS[way](bert_state(model), model.config.num_attention_heads, *sizes)
+        return from_relay(*writer.save(folder), shapes, dtype)
+    export(model, inputs, folder / "model.onnx", way.removeprefix("onnx-"), dynamic=bool(ranges))
+    return from_onnx(folder / "model.onnx", shapes, dtype)
 
 
 def run(mod, arrays):
