@@ -60,14 +60,12 @@ def build_ours(settings, size, shape, drop_padding=False):
         return
     shutil.rmtree(folder, ignore_errors=True)  # A failed build must not leave an old one to time.
     options = {"tune": settings.tune, **settings.options}
-    if drop_padding:
-        options["drop_padding"] = True
     Options.parse(options)
     module = random_bert(size, settings.layers)
     start = time.perf_counter()
     mod, params = from_huggingface(module, *extents(shape))
     imported = time.perf_counter()
-    compile_model(mod, params, folder, **options)
+    compile_model(mod, params, folder, drop_padding=drop_padding, **options)
     yield row("import", imported - start, "s")
     yield row("compile", time.perf_counter() - imported, "s")
     if size == "large" and shape in ("8x128", "dynamic"):

@@ -18,6 +18,7 @@ from .codegen import hook, library, locate
 from .deploy import signature
 from .deploy.folder import replacing
 from .deploy.lifting import lift_weights
+from .deploy.padding import without_padding
 from .errors import CutlassError
 from .options import Options
 from .runtime.library import open_library, sha256_of
@@ -89,11 +90,14 @@ def compile_model(
     params: Params | None,
     folder: str | os.PathLike[str],
     sm: int | None = None,
+    *,
+    drop_padding: bool = False,
     **options: Any,
 ) -> Path:
     """Compile a model into `folder`, for `load`.
 
-    Needs no GPU. Where there is one, it times the kernels on it, unless `tune=False`.
+    Needs no GPU. Where there is one, it times the kernels on it, unless `tune=False`. With
+    `drop_padding`, the tokens that the attention mask hides are not computed, and come back as 0.
     """
     parsed = Options.parse({"sm": sm, **options})
     folder, params = Path(folder).expanduser().resolve(), _arrays(params or {})
@@ -110,6 +114,8 @@ def compile_model(
         "partition": patterns.partition,
         "choose kernels": lambda mod: profiler.tune(mod, parsed)[0],
     }
+    if drop_padding:
+        stages["drop padding"] = without_padding
     with (
         replacing(folder) as draft,
         ThreadPoolExecutor(1) as background,

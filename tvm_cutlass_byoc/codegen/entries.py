@@ -1,4 +1,4 @@
-"""A partition's entry point: host code that reads the sizes of a call, and picks a kernel by them."""
+"""A partition's entry point: host code that picks a kernel by the sizes of a call."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -110,6 +110,8 @@ def _call(workload: Workload) -> Iterator[str]:
     yield "Call call{};"
     if workload.scalar:
         yield f"call.scalar = {float_literal(workload.scalar)};"
+    if signature.packing is not None:
+        yield f"call.packing = static_cast<int const*>(arguments.data({signature.packing}));"
     if signature.has_workspace:
         yield f"call.workspace = arguments.data({len(signature.buffers) - 1});"
         yield f"call.workspace_bytes = {signature.workspace_bytes};"

@@ -44,13 +44,14 @@ def generate(
     ]
 
     sources = {f"{unit.function}.cu": unit.source for entry in entries for unit in entry.units}
-    sources["entries.cu"] = host_source(entries)
+    host = host_source(entries)
     if parsed.tmp_dir:
         folder = Path(parsed.tmp_dir).expanduser()
         folder.mkdir(parents=True, exist_ok=True)
-        for name, source in sources.items():
+        for name, source in {**sources, "entries.cc": host}.items():
             (folder / name).write_text(source)
     objects = compile_objects(list(sources.values()), parsed.sm, threads=parsed.threads)
+    objects += compile_objects([host], parsed.sm, flags=["--x=c++"])
     with tempfile.TemporaryDirectory() as scratch:
         merged = link_object(objects, Path(scratch) / "cutlass.o")
         return [tvm.runtime.load_static_library(str(merged), symbols)]

@@ -17,7 +17,7 @@ from . import hook
 
 
 def serve_with_numpy(mod: tvm.IRModule) -> tvm.IRModule:
-    """`mod` ready for `tvm.compile(mod, "llvm")`. A later module may take over its functions' names."""
+    """`mod` ready for `tvm.compile(mod, "llvm")`. It works until the next call of this."""
     for _, function in partitions(mod):
         serve = functools.partial(_serve, read_workload(function))
         tvm_ffi.register_global_func(str(function.attrs["global_symbol"]), serve, override=True)

@@ -50,12 +50,16 @@ def unit_for(workload: Workload, config: Config, options: Options) -> Unit:
 
 def _config_struct(members: Members) -> str:
     lines = [
-        f"  static constexpr auto {name} = {str(value).lower() if isinstance(value, bool) else value};"
+        f"  static constexpr auto {name} = {_constant(value)};"
         if name.startswith("k")
         else f"  using {name} = {value};"
         for name, value in members.items()
     ]
     return "\n".join(["struct Config {", *lines, "};"])
+
+
+def _constant(value: int | str) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def _tree_structs(workload: Workload, options: Options) -> dict[str, str]:

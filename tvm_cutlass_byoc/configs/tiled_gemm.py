@@ -1,4 +1,4 @@
-"""Configs of kernels/gemm/tiled.cuh: CUTLASS's Ampere main loop, and the one that takes anything."""
+"""Configs of kernels/gemm/tiled.cuh: CUTLASS's Ampere main loop, and one that takes anything."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

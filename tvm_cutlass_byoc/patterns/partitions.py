@@ -13,6 +13,7 @@ from .body import RESHAPES, Body
 # Attributes of a partition.
 CONSTANTS = "cutlass.constants"  # The numbers of the parameters that no kernel writes.
 WORKSPACE = "cutlass.workspace"  # Present if the last result is scratch memory.
+PACKING = "cutlass.packing"  # Present if the last parameter says which rows hold tokens.
 CONFIG = "cutlass.config"  # The profiler's choice.
 LOWER_BOUNDS, UPPER_BOUNDS = "tir_var_lower_bound", "tir_var_upper_bound"
 # An attribute of the function that calls partitions: what was left to TVM, and why.
@@ -53,7 +54,8 @@ def read_workload(function: relax.Function) -> Workload:
         Symbol(str(name), int(lows.get(name, 0)), int(highs[name]) if name in highs else None)
         for name in names
     ]
-    signature = Signature(tuple(buffers), tuple(symbols), has_workspace)
+    packing = len(function.params) - 1 if PACKING in function.attrs else None
+    signature = Signature(tuple(buffers), tuple(symbols), has_workspace, packing)
     for symbol in range(len(symbols)):
         signature.locate(symbol)
     return replace(workload, signature=signature)

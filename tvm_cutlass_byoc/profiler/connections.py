@@ -1,4 +1,4 @@
-"""Reaches native/harness.cu in another process, so that a kernel that crashes takes no one with it."""
+"""Reaches native/harness.cu in another process, where a kernel may crash and do no harm."""
 
 import functools
 import re

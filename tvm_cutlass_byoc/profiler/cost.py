@@ -40,7 +40,7 @@ class HopperClocks:
 
 @functools.lru_cache(maxsize=1024)
 def estimates(workload: Workload, options: Options) -> dict[Config, float]:
-    """How many times slower than the best each config of a static workload should be, best first."""
+    """How many times slower than the best each config should be, best first. Sizes are static."""
     clocks = {c: _CLOCKS[type(c)](c, workload, options.sm) for c in candidates(workload, options)}
     least = min(clocks.values())
     return {config: clocks[config] / least for config in sorted(clocks, key=clocks.__getitem__)}

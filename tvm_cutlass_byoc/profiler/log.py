@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
@@ -39,7 +40,7 @@ class Entry:
 
     def to_line(self) -> str:
         timings = [
-            {"us": round(t.us, 2), "slowdown": round(t.slowdown, 4), **t.config.to_json()}
+            {"us": _number(t.us, 2), "slowdown": _number(t.slowdown, 4), **t.config.to_json()}
             for t in self.timings
         ]
         return json.dumps({"version": FORMAT_VERSION, **vars(self), "timings": timings})
@@ -51,9 +52,14 @@ class Entry:
             raise ValueError(f"format version {version}")
         timings = []
         for timing in fields.pop("timings"):
-            us, slowdown = float(timing.pop("us")), float(timing.pop("slowdown"))
+            us, slowdown = (float(timing.pop(name) or math.inf) for name in ("us", "slowdown"))
             timings.append(Timing(config_from_json(timing), us, slowdown))
         return cls(timings=tuple(timings), **fields)
+
+
+def _number(value: float, digits: int) -> float | None:
+    """JSON has no infinity, which is the time of a config that was dropped."""
+    return round(value, digits) if value < math.inf else None
 
 
 def key_of(workload: Workload, options: Options) -> str:
@@ -93,8 +99,9 @@ class TuningLog:
                 return entry
         for other in dict.fromkeys((entry.gpu, entry.kernels) for entry in entries):
             warnings.warn(
-                f"{self.path} has timings from {other[0]} with kernel version {other[1]}, which are "
-                f"not used for {gpu or 'this build'} with version {KERNEL_VERSION}. Tune again.",
+                f"{self.path} has timings from {other[0]} with kernel version {other[1]}. "
+                f"They are not used for {gpu or 'this build'} with version {KERNEL_VERSION}. "
+                "Tune again.",
                 stacklevel=1,
             )
         return None

@@ -1,4 +1,4 @@
-"""Checks and times kernels on one GPU. They are the object files that a build links."""
+"""Checks and times kernels on one GPU."""
 
 import math
 import statistics
@@ -8,8 +8,6 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..codegen import cache
-from ..codegen.toolchain import compile_objects, link_shared
 from ..codegen.units import unit_for
 from ..configs import Config, fallback
 from ..errors import CutlassError
@@ -20,22 +18,16 @@ from ..workloads.sizes import product
 from .chain import Link
 from .connections import Connection, HarnessError, LocalConnection, RemoteConnection
 from .dispatch import Values
+from .libraries import Libraries
 
 _COLD_BYTES = 128 << 20  # Well past any L2 cache.
 _MOST_COPIES = 64
 _SECONDS_A_SAMPLE = 1e-3
 
 
-def build_library(sources: Sequence[str], options: Options) -> Path:
-    objects = compile_objects(sources, options.sm, threads=options.threads)
-    entry = cache.entry_for(["library", *map(str, objects)])
-    return cache.fetch(entry, lambda scratch: link_shared(objects, scratch / "library.so"))
-
-
 class Rig:
-    def __init__(self, options: Options) -> None:
-        self._options = options
-        self._libraries: dict[str, Path] = {}  # By the name of a kernel.
+    def __init__(self, options: Options, libraries: Libraries) -> None:
+        self._options, self._libraries = options, libraries
         self._connection: Connection | None = None
         try:
             sm, self.gpu = self._call("gpu").split(" ", 1)
@@ -49,10 +41,6 @@ class Rig:
         if self._connection:
             self._connection.close()
         self._connection = None
-
-    def add(self, library: Path, workload: Workload, configs: Sequence[Config]) -> None:
-        for config in configs:
-            self._libraries[unit_for(workload, config, self._options).function] = library
 
     def faults(
         self, workload: Workload, values: Values, configs: Sequence[Config]
@@ -92,7 +80,7 @@ class Rig:
     def time_alone(
         self, workload: Workload, values: Values, configs: Sequence[Config]
     ) -> dict[Config, float]:
-        """Seconds a call. Calls take turns over copies of the weights, or of everything if there are none."""
+        """Seconds a call. Calls rotate over copies of the weights or, with none, of everything."""
         self._call("release")
         static = workload.at(values)
         buffers = static.signature.buffers
@@ -151,7 +139,7 @@ class Rig:
         return [statistics.median(times) for times in zip(*samples, strict=True)]
 
     def _operand(self, static: Workload, number: int) -> int:
-        """Random values that keep a chain's activations near 1. Power, and so speed, depends on them."""
+        """Random values that keep activations near 1. Power, and so speed, depends on them."""
         buffer = static.signature.buffers[number]
         spread = 2.0 if buffer.dtype and DTYPES[buffer.dtype].is_float else 100.0
         if isinstance(static, Gemm) and number == static.b.buffer and spread == 2:
@@ -184,16 +172,15 @@ class Rig:
     def _kernel(self, workload: Workload, config: Config) -> int:
         connection = self._connected()
         if (workload, config) not in self._kernels:
-            name = unit_for(workload, config, self._options).function
-            if (library := self._libraries[name]) not in self._uploaded:
+            unit = unit_for(workload, config, self._options)
+            if (library := self._libraries[unit]) not in self._uploaded:
                 self._uploaded[library] = connection.upload(library)
-            self._kernels[workload, config] = self._call("find", self._uploaded[library], name)
+            self._kernels[workload, config] = self._call("find", self._uploaded[library], unit.function)
         return self._kernels[workload, config]
 
     def _connected(self) -> Connection:
         if self._connection is None:
-            harness = build_library(['#include "profiler/native/harness.cu"\n'], self._options)
-            tracker = self._options.tracker
+            harness, tracker = self._libraries.harness(), self._options.tracker
             self._connection = (
                 RemoteConnection(harness, tracker) if tracker else LocalConnection(harness)
             )

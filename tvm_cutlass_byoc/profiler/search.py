@@ -1,4 +1,4 @@
-"""The search: rank by the cost model, time the best alone, then settle the finalists in the model."""
+"""The search: rank by the cost model, time the best alone, then settle them in the model."""
 
 import functools
 import math
@@ -14,7 +14,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from ..codegen.cache import cache_dir
-from ..codegen.units import unit_for
+from ..codegen.units import Unit, unit_for
 from ..configs import Config, Plan, fallback
 from ..errors import CutlassError
 from ..options import Options
@@ -25,8 +25,9 @@ from .chain import Link
 from .connections import HarnessError, count_servers
 from .cost import estimates
 from .dispatch import Slowdowns, Values
+from .libraries import Libraries
 from .log import SHIPPED, Entry, Timing, TuningLog, key_of
-from .rig import Rig, build_library
+from .rig import Rig
 
 _SHORTLIST = 20  # Configs that are timed alone.
 _FINALISTS = 8  # Configs that are timed in the model.
@@ -60,6 +61,7 @@ class Search:
         self._gpu = local.name if local and local.sm == options.sm else None
         self._deadline = time.monotonic() + (math.inf if options.budget is None else options.budget)
         self._static = functools.cache(Workload.at)
+        self._libraries = Libraries(options)
 
     def run(self, links: Sequence[Link]) -> None:
         """Time whatever the log lacks, if there is a GPU to do it on."""
@@ -68,7 +70,7 @@ class Search:
             return
         with ExitStack() as stack:
             count = count_servers(options.tracker) if options.tracker else 1
-            rigs = [stack.enter_context(closing(Rig(options))) for _ in range(count)]
+            rigs = [stack.enter_context(closing(Rig(options, self._libraries))) for _ in range(count)]
             if {(rig.gpu, rig.sm) for rig in rigs} != {(rigs[0].gpu, options.sm)}:
                 found = ", ".join(f"{rig.gpu} (sm {rig.sm})" for rig in rigs)
                 raise CutlassError(
@@ -116,7 +118,7 @@ class Search:
         return self._log.find(key_of(self._static(workload, values), self._options), self._gpu)
 
     def _timings(self, workload: Workload, values: Values) -> list[Timing]:
-        """What the user's log knows, else the shipped one. A config that is not legal here is left out."""
+        """The legal configs that the user's log has timed, else those that the shipped one has."""
         static = self._static(workload, values)
         entry = self._entry(workload, values) or self._shipped.find(
             key_of(static, self._options), None
@@ -167,18 +169,27 @@ class Search:
             shortlist += list(self._estimates(self._static(workload, values)))[:count]
         return list(dict.fromkeys(shortlist))
 
-    def _compile(self, rigs: Sequence[Rig], workload: Workload, configs: Sequence[Config]) -> None:
-        configs = [
-            *configs,
-            fallback(self._static(workload, self._sizes[workload][0]), self._options),
-        ]
-        sources = [unit_for(workload, config, self._options).source for config in configs]
-        library = build_library(sources, self._options)
-        for rig in rigs:
-            rig.add(library, workload, configs)
+    def _units(self, workload: Workload, configs: Sequence[Config]) -> list[Unit]:
+        plainest = fallback(self._static(workload, self._sizes[workload][0]), self._options)
+        return [unit_for(workload, config, self._options) for config in (*configs, plainest)]
+
+    def _compiled_shortlists(self) -> Iterator[tuple[Workload, list[Config]]]:
+        """Several workloads compile together, so that every core has work."""
+        pending = [workload for workload in self._sizes if self._untimed(workload)]
+        group: dict[Workload, list[Config]] = {}
+        units: list[Unit] = []
+        for workload in pending:
+            if time.monotonic() >= self._deadline:
+                return
+            group[workload] = self._shortlist(workload)
+            units = self._libraries.missing([*units, *self._units(workload, group[workload])])
+            if not 0 < len(units) < self._libraries.appetite or workload == pending[-1]:
+                self._libraries.add(units)
+                yield from group.items()
+                group = {}
 
     def _time_all_alone(self, rigs: Sequence[Rig]) -> None:
-        """While the GPUs time one workload, the next compiles."""
+        """While the GPUs time some workloads, the next ones compile."""
         idle: queue.Queue[Rig] = queue.Queue()
         for rig in rigs:
             idle.put(rig)
@@ -193,14 +204,9 @@ class Search:
                 idle.put(rig)
 
         with ThreadPoolExecutor(len(rigs)) as pool:
-            jobs = []
             try:
-                pending = [workload for workload in self._sizes if self._untimed(workload)]
-                for workload in tqdm(pending, "tune", unit="workload", leave=False, disable=None):
-                    if time.monotonic() < self._deadline:
-                        self._compile(rigs, workload, configs := self._shortlist(workload))
-                        jobs.append(pool.submit(time_workload, workload, configs))
-                for job in jobs:
+                jobs = [pool.submit(time_workload, *job) for job in self._compiled_shortlists()]
+                for job in tqdm(jobs, "time", unit="workload", leave=False, disable=None):
                     job.result()
             except BaseException:
                 self._deadline = 0  # After Ctrl-C, only the timings in flight are finished.
@@ -239,7 +245,7 @@ class Search:
                 self._best(workload, at)
             ]
             choice[workload] = finalists[workload][0]
-            self._compile([rig], workload, finalists[workload])
+        self._libraries.add(u for w, configs in finalists.items() for u in self._units(w, configs))
         time_model = rig.model_timer(links, values)
         behind: dict[Workload, dict[Config, float]] = {}
         for workload in tqdm(

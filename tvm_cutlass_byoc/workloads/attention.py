@@ -1,5 +1,6 @@
 """softmax(scale * Q K^T + bias) V."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -54,7 +55,22 @@ class Attention(Workload):
         return {"batch": batch, "heads": heads, "queries": queries, "keys": keys, "head": head}
 
     def compute(self, arrays: Sequence[np.ndarray], values: Sequence[int]) -> list[np.ndarray]:
-        query, key, value, *bias = (v.of(arrays, values).astype(np.float64) for v in self.inputs)
+        tensors = [view.of(arrays, values).astype(np.float64) for view in self.inputs]
+        if self.signature.packing is None:
+            return [self._attend(*tensors)]
+        *packed, bias = tensors
+        batch, _, length, _ = packed[0].shape
+        query, key, value = (np.concatenate(x, axis=1)[None] for x in packed)
+        output = np.full_like(value, np.nan, shape=(*query.shape[:COLUMN], value.shape[COLUMN]))
+        starts = arrays[self.signature.packing][1 : batch + 2]
+        for sequence, (start, end) in enumerate(itertools.pairwise(starts)):
+            own = [x[:, :, start:end] for x in (query, key, value)]
+            own_bias = bias[None, sequence, :, : end - start, : end - start]
+            output[:, :, start:end] = self._attend(*own, own_bias)
+        return [np.concatenate(np.split(output, range(length, batch * length, length), ROW))]
+
+    def _attend(self, *tensors: np.ndarray) -> np.ndarray:
+        query, key, value, *bias = tensors
         group = query.shape[INNER] // max(key.shape[INNER], 1)
         key, value = (np.repeat(shared, group, axis=INNER) for shared in (key, value))
         scores = self.scale * query @ key.swapaxes(ROW, COLUMN) + sum(bias)
@@ -65,4 +81,4 @@ class Attention(Workload):
         top = scores.max(axis=COLUMN, keepdims=True, initial=-np.inf)
         weights = np.exp(scores - np.where(np.isneginf(top), 0, top))
         total = weights.sum(axis=COLUMN, keepdims=True)
-        return [weights @ value / np.where(total == 0, 1, total)]
+        return weights @ value / np.where(total == 0, 1, total)

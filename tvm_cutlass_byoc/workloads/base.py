@@ -36,6 +36,7 @@ class Signature:
     buffers: tuple[Buffer, ...]  # The inputs, then the outputs, then any workspace.
     symbols: tuple[Symbol, ...] = ()
     has_workspace: bool = False
+    packing: int | None = None  # The buffer that kernels/common/call.h knows as Call::packing.
 
     def locate(self, symbol: int) -> tuple[int, int]:
         """The buffer and axis that give a symbol its value."""

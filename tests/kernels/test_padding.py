@@ -1,0 +1,46 @@
+"""Dropping padded tokens changes no kept position, and gives zeros at the others."""
+
+import numpy as np
+import pytest
+
+from tests.support import models, programs
+from tvm_cutlass_byoc import CutlassError, compile_model, load, partition_for_cutlass
+from tvm_cutlass_byoc.deploy.padding import without_padding
+from tvm_cutlass_byoc.frontend import from_huggingface
+
+POSITIONS = np.arange(150)
+MASKS = np.array(
+    [POSITIONS < 70, POSITIONS >= 0, POSITIONS < 0, POSITIONS > 140, POSITIONS % 3 != 1], "int64"
+)
+
+
+def with_references(mod, params, _folder):
+    run = programs.with_references(without_padding(partition_for_cutlass(mod, params)))
+    return lambda **inputs: run(*inputs.values())
+
+
+def with_kernels(mod, params, folder):
+    return load(compile_model(mod, params, folder, tune=False, drop_padding=True))
+
+
+@pytest.mark.parametrize("build", [with_references, pytest.param(with_kernels, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_holes_left_padding_and_empty_rows(build, is_dynamic, tmp_path):
+    model = models.tiny_model(hidden=128)
+    extents = ((1, 6), (1, 160)) if is_dynamic else MASKS.shape
+    run = build(*from_huggingface(model, *extents), tmp_path)
+    for mask in (MASKS, MASKS[::-1].copy(), *[MASKS[:2, :9], MASKS[:1, :1]] * is_dynamic):
+        inputs = models.sample_inputs(model, *mask.shape) | {"attention_mask": mask}
+        hidden, pooled = run(**inputs)
+        expected = models.run_torch(model, inputs)
+        kept = mask == 1
+        assert models.relative_error(hidden[kept], expected["last_hidden_state"][kept]) < 2e-3
+        assert models.relative_error(pooled[kept[:, 0]], expected["pooler_output"][kept[:, 0]]) < 3e-3
+        assert not hidden[~kept].any()
+
+
+@pytest.mark.parametrize("family", ["vit", "mpnet"])
+def test_a_model_without_a_plain_mask_is_refused(family):
+    mod, params = from_huggingface(models.tiny_model(family, layers=1), batch=2)
+    with pytest.raises(CutlassError, match="one padding mask"):
+        without_padding(partition_for_cutlass(mod, params))
