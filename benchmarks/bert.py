@@ -1,8 +1,8 @@
 """BERT in fp16 against torch.compile and stock TVM: error, speed, memory and dynamic shapes.
 
-    python benchmarks/bert.py                                      everything
-    python benchmarks/bert.py --models large --rows profile        ours alone, by kernel
-    python benchmarks/bert.py --shapes 8x128 --rows torch-compile --options '{"log": "my.jsonl"}'
+    python -m benchmarks.bert                                      everything
+    python -m benchmarks.bert --models large --rows profile        ours alone, by kernel
+    python -m benchmarks.bert --shapes 8x128 --rows torch-compile --options '{"log": "my.jsonl"}'
 
 All builds and peers are prepared at once, each in its own process. Then each case has the GPU to
 itself. The error and the latency of every static build are always measured.
@@ -15,8 +15,7 @@ import sys
 import time
 from pathlib import Path
 
-from workers import Failure, Worker
-
+from benchmarks.workers import Failure, Worker
 from tvm_cutlass_byoc.runtime.device import gpu_info
 
 ROWS = {
@@ -107,7 +106,7 @@ def main():
     def prepare(jobs):
         """Returns the titles of those that succeed."""
         for title, (function, *arguments) in jobs.items():
-            workers[title] = Worker("bert_jobs", function, settings, *arguments)
+            workers[title] = Worker("benchmarks.bert_jobs", function, settings, *arguments)
         deadline = time.monotonic() + settings.timeout
         return [t for t in jobs if report.collect(t, workers[t], deadline - time.monotonic())]
 

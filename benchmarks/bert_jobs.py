@@ -10,10 +10,10 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from random_bert import random_bert, request
 
+from benchmarks.random_bert import random_bert, request
 from tvm_cutlass_byoc import compile_model, explain, load
-from tvm_cutlass_byoc.bench import engines, kernels
+from tvm_cutlass_byoc.bench import engines, kernels, stock
 from tvm_cutlass_byoc.bench.measure import relative_errors, time_interleaved, time_once
 from tvm_cutlass_byoc.frontend import from_huggingface
 from tvm_cutlass_byoc.options import Options
@@ -78,7 +78,7 @@ def build_tvm(settings, size, shape):
     if not path.exists():
         mod, _ = from_huggingface(random_bert(size, settings.layers), *extents(shape))
         start = time.perf_counter()
-        engines.build_stock_tvm(mod, Options.parse(settings.options).sm, path)
+        stock.build_stock(mod, Options.parse(settings.options).sm, path)
         yield row("compile", time.perf_counter() - start, "s")
 
 
@@ -167,9 +167,9 @@ class StaticCase:
         yield row("time of the dynamic build over the static", theirs / ours, "x", at_most=1.07)
 
     def against_tvm(self):
-        stock = self.on_plain_vm(self.path(self.shape, "tvm.so"))
-        yield self.error_row("stock TVM", stock())
-        ours, theirs = medians(self.ours, stock)
+        peer = self.on_plain_vm(self.path(self.shape, "tvm.so"))
+        yield self.error_row("stock TVM", peer())
+        ours, theirs = medians(self.ours, peer)
         yield row("stock TVM", theirs, "ms")
         yield row("speed over stock TVM", theirs / ours, "x", at_least=7)
 

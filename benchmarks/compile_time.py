@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from random_bert import random_bert
+from benchmarks.random_bert import random_bert
 
 CORES = 2
 

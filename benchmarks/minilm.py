@@ -1,7 +1,7 @@
 """Real weights on real sentences: all-MiniLM-L6-v2, whose heads have size 32, against PyTorch.
 
-python benchmarks/minilm.py prepare    needs the hub, PyTorch and nvcc, but no GPU
-python benchmarks/minilm.py check      needs that folder, a GPU and TVM's runtime alone
+python -m benchmarks.minilm prepare    needs the hub, PyTorch and nvcc, but no GPU
+python -m benchmarks.minilm check      needs that folder, a GPU and TVM's runtime alone
 """
 
 import argparse

@@ -23,7 +23,9 @@ def with_kernels(mod, params, folder):
     return load(compile_model(mod, params, folder, tune=False, drop_padding=True))
 
 
-@pytest.mark.parametrize("build", [with_references, pytest.param(with_kernels, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "build", [with_references, pytest.param(with_kernels, marks=pytest.mark.gpu)]
+)
 @pytest.mark.parametrize("is_dynamic", [False, True])
 def test_holes_left_padding_and_empty_rows(build, is_dynamic, tmp_path):
     model = models.tiny_model(hidden=128)
@@ -35,7 +37,9 @@ def test_holes_left_padding_and_empty_rows(build, is_dynamic, tmp_path):
         expected = models.run_torch(model, inputs)
         kept = mask == 1
         assert models.relative_error(hidden[kept], expected["last_hidden_state"][kept]) < 2e-3
-        assert models.relative_error(pooled[kept[:, 0]], expected["pooler_output"][kept[:, 0]]) < 3e-3
+        assert (
+            models.relative_error(pooled[kept[:, 0]], expected["pooler_output"][kept[:, 0]]) < 3e-3
+        )
         assert not hidden[~kept].any()
 
 

@@ -12,8 +12,6 @@ import tvm
 import tvm_ffi
 from tvm import relax
 
-from ..codegen import library
-from ..deploy.lifting import lift_weights
 from ..runtime.device import load_tvm_cuda
 from ..runtime.library import open_library
 
@@ -36,14 +34,9 @@ def torch_compile(module: torch.nn.Module, inputs: Inputs, dtype: str) -> Engine
     module, inputs = _converted(module, inputs, dtype)
     # Dynamo reads this setting too, so passing it as an option of torch.compile is not enough.
     with torch._inductor.config.patch(freezing=True):
-        return _in_cuda_graph(
+        return in_cuda_graph(
             functools.partial(_forward, torch.compile(module, dynamic=False), inputs)
         )
-
-
-def build_stock_tvm(mod: tvm.IRModule, sm: int, path: Path) -> None:
-    """With DLight's schedules. Like ours, it gets its weights merged and transposed at load."""
-    library.export(library.build_executable(lift_weights(mod), sm), path)
 
 
 def tvm_in_graph(path: Path, weights: Iterable[np.ndarray], inputs: Inputs) -> Engine:
@@ -59,7 +52,7 @@ def tvm_in_graph(path: Path, weights: Iterable[np.ndarray], inputs: Inputs) -> E
             result = vm["main"](*arguments)
         return [result] if isinstance(result, tvm_ffi.Tensor) else list(result)
 
-    return _in_cuda_graph(run)
+    return in_cuda_graph(run)
 
 
 def _converted(module: torch.nn.Module, inputs: Inputs, dtype: str) -> tuple[Any, Inputs]:
@@ -73,7 +66,7 @@ def _forward(module: Any, inputs: Inputs) -> Sequence[Any]:
         return torch.utils._pytree.tree_leaves(module(**inputs, return_dict=True).to_tuple())
 
 
-def _in_cuda_graph(run: Engine) -> Engine:
+def in_cuda_graph(run: Engine) -> Engine:
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):

@@ -40,19 +40,27 @@ def without_padding(mod: tvm.IRModule) -> tvm.IRModule:
     values = {binding.var: binding.value for binding in ir.bindings(main.body)}
     calls, bias = _encoder(values, _sampled_workloads(mod))
     batch = bias.ty.shape.values[0]
-    most = int(batch if isinstance(batch, tvm.tirx.IntImm) else main.attrs[UPPER_BOUNDS][batch.name])
+    most = int(
+        batch if isinstance(batch, tvm.tirx.IntImm) else main.attrs[UPPER_BOUNDS][batch.name]
+    )
 
-    mod = mod.clone()
-    for name in {call.value.op for call in calls.values()}:
+    builder = relax.BlockBuilder(mod.clone())
+    for name in dict.fromkeys(call.value.op for call in calls.values()):
         function = mod[name]
         table = relax.Var("packing", relax.TensorType([most + 2], "int32"))
         symbol = f"{name.name_hint}_packed"
         attributes = {**function.attrs, PACKING: True, "global_symbol": symbol}
         packed = relax.Function([*function.params, table], function.body, function.ret_ty)
-        mod[symbol] = relax.utils.copy_with_new_vars(packed).with_attrs(attributes)
+        builder.add_func(relax.utils.copy_with_new_vars(packed).with_attrs(attributes), symbol)
+    mod = builder.get()
     # The first call to be packed comes before the first attention, and needs the mask already.
     mod["main"] = _Packer(mod, calls, bias, most).visit_expr(_with_first(main, bias, values))
-    return relax.transform.DeadCodeElimination()(mod)
+    mod["main"] = relax.analysis.remove_all_unused(mod["main"])
+    called = {v for f in mod.functions.values() for v in relax.analysis.all_global_vars(f)}
+    for name, _ in partitions(mod):
+        if name not in called:
+            del mod[name]
+    return mod
 
 
 def _with_first(
@@ -122,9 +130,11 @@ def _encoder(
         operands = set(ir.operands(value))
         if var in reached and operands & unpacked:
             raise _refusal("work that is not token by token lies between its layers")
-        if origin(var) not in reached and any(o in unpacked or origin(o) in reached for o in operands):
+        if origin(var) not in reached and any(
+            o in unpacked or origin(o) in reached for o in operands
+        ):
             unpacked.add(var)
-    return {var: calls[var] for var in reached}, masks.pop()
+    return {var: call for var, call in calls.items() if var in reached}, masks.pop()
 
 
 def _refusal(reason: str) -> CutlassError:

@@ -23,6 +23,7 @@ from .libraries import Libraries
 _COLD_BYTES = 128 << 20  # Well past any L2 cache.
 _MOST_COPIES = 64
 _SECONDS_A_SAMPLE = 1e-3
+_WITHIN_REACH = 1.5  # Of the best. A slower graph is timed only once.
 
 
 class Rig:
@@ -87,7 +88,9 @@ class Rig:
         cold = [n for n, buffer in enumerate(buffers) if buffer.constant] or range(len(buffers))
         cold_bytes = sum(_bytes(buffers[number]) for number in cold)
         sets = [[self._operand(static, number) for number in range(len(buffers))]]
-        for _ in range(min(_COLD_BYTES // max(cold_bytes, 1), _MOST_COPIES - 1)):
+        # Large activations push the weights out of L2 by themselves.
+        bytes_a_call = max(cold_bytes, sum(map(_bytes, buffers)) // 4, 1)
+        for _ in range(min(_COLD_BYTES // bytes_a_call, _MOST_COPIES - 1)):
             sets.append(
                 [self._operand(static, n) if n in cold else at for n, at in enumerate(sets[0])]
             )
@@ -126,17 +129,14 @@ class Rig:
     def _time(self, sequences: Sequence[bytes], rounds: int) -> list[float]:
         """Medians over rounds that visit every graph, so that a drifting clock favours none."""
         graphs = [self._call("record", steps) for steps in sequences]
-        repeats = [
-            math.ceil(_SECONDS_A_SAMPLE / max(self._call("replay", g, 1), 1e-5)) for g in graphs
-        ]
-        samples = [
-            [
-                self._call("replay", graph, count)
-                for graph, count in zip(graphs, repeats, strict=True)
-            ]
-            for _ in range(rounds)
-        ]
-        return [statistics.median(times) for times in zip(*samples, strict=True)]
+        samples = [[self._call("replay", graph, 1)] for graph in graphs]
+        within_reach = _WITHIN_REACH * min(times[0] for times in samples)
+        for _ in range(rounds):
+            for graph, times in zip(graphs, samples, strict=True):
+                if times[0] <= within_reach:
+                    repeats = math.ceil(_SECONDS_A_SAMPLE / max(times[0], 1e-5))
+                    times.append(self._call("replay", graph, repeats))
+        return [statistics.median(times[1:] or times) for times in samples]
 
     def _operand(self, static: Workload, number: int) -> int:
         """Random values that keep activations near 1. Power, and so speed, depends on them."""
@@ -175,7 +175,9 @@ class Rig:
             unit = unit_for(workload, config, self._options)
             if (library := self._libraries[unit]) not in self._uploaded:
                 self._uploaded[library] = connection.upload(library)
-            self._kernels[workload, config] = self._call("find", self._uploaded[library], unit.function)
+            self._kernels[workload, config] = self._call(
+                "find", self._uploaded[library], unit.function
+            )
         return self._kernels[workload, config]
 
     def _connected(self) -> Connection:

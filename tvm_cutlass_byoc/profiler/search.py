@@ -70,7 +70,9 @@ class Search:
             return
         with ExitStack() as stack:
             count = count_servers(options.tracker) if options.tracker else 1
-            rigs = [stack.enter_context(closing(Rig(options, self._libraries))) for _ in range(count)]
+            rigs = [
+                stack.enter_context(closing(Rig(options, self._libraries))) for _ in range(count)
+            ]
             if {(rig.gpu, rig.sm) for rig in rigs} != {(rigs[0].gpu, options.sm)}:
                 found = ", ".join(f"{rig.gpu} (sm {rig.sm})" for rig in rigs)
                 raise CutlassError(

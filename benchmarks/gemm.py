@@ -1,0 +1,133 @@
+"""GEMMs through a compiled TVM module, beside cuBLAS. Both run in CUDA graphs with a cold L2.
+
+python -m benchmarks.gemm [--only TEXT ...] [--log FILE] [--build-only]
+"""
+
+import argparse
+import itertools
+import json
+import math
+import statistics
+from pathlib import Path
+
+import torch
+import tvm
+import tvm_ffi
+from tvm import relax
+
+from benchmarks.gemm_cases import DYNAMIC_ROWS, E4M3, E5M2, all_cases
+from tests.support import programs
+from tvm_cutlass_byoc import partition_for_cutlass, tune_cutlass_kernels
+from tvm_cutlass_byoc.bench.engines import in_cuda_graph
+
+COLD_BYTES, MOST_SETS = 256 << 20, 96
+ROUNDS, SAMPLE_MS = 9, 2
+MAX_ERROR = 5e-3
+
+
+def build(cases, **options):
+    """Cases with the same options share a module, so that their kernels compile together."""
+    functions = {}
+    for own in {json.dumps(case.options): case.options for case in cases}.values():
+        mod, names = tvm.IRModule(), {}
+        for case in (case for case in cases if case.options == own):
+            bounds = {"rows": (1, max(DYNAMIC_ROWS))} if "rows" in case.shapes[0] else None
+            names[case.name] = name = "dynamic" if bounds else f"case{len(names)}"
+            settings = {"dtype": case.dtype, "bounds": bounds, "num_input": case.num_input}
+            main = programs.program(case.body, *case.shapes, **settings)["main"]
+            mod[name] = main.with_attr("global_symbol", name)
+        mod, _ = tune_cutlass_kernels(partition_for_cutlass(mod), 90, **options | own)
+        library = programs.build(mod).jit()
+        if torch.cuda.is_available():
+            machine = relax.VirtualMachine(library, tvm.cuda())
+            functions |= {title: through_tvm(machine[name]) for title, name in names.items()}
+    return functions
+
+
+def through_tvm(function):
+    def run(*tensors):
+        with tvm_ffi.use_raw_stream(tvm.cuda(), torch.cuda.current_stream().cuda_stream):
+            return function(*map(tvm_ffi.from_dlpack, tensors))
+
+    return run
+
+
+def random_tensors(case):
+    tensors = []
+    for shape in case.shapes:
+        *sizes, dtype = shape if shape[-1] == "float32" else (*shape, case.dtype)
+        values = torch.randn([case.rows if n == "rows" else n for n in sizes], device="cuda")
+        tensors.append((values * (30 if dtype == "int8" else 0.5)).to(getattr(torch, dtype)))
+    return tensors
+
+
+def microseconds(engines, sets):
+    """The median time of one call. The engines take turns, and each rotates over the sets."""
+    graphs = [in_cuda_graph(lambda run=run: [run(*each) for each in sets]) for run in engines]
+
+    def sample(graph, repeats):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        graph()
+        start.record()
+        for _ in range(repeats):
+            graph()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / repeats
+
+    repeats = [math.ceil(SAMPLE_MS / sample(graph, 1)) for graph in graphs]
+    rounds = [list(map(sample, graphs, repeats)) for _ in range(ROUNDS)]
+    return [1e3 * statistics.median(times) / len(sets) for times in zip(*rounds, strict=True)]
+
+
+def measure(case, ours):
+    first = random_tensors(case)
+    count = min(max(COLD_BYTES // sum(tensor.nbytes for tensor in first), 2), MOST_SETS)
+    sets = [first, *([tensor.clone() for tensor in first] for _ in range(count - 1))]
+    for peer in itertools.islice(case.peers.values(), 1):
+        found, expected = torch.from_dlpack(ours(*first)).double(), peer(*first).double()
+        assert (found - expected).norm() <= MAX_ERROR * expected.norm(), f"{case.name} is wrong"
+    engines = {"ours": ours, **case.peers}
+    return dict(zip(engines, microseconds(engines.values(), sets), strict=True))
+
+
+def summaries(times):
+    """The figures that span several cases."""
+    ours = {name: each["ours"] for name, each in times.items()}
+    for group in ("BERT", "dynamic"):
+        if speeds := [t["cuBLAS"] / t["ours"] for n, t in times.items() if n.startswith(group)]:
+            mean = statistics.geometric_mean(speeds)
+            yield f"{group}: geometric mean {mean:.3f}x, least {min(speeds):.3f}x"
+    pairs = {
+        "e5m2 over e4m3": [(f"8192^3 {E5M2}", f"8192^3 {E4M3}")],
+        "with a bias over without": [("4096^3 with a bias", "4096^3")],
+        "dynamic over static": [(f"dynamic {n} rows", f"static {n} rows") for n in DYNAMIC_ROWS],
+    }
+    for title, names in pairs.items():
+        if ratios := [ours[a] / ours[b] for a, b in names if a in ours and b in ours]:
+            yield f"time {title}: at most {max(ratios):.3f}x"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", default=[""], help="parts of the cases' names")
+    parser.add_argument("--log", help="the tuning log")
+    parser.add_argument("--build-only", action="store_true", help="needs no GPU")
+    parser.add_argument("--json", type=Path)
+    arguments = parser.parse_args()
+    cases = [case for case in all_cases() if any(text in case.name for text in arguments.only)]
+    functions, times = build(cases, log=arguments.log), {}
+    if arguments.build_only:
+        return
+    print(torch.cuda.get_device_name())
+    for case in cases:
+        times[case.name] = each = measure(case, functions[case.name])
+        speeds = [f"{each[p] / each['ours']:.3f}x {p} ({each[p]:.1f})" for p in case.peers]
+        print(f"{case.name:32} {each['ours']:8.1f} us  {', '.join(speeds)}", flush=True)
+    print("\n".join(summaries(times)))
+    if arguments.json:
+        arguments.json.write_text(json.dumps(times, indent=1))
+
+
+if __name__ == "__main__":
+    main()

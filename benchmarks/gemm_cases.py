@@ -1,0 +1,92 @@
+"""The problems of gemm.py: what TVM compiles, and how PyTorch has cuBLAS do the same."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch.nn import functional
+from tvm.relax import op
+
+HUGE = 8192
+E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
+DYNAMIC_ROWS = (1, 3, 8, 17, 43, 64, 100, 128, 255, 384, 512, 777, 1024, 1537, 2048, 3001, 4096)
+DYNAMIC_ROWS += (8191, 12288, 16384)
+
+
+@dataclass
+class Case:
+    name: str
+    shapes: list  # As tests.support.programs.program takes them.
+    body: Callable
+    peers: dict[str, Callable]  # The first computes the same values.
+    dtype: str = "float16"
+    options: dict = field(default_factory=dict)
+    num_input: int | None = None  # The other tensors are weights.
+    rows: int | None = None  # The value of the symbol "rows".
+
+
+def dense(x, w, **options):
+    return op.matmul(x, op.permute_dims(w), **options)
+
+
+def bert_layers(rows):
+    def layer(name, n, k, body, peers, residual=()):
+        shapes = [*residual, (rows, k), (n, k), (n,)]
+        return Case(f"BERT {name}, {rows} rows", shapes, body, peers, num_input=len(shapes) - 2)
+
+    yield layer("QKV", 3072, 1024, op.linear, {"cuBLAS": functional.linear})
+    # cuBLASLt's own GELU, which is the cheaper tanh form.
+    gelu = {"cuBLAS": lambda x, w, b: torch._addmm_activation(b, x, w.T, use_gelu=True)}
+    yield layer("up", 4096, 1024, lambda x, w, b: op.nn.gelu(op.linear(x, w, b)), gelu)
+    peers = {
+        "cuBLAS": lambda r, x, w, b: functional.linear(x, w, b).add_(r),
+        "cuBLAS without the residual": lambda r, x, w, b: functional.linear(x, w, b),
+    }
+    for name, k in (("output", 1024), ("down", 4096)):
+        yield layer(name, 1024, k, lambda r, *xwb: op.linear(*xwb) + r, peers, [(rows, 1024)])
+
+
+def float8(dtype):
+    def body(a, b, scale_a, scale_b):
+        return op.astype(dense(a, b, out_dtype="float32") * scale_a * scale_b, "bfloat16")
+
+    def peer(a, b, *scales):
+        return torch._scaled_mm(a, b.T, *scales, out_dtype=torch.bfloat16)
+
+    shapes = [(HUGE, HUGE)] * 2 + [(1, "float32")] * 2
+    return Case(f"8192^3 {dtype}", shapes, body, {"cuBLAS": peer} if dtype == E4M3 else {}, dtype)
+
+
+def float32_batch(transposed):
+    def body(a, b):
+        return op.matmul(a, op.permute_dims(b, [0, 2, 1]) if transposed else b)
+
+    def strict(a, b):
+        return a @ (b.mT if transposed else b)
+
+    peers = {"cuBLAS": strict, "cast, fp16, cast": lambda a, b: strict(a.half(), b.half()).float()}
+    name = f"fp32 64 x 1024^3, B as {'[N, K]' if transposed else '[K, N]'}"
+    return Case(name, [(64, 1024, 1024)] * 2, body, peers, "float32", {"float32": "tf32"})
+
+
+def all_cases():
+    linear, matmul = {"cuBLAS": functional.linear}, {"cuBLAS": torch.matmul}
+    square = [(HUGE, HUGE)] * 2
+    for rows in (128, 1024, 12288):
+        yield from bert_layers(rows)
+    yield Case("8192^3 bfloat16, untuned", square, dense, linear, "bfloat16", {"tune": False})
+    yield from map(float8, (E4M3, E5M2))
+    integers = {"cuBLAS": lambda a, b: torch._int_mm(a, b.T)}
+    yield Case("8192^3 int8", square, lambda a, b: dense(a, b, out_dtype="int32"), integers, "int8")
+    yield Case("fp64 128x128x16384", [(128, 16384), (16384, 128)], op.matmul, matmul, "float64")
+    yield from map(float32_batch, (True, False))
+    for n, k in ((128, 64), (64, 128)):
+        yield Case(f"128 x 128x{n}x{k}", [(128, 128, k), (128, k, n)], op.matmul, matmul)
+    for rows in (1, 8):
+        yield Case(f"{rows}x4096x4096", [(rows, 4096), (4096, 4096)], dense, linear, num_input=1)
+    yield Case("4096^3", [(4096, 4096)] * 2, dense, linear)
+    yield Case("4096^3 with a bias", [(4096, 4096), (4096, 4096), (4096,)], op.linear, linear)
+    for rows in DYNAMIC_ROWS:
+        for kind, size in (("dynamic", "rows"), ("static", rows)):
+            shapes, peers = [(size, 1024), (1024, 1024), (1024,)], linear if size == "rows" else {}
+            yield Case(f"{kind} {rows} rows", shapes, op.linear, peers, num_input=1, rows=rows)
