@@ -9,9 +9,9 @@ import sys
 from collections.abc import Sequence
 
 from ..errors import CutlassError
-from . import bench, compile, doctor, explain, run
+from . import bench, compile, doctor, explain, run, tune
 
-_COMMANDS = (compile, run, bench, explain, doctor)
+_COMMANDS = (compile, tune, run, bench, explain, doctor)
 _INTERRUPTED = 130
 
 

@@ -12,13 +12,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source.add_model_arguments(parser)
     source.add_build_arguments(parser)
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="FOLDER")
+    parser.add_argument(
+        "--drop-padding", action="store_true", help="skip masked tokens, which come back as zeros"
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
     from ..runtime.manifest import Manifest
 
     start = time.monotonic()
-    folder = compile_into(arguments.output, arguments)
+    folder = compile_into(arguments.output, arguments, arguments.drop_padding)
     manifest = Manifest.read(folder)
     print(f"Compiled {folder} for sm_{manifest.sm} in {time.monotonic() - start:.0f} s.")
     for kind, specs in (("input", manifest.inputs), ("output", manifest.outputs)):
@@ -28,7 +31,7 @@ def run(arguments: argparse.Namespace) -> None:
         print(f"  {name} may be {low} to {high}")
 
 
-def compile_into(folder: Path, arguments: argparse.Namespace) -> Path:
+def compile_into(folder: Path, arguments: argparse.Namespace, drop_padding: bool = False) -> Path:
     """Also saves the tokenizer, where the model has one."""
     from ..codegen.locate import find_nvcc
     from ..pipeline import compile_model
@@ -36,7 +39,7 @@ def compile_into(folder: Path, arguments: argparse.Namespace) -> Path:
     options = source.build_options(arguments)
     find_nvcc()
     model = source.import_model(arguments)
-    folder = compile_model(model.mod, model.params, folder, **options)
+    folder = compile_model(model.mod, model.params, folder, drop_padding=drop_padding, **options)
     shutil.rmtree(folder / text.TOKENIZER, ignore_errors=True)
     if model.module is not None and model.module.main_input_name == "input_ids":
         text.save_tokenizer(arguments.model, folder)

@@ -11,6 +11,7 @@ from .. import frontend
 from ..errors import CutlassError
 
 MODEL_HELP = "a HuggingFace hub name or folder, a .onnx file, or a Relay .json file"
+_OPTION_FLAGS = ("sm", "log", "budget", "tracker", "sizes")
 # The flags that each kind of model has no use for.
 _FOREIGN_FLAGS = {
     "a HuggingFace model": ("shape", "params"),
@@ -45,6 +46,17 @@ def add_build_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("build").add_argument
     add("--sm", type=int, help="compute capability; default: this machine's GPU, else 90")
     add("--no-tune", action="store_true", help="choose kernels without timing them")
+    add("--log", metavar="FILE", help="the tuning log; default: one in the kernel cache")
+    add("--budget", type=float, metavar="SECONDS", help="stop timing kernels after this long")
+    add("--tracker", metavar="HOST:PORT/KEY", help="time kernels on TVM's RPC servers")
+    add(
+        "--size",
+        type=_sizes,
+        action="append",
+        dest="sizes",
+        metavar="batch=8,seq=128",
+        help="sizes of a dynamic model that matter most",
+    )
     add(
         "-O",
         "--option",
@@ -60,7 +72,8 @@ def build_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """Checked now, so that a slip costs no import of a model."""
     from ..options import Options
 
-    options = {"sm": arguments.sm, "tune": not arguments.no_tune, **dict(arguments.option)}
+    options = {name: getattr(arguments, name) for name in _OPTION_FLAGS}
+    options |= {"tune": not arguments.no_tune, **dict(arguments.option)}
     return Options.parse(options).to_dict()
 
 
@@ -105,6 +118,13 @@ def _shape(text: str) -> tuple[str, list[int | tuple[int, int]]]:
     if not equals:
         raise argparse.ArgumentTypeError(f"{text!r} is not like input_ids=1:8,128")
     return name, [_extent(size) for size in sizes.split(",") if size]
+
+
+def _sizes(text: str) -> dict[str, int]:
+    try:
+        return {name.strip(): int(size) for name, size in (p.split("=") for p in text.split(","))}
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not like batch=8,seq=128") from None
 
 
 def _option(text: str) -> tuple[str, Any]:

@@ -1,4 +1,4 @@
-"""Serves a module's partitions by their Workloads' NumPy references, to check them without a GPU."""
+"""Serves a module's partitions by their NumPy references, to check them without a GPU."""
 
 import ctypes
 import functools

@@ -1,4 +1,4 @@
-"""The tuning log: a line of JSON for each workload that was timed. docs/tuning.md has the format."""
+"""The tuning log: a line of JSON for each timed workload. docs/formats.md has the format."""
 
 import hashlib
 import json
@@ -11,6 +11,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from ..codegen.cache import cache_dir
 from ..configs import Config, config_from_json
 from ..errors import CutlassError
 from ..options import Options
@@ -60,6 +61,10 @@ class Entry:
 def _number(value: float, digits: int) -> float | None:
     """JSON has no infinity, which is the time of a config that was dropped."""
     return round(value, digits) if value < math.inf else None
+
+
+def path_of(options: Options) -> Path:
+    return Path(options.log or cache_dir() / "tuning.jsonl").expanduser()
 
 
 def key_of(workload: Workload, options: Options) -> str:

@@ -9,11 +9,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from tqdm import tqdm
 
-from ..codegen.cache import cache_dir
 from ..codegen.units import Unit, unit_for
 from ..configs import Config, Plan, fallback
 from ..errors import CutlassError
@@ -26,7 +24,7 @@ from .connections import HarnessError, count_servers
 from .cost import estimates
 from .dispatch import Slowdowns, Values
 from .libraries import Libraries
-from .log import SHIPPED, Entry, Timing, TuningLog, key_of
+from .log import SHIPPED, Entry, Timing, TuningLog, key_of, path_of
 from .rig import Rig
 
 _SHORTLIST = 20  # Configs that are timed alone.
@@ -55,7 +53,7 @@ class Search:
         _check_names(workloads, options)
         self._options = options
         self._sizes = {w: dispatch.sample_sizes(w, options.sizes) for w in workloads}
-        self._log = TuningLog(Path(options.log or cache_dir() / "tuning.jsonl").expanduser())
+        self._log = TuningLog(path_of(options))
         self._shipped = TuningLog(SHIPPED)
         local = None if options.tracker else gpu_info()
         self._gpu = local.name if local and local.sm == options.sm else None

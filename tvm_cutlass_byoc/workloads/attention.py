@@ -41,6 +41,11 @@ class Attention(Workload):
         return product((*self.query.shape[:COLUMN], self.key.shape[ROW]))
 
     @property
+    def flops(self) -> int:
+        depth = self.query.shape[COLUMN].coefficient + self.value.shape[COLUMN].coefficient
+        return (1 if self.causal else 2) * self.work.coefficient * depth
+
+    @property
     def scalar(self) -> float:
         return self.scale
 

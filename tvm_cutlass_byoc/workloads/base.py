@@ -91,6 +91,11 @@ class Workload(ABC):
         return 0.0
 
     @property
+    def flops(self) -> int:
+        """Those of a static workload's matrix products."""
+        return 0
+
+    @property
     def trees(self) -> tuple[Tree, ...]:
         return ()
 

@@ -71,6 +71,10 @@ class Gemm(Workload):
         return self.batch * self.m * self.n
 
     @property
+    def flops(self) -> int:
+        return 2 * (self.work * self.k).coefficient
+
+    @property
     def label(self) -> str:
         is_dense = self.b.strides[OUTER] == self.b.strides[INNER] == ZERO
         ops = [op for op in self.epilogue.ops if op != "astype"]

@@ -1,0 +1,179 @@
+"""The search and its log, on a mock of the GPU."""
+
+import json
+import math
+import multiprocessing
+from dataclasses import replace
+
+import pytest
+from tvm.relax import op
+
+from tests.support.mock_harness import MockHarness, kernel_of
+from tests.support.programs import program, workloads_of
+from tvm_cutlass_byoc import CutlassError, partition_for_cutlass, tune_cutlass_kernels
+from tvm_cutlass_byoc.configs import AnyGemm, HopperGemm, Plan, candidates
+from tvm_cutlass_byoc.options import Options
+from tvm_cutlass_byoc.patterns import partitions
+from tvm_cutlass_byoc.patterns.partitions import CONFIG
+from tvm_cutlass_byoc.profiler.cost import estimates
+from tvm_cutlass_byoc.profiler.log import Entry, Timing, TuningLog, key_of
+
+
+def dense(m=1000, n=512, k=128, **options):
+    return program(op.linear, (m, k), (n, k), num_input=1, **options)
+
+
+def ranked(mod, number=0):
+    """A workload, and one config of each of its kernels, the cost model's best first."""
+    workload = workloads_of(mod)[number]
+    kernels = {}
+    for config in estimates(workload, Options(90)):
+        kernels.setdefault(kernel_of(workload, config), config)
+    return list(kernels), list(kernels.values())
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    return MockHarness().install(monkeypatch)
+
+
+@pytest.fixture
+def log(tmp_path):
+    return tmp_path / "tuning log é.jsonl"
+
+
+@pytest.fixture
+def plans(log):
+    def plans(mod, **options):
+        tuned, _ = tune_cutlass_kernels(partition_for_cutlass(mod), 90, log=log, **options)
+        return [Plan.from_text(str(function.attrs[CONFIG])) for _, function in partitions(tuned)]
+
+    return plans
+
+
+def test_the_fastest_is_chosen_and_the_log_spares_a_second_search(gpu, plans):
+    kernels, configs = ranked(dense())
+    gpu.alone[kernels[5]] = 8
+    assert plans(dense())[0].configs == (configs[5],)
+    gpu.calls.clear()
+    assert plans(dense())[0].configs == plans(dense(), tune=False)[0].configs == (configs[5],)
+    assert not gpu.calls
+
+
+@pytest.mark.parametrize("options", [{"tune": False}, {"budget": 0}])
+def test_without_timing_the_cost_model_decides(gpu, plans, options):
+    assert plans(dense(), **options)[0].configs == (ranked(dense())[1][0],)
+    assert not gpu.calls["replay"]
+
+
+@pytest.mark.parametrize(("fault", "report"), [("wrong", "are wrong"), ("crashing", "hung")])
+def test_a_faulty_candidate_is_dropped_and_reported(gpu, plans, fault, report):
+    kernels, configs = ranked(dense())
+    gpu.alone |= {kernels[0]: 1, kernels[3]: 8}
+    getattr(gpu, fault).add(kernels[0])
+    with pytest.warns(UserWarning, match=f"Dropped .*{report}"):
+        assert plans(dense())[0].configs == (configs[3],)
+    assert plans(dense(), tune=False)[0].configs == (configs[3],)
+
+
+def test_the_model_has_the_last_word(gpu, plans):
+    def two_layers(x, w, v):
+        return op.linear(op.nn.relu(op.linear(x, w)), v)
+
+    mod = program(two_layers, (1000, 128), (512, 128), (256, 512), num_input=1)
+    kernels, configs = ranked(mod)
+    gpu.alone |= {kernels[1]: 8, kernels[2]: 9}
+    gpu.in_model[kernels[1]] = 12
+    assert plans(mod)[0].configs == (configs[2],)
+
+
+def test_a_dynamic_build_keeps_few_kernels_and_the_best_at_a_named_size(gpu, plans):
+    mod = dense("rows", bounds={"rows": (1, 4096)})
+    kernels, configs = ranked(dense(777))
+    gpu.alone[kernels[7]] = 9.9
+    (plan,) = plans(mod, sizes=[{"rows": 777}])
+    assert len(set(plan.configs)) <= 9
+    assert plan.configs[sum(limit < 777 * 512 for limit in plan.limits)] == configs[7]
+    with pytest.raises(CutlassError, match="dynamic dimensions are: rows"):
+        plans(mod, sizes=[{"seq": 8}])
+
+
+def test_a_choice_is_not_reused_for_another_problem():
+    mods = [dense(), dense(k=126), dense(dtype="bfloat16"), *map(dense, (1023, 1024, 1025, 2001))]
+    mods.append(program(op.matmul, (1000, 128), (128, 512), num_input=1))
+    assert len({key_of(workloads_of(mod)[0], Options(90)) for mod in mods}) == len(mods)
+
+
+def test_a_batched_gemm_shares_the_dense_kernels_and_counts_its_batch_in_the_waves():
+    def nt(a, b):
+        return op.matmul(a, op.permute_dims(b, [0, 2, 1]))
+
+    one, many = dense(256, 256, 512), program(nt, (512, 256, 512), (512, 256, 512))
+    assert set(ranked(many)[0]) <= set(ranked(one)[0])
+    small, large = (ranked(mod)[1][0] for mod in (one, many))
+    assert small.tile_m * small.tile_n < large.tile_m * large.tile_n
+
+
+def test_options_do_what_their_names_say(gpu, plans, log):
+    def timed(mod, **options):
+        log.unlink(missing_ok=True)
+        plans(mod, **options)
+        return [t.config for t in Entry.from_line(log.read_text()).timings]
+
+    assert len(timed(dense(), find_first_valid=True)) == 1
+    everything = candidates(workloads_of(dense())[0], Options(90))
+    assert set(timed(dense(), profile_all=True)) == set(everything)
+    aligned = timed(dense(), profile_all=True, profile_all_alignments=True)
+    assert {config.alignment for config in aligned if hasattr(config, "alignment")} == {2, 4, 8}
+    assert {config.split_k for config in timed(dense(64, 64, 8192), split_k_slices=[4])} == {4}
+    assert timed(dense(dtype="float32"), use_3xtf32=True)[0].math == "3xtf32"
+    with pytest.raises(CutlassError, match="Unknown option 'profile_al'"):
+        plans(dense(), profile_al=True)
+
+
+def test_another_gpus_entry_is_neither_used_in_silence_nor_lost(gpu, plans, log):
+    plans(dense())
+    first, gpu.name = log.read_text(), "Other GPU"
+    with pytest.warns(UserWarning, match="timings from Mock GPU"):
+        plans(dense())
+    assert log.read_text().startswith(first)
+    assert json.loads(log.read_text().splitlines()[-1])["gpu"] == "Other GPU"
+
+
+def entry(key):
+    timings = Timing(HopperGemm(64, 64, "single", 4), 2.5, 1), Timing(AnyGemm(), math.inf, math.inf)
+    return Entry("dense", key, "GPU", timings)
+
+
+def test_a_torn_line_costs_no_other_entry(log):
+    log.write_text(f"\ufeff{entry('a').to_line()}\r\n{entry('b').to_line()[:40]}")
+    with pytest.warns(UserWarning, match="Line 2"):
+        TuningLog(log).add(entry("c"))
+        found = TuningLog(log)
+    assert [found.find(key, "GPU") for key in "abc"] == [entry("a"), None, entry("c")]
+
+
+def test_another_kernel_version_is_reported(log):
+    TuningLog(log).add(replace(entry("a"), kernels=0))
+    with pytest.warns(UserWarning, match="kernel version 0"):
+        assert TuningLog(log).find("a", None) is None
+
+
+def test_another_file_is_not_taken_for_a_log(log):
+    log.write_text("notes")
+    with pytest.raises(CutlassError, match="not a tuning log"):
+        TuningLog(log)
+
+
+def test_two_processes_write_one_log(log):
+    def write(name):
+        for number in range(100):
+            TuningLog(log).add(entry(f"{name}{number}"))
+
+    writers = [multiprocessing.get_context("fork").Process(target=write, args=n) for n in "ab"]
+    for writer in writers:
+        writer.start()
+    for writer in writers:
+        writer.join()
+    found = TuningLog(log)
+    assert all(found.find(f"{name}{number}", "GPU") for name in "ab" for number in range(100))
