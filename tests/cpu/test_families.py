@@ -1,0 +1,57 @@
+"""Every family and every frontend reaches the same fused graph, and keeps its values."""
+
+import pytest
+
+from tests.support import models
+from tests.support.saved_models import WAYS, import_by
+
+LAYER = [
+    "dense_bias",
+    "attention_mask",
+    "dense_bias_residual",
+    "layer_norm",
+    "dense_bias_gelu",
+    "dense_bias_residual",
+    "layer_norm",
+]
+RANGES = (1, 4), (1, 64)
+
+
+def check(way, family, folder, ranges, dtype="float32"):
+    """Returns the kernels of a call."""
+    model = models.tiny_model(family, layers=3)
+    mod, params = import_by(way, model, models.sample_inputs(model, 2, 16), folder, ranges, dtype)
+    run, inputs = models.serve_on_cpu(mod, params), models.sample_inputs(model, 2, 16)
+    if ranges:
+        inputs = models.sample_inputs(model, 3, 11)
+    limit = {"float32": 1e-4, "float16": 3e-3, "bfloat16": 3e-2}[dtype]
+    for found, expected in zip(run(**inputs), models.run_torch(model, inputs).values(), strict=True):
+        assert models.relative_error(found, expected) <= limit
+    kernels = models.kernels_of(mod, params)
+    assert not [name for name in kernels if name.startswith("tvm:") and "matmul" in name]
+    return kernels
+
+
+def one_layer(kernels):
+    """From the second layer's attention to the third's."""
+    _, second, third = (n for n, name in enumerate(kernels) if name.startswith("attention"))
+    return kernels[second - 1 : third - 1]
+
+
+@pytest.mark.parametrize("ranges", [None, RANGES], ids=["static", "dynamic"])
+@pytest.mark.parametrize("family", models.FAMILIES)
+def test_a_layer_of_each_family_is_seven_kernels(family, ranges, tmp_path):
+    layer = one_layer(check("huggingface", family, tmp_path, ranges))
+    assert len(layer) == len(LAYER)
+    assert not [name for name in layer if name.startswith("tvm:")]
+
+
+@pytest.mark.parametrize(("ranges", "dtype"), [(None, "float16"), (RANGES, "float32")])
+@pytest.mark.parametrize("way", WAYS)
+def test_bert_is_the_same_from_every_frontend(way, ranges, dtype, tmp_path):
+    assert one_layer(check(way, "bert", tmp_path, ranges, dtype)) == LAYER
+
+
+@pytest.mark.parametrize("way", ["huggingface", "onnx-torchscript", "relay-pytorch"])
+def test_bfloat16(way, tmp_path):
+    assert one_layer(check(way, "bert", tmp_path, None, "bfloat16")) == LAYER
