@@ -25,7 +25,9 @@ def check(way, family, folder, ranges, dtype="float32"):
     if ranges:
         inputs = models.sample_inputs(model, 3, 11)
     limit = {"float32": 1e-4, "float16": 3e-3, "bfloat16": 3e-2}[dtype]
-    for found, expected in zip(run(**inputs), models.run_torch(model, inputs).values(), strict=True):
+    for found, expected in zip(
+        run(**inputs), models.run_torch(model, inputs).values(), strict=True
+    ):
         assert models.relative_error(found, expected) <= limit
     kernels = models.kernels_of(mod, params)
     assert not [name for name in kernels if name.startswith("tvm:") and "matmul" in name]
@@ -49,6 +51,7 @@ def test_a_layer_of_each_family_is_seven_kernels(family, ranges, tmp_path):
 @pytest.mark.parametrize(("ranges", "dtype"), [(None, "float16"), (RANGES, "float32")])
 @pytest.mark.parametrize("way", WAYS)
 def test_bert_is_the_same_from_every_frontend(way, ranges, dtype, tmp_path):
+    ranges = None if way == "relay-pytorch" else ranges  # It traces one shape.
     assert one_layer(check(way, "bert", tmp_path, ranges, dtype)) == LAYER
 
 

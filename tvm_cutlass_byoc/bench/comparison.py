@@ -12,13 +12,15 @@ import tvm
 from tqdm import tqdm
 
 from .. import rewrites
+from ..codegen import library
 from ..deploy import signature
+from ..deploy.lifting import lift_weights
 from ..errors import CutlassError
 from ..options import Options
 from ..pipeline import compile_model
 from ..runtime.manifest import TensorSpec
 from ..runtime.model import load
-from . import engines
+from . import engines, stock
 from .engines import Engine
 from .measure import Timing, relative_errors, time_interleaved
 
@@ -86,7 +88,8 @@ class Comparison:
             folder = compile_model(self._mod, self._params, self._work / name, **self._options)
             return functools.partial(load(folder), **self.inputs)
         if name == "tvm":
-            return self._with_tvm(self._static, name)
+            stock.build_stock(self._static, self._sm, path := self._work / f"{name}.so")
+            return self._on_plain_vm(path)
         build = {"torch": engines.torch_eager, "torch-compile": engines.torch_compile}[name]
         return build(self._module, self.inputs, self._manifest.outputs[0].dtype)
 
@@ -94,10 +97,11 @@ class Comparison:
         """PyTorch in fp32. Without a module, TVM's own kernels with every sum in fp32."""
         if self._module is not None:
             return engines.torch_eager(self._module, self.inputs, "float32")
-        return self._with_tvm(rewrites.widen(self._static), "reference")
+        widened = lift_weights(rewrites.widen(self._static), transpose=False)
+        library.export(library.build_executable(widened, self._sm), self._work / "reference.so")
+        return self._on_plain_vm(self._work / "reference.so")
 
-    def _with_tvm(self, mod: tvm.IRModule, name: str) -> Engine:
-        engines.build_stock_tvm(mod, self._sm, path := self._work / f"{name}.so")
+    def _on_plain_vm(self, path: Path) -> Engine:
         weights = [self._params[spec.name] for spec in self._manifest.weights]
         return engines.tvm_in_graph(path, weights, self.inputs)
 

@@ -41,5 +41,5 @@ def _serve(workload: Workload, *arguments: Any) -> None:
 def _shared(tensor: tvm_ffi.Tensor, dtype: str) -> np.ndarray:
     """The tensor's own memory. NumPy's DLPack import knows neither bf16 nor fp8."""
     size = math.prod(tensor.shape) * DTYPES[dtype].bytes
-    memory = (ctypes.c_char * size).from_address(tensor.data_ptr()) if size else bytearray()
+    memory: Any = (ctypes.c_char * size).from_address(tensor.data_ptr()) if size else bytearray()
     return np.frombuffer(memory, DTYPES[dtype].numpy)

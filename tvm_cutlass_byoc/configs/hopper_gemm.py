@@ -18,7 +18,7 @@ _MAX_STAGES = 16
 _BARRIER_BYTES = 512
 
 # Tile rows and columns, by how warpgroups divide the work.
-_TILES = {
+_TILES: dict[str, dict[int, tuple[int, ...]]] = {
     "single": {64: (16, 24, 32, 48, 64, 96, 128, 192, 256)},
     "shared": {128: (16, 32, 48, 64, 96, 128, 192, 256), 256: (64, 128)},
     "pingpong": {64: (64, 128, 192, 256), 128: (64, 96, 128)},
@@ -64,11 +64,11 @@ class HopperGemm(Config[Gemm]):
         ):
             return
         promotes = gemm.a.dtype in FLOAT8 and not options.use_fast_math
-        flags = {"promotes": promotes, "staged": _has_tma_output(gemm)}
+        staged = _has_tma_output(gemm)
         for schedule, tiles in _TILES.items():
             for tile_m, widths in tiles.items():
                 for tile_n, cluster, blocks in itertools.product(widths, _CLUSTERS, (1, 2)):
-                    config = cls(tile_m, tile_n, schedule, 0, *cluster, blocks, **flags)
+                    config = cls(tile_m, tile_n, schedule, 0, *cluster, blocks, 8, promotes, staged)
                     config = replace(config, stages=config._most_stages(gemm))
                     if config._is_legal(gemm) and config.split_k in (
                         options.split_k_slices or (config.split_k,)

@@ -18,7 +18,7 @@ class Packing:
     def __init__(self, builder: relax.BlockBuilder, bias: relax.Var, most_sequences: int) -> None:
         """`bias` is added to attention's scores. Its axes run from the batch to the keys."""
         self._emit = emit = builder.emit
-        batch, *_, length = ir.dimensions(bias) or ()
+        batch, *_, length = bias.ty.shape.values
         self._tokens = batch * length
         flat_bias = op.astype(op.reshape(bias, (batch, length)), "float32")
         self._keeps = emit(op.greater(flat_bias, relax.const(_MASKED, "float32")))

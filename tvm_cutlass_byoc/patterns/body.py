@@ -99,13 +99,16 @@ def _read_slice(body: Body, call: relax.Call, data: View) -> View:
     for axis, start, step in zip(axes, starts, rest[0] if rest else [ONE] * len(axes), strict=True):
         extent = data.shape[axis.coefficient]
         first = extent.plus(start) if start.coefficient < 0 else start
-        # Relax clamps a start that lies outside the axis, so it must be known to lie inside.
-        is_known = first is not None and first.symbols == extent.symbols
-        is_inside = first == ZERO or (is_known and 0 <= first.coefficient < extent.coefficient)
-        if first is None or not is_inside or step.symbols or step.coefficient < 1:
+        if first is None or not _is_inside(first, extent) or step.symbols or step.coefficient < 1:
             raise Declined("a slice of an operand has a dynamic start or a negative step")
         data = data.slice(axis.coefficient, first, shape[axis.coefficient], step.coefficient)
     return data
+
+
+def _is_inside(start: Size, extent: Size) -> bool:
+    """Relax clamps a start that lies outside its axis, so it must be known to lie inside."""
+    is_comparable = start.symbols == extent.symbols
+    return start == ZERO or (is_comparable and 0 <= start.coefficient < extent.coefficient)
 
 
 def _read_split(body: Body, call: relax.Expr, index: int) -> View:

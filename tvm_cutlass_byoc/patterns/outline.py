@@ -25,7 +25,9 @@ def outline(
     """The region as a function, which keeps the caller's bounds on its symbols."""
     members = sorted(region.owned | region.borrowed)
     inner: dict[relax.Expr, relax.Expr] = {}
-    arguments, parameters, bindings = [], [], []
+    arguments: list[relax.Expr] = []
+    parameters: list[relax.Var] = []
+    bindings: list[relax.VarBinding] = []
 
     def rebuild(expr: relax.Expr) -> relax.Expr:
         if isinstance(expr, relax.Call):

@@ -27,10 +27,26 @@ from .regions import Graph, Region
 def partition(mod: tvm.IRModule, annotate_codegen: bool = True) -> tvm.IRModule:
     """Without `annotate_codegen`, partitions are plain functions that any target compiles."""
     library = _Library(relax.BlockBuilder(mod), annotate_codegen)
-    for name, function in ir.relax_functions(mod):
-        if not is_partition(function) and "Codegen" not in function.attrs:
-            library.builder.update_func(name, _Caller(function, library).partitioned())
-    return widen(library.builder.get())
+    for name, function in _callers(mod):
+        library.builder.update_func(name, _Caller(function, library).partitioned())
+    mod = widen(library.builder.get())
+    for name, function in _callers(mod):
+        mod[name] = _Retyper(mod).visit_expr(function)
+    return mod
+
+
+def _callers(mod: tvm.IRModule) -> list[tuple[relax.GlobalVar, relax.Function]]:
+    functions = ir.relax_functions(mod)
+    return [(name, f) for name, f in functions if not is_partition(f) and "Codegen" not in f.attrs]
+
+
+@relax.expr_functor.mutator
+class _Retyper(relax.PyExprMutator):
+    """`RunCodegen` fails on a type that it would spell otherwise, such as `2 * n` for `n * 2`."""
+
+    def visit_call_(self, call: relax.Call) -> relax.Expr:
+        call = self.visit_expr_post_order(call)
+        return relax.Call(call.op, call.args, call.attrs, call.ty_args)
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..configs import (
@@ -131,7 +132,7 @@ def _norm(config: NormConfig, norm: Norm, sm: int) -> float:
     return 3000 + warps * (14 * values + 120) + 60 * (config.row_threads > 32)
 
 
-_CLOCKS = {
+_CLOCKS: dict[type[Config], Callable[..., float]] = {
     HopperGemm: hopper_gemm,
     AmpereGemm: _tiled_gemm,
     AnyGemm: _tiled_gemm,

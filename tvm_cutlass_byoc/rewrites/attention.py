@@ -47,7 +47,7 @@ def recognize_attention(graph: Graph, node: Node) -> Node | None:
         return None
     weights, v = mix.args
     softmax = _softmax_under(weights)
-    scores = softmax and _read_scores(softmax.args[0], _MAX_STEPS)
+    scores = _read_scores(softmax.args[0], _MAX_STEPS) if softmax else None
     if scores is None or graph.is_shared(weights) or not 0 < scores.scale < math.inf:
         return None
     q, k = scores.product.args

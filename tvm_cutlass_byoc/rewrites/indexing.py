@@ -5,7 +5,7 @@ from __future__ import annotations
 from tvm import relax
 
 from tvm_cutlass_byoc.rewrites import ops
-from tvm_cutlass_byoc.rewrites.ir import Graph, Node, Shape, rule, sizes
+from tvm_cutlass_byoc.rewrites.ir import Graph, Node, Shape, Size, rule, sizes
 from tvm_cutlass_byoc.rewrites.ramps import Ramp, combine, ramp_of, row_major
 
 
@@ -105,7 +105,7 @@ def simplify_slice(graph: Graph, node: Node) -> Node | None:
 @rule("greater_equal")
 def decide_comparison(graph: Graph, node: Node) -> Node | None:
     """arange(s) >= 0  ->  True"""
-    gap = combine(*node.args, sign=-1)
+    gap = combine(node, sign=-1)
     if gap and all(isinstance(step, int) and step >= 0 for step in (gap.start, *gap.steps)):
         return graph.full(True, node.shape, "bool")
     return None
@@ -113,7 +113,7 @@ def decide_comparison(graph: Graph, node: Node) -> Node | None:
 
 def _identity_gather(source: Shape, indices: list[Node], result: Shape) -> Shape | None:
     """Where `indices` walk each axis of `source` in order, the shape that `source` takes."""
-    shape = [1] * len(result)
+    shape: list[Size] = [1] * len(result)
     last = -1
     for size, index in zip(source, indices, strict=True):
         ramp = ramp_of(index)
@@ -128,7 +128,7 @@ def _identity_gather(source: Shape, indices: list[Node], result: Shape) -> Shape
         (axis,) = moving
         if steps[axis] != 1 or result[axis] != size or axis <= last:
             return None
-        shape[axis], last = size, axis  # type: ignore[call-overload]
+        shape[axis], last = size, axis
     return tuple(shape)
 
 

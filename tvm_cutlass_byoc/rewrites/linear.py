@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from tvm_cutlass_byoc.rewrites import ops
-from tvm_cutlass_byoc.rewrites.ir import Graph, Node, Rule, Shape, sizes
+from tvm_cutlass_byoc.rewrites.ir import Graph, Node, Rule, Shape, rule, sizes
+
+_MAX_CHAIN = 8
 
 
 def is_dense(node: Node) -> bool:
@@ -39,11 +41,26 @@ def lift_reshapes(graph: Graph, tidy: Iterable[Rule]) -> None:
                     args[index] = graph.reshape(new, rows[node] + new.shape[-1:])
                 elif new.is_tensor and not is_dense(node):
                     args[index] = graph.reshape(new, new.shape[-1:])
-        is_linear_second = node.op == "add" and [a in chained for a in node.args] == [False, True]
-        result = graph.rebuild(node, args[::-1] if is_linear_second else args)
+        result = graph.rebuild(node, args)
         return graph.reshape(result, node.shape) if node in rows else result
 
     graph.apply(tidy, rebuild)
+
+
+@rule("add")
+def put_linear_first(graph: Graph, node: Node) -> Node | None:
+    """bias + x @ w  ->  x @ w + bias"""
+    is_second = [_is_linear(graph, arg) for arg in node.args] == [False, True]
+    return graph.rebuild(node, node.args[::-1]) if is_second else None
+
+
+def _is_linear(graph: Graph, node: Node) -> bool:
+    """Whether `node` is a dense matmul, or an elementwise chain after one, with one user."""
+    for _ in range(_MAX_CHAIN):
+        if graph.is_shared(node) or node.op not in ops.ELEMENTWISE:
+            break
+        node = node.args[0]
+    return is_dense(node) and not graph.is_shared(node)
 
 
 def _is_rowwise(node: Node) -> bool:

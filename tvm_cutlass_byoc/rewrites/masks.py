@@ -102,8 +102,8 @@ def _is_causal(keep: Node, length: Size) -> bool:
     if keep.shape[-2:] != (length, length):
         return False
     if keep.op == "const":
-        return bool(((keep.array != is_negated) == np.tri(length, dtype=bool)).all())  # type: ignore[arg-type]
-    if keep.op in _COMPARISONS and (gap := combine(*keep.args, sign=-1)):
+        return bool(((keep.array != is_negated) == np.tri(keep.array.shape[-1])).all())
+    if keep.op in _COMPARISONS and (gap := combine(keep, sign=-1)):
         sign, shift = _COMPARISONS[keep.op]
         if is_negated:
             sign, shift = -sign, 1 - shift

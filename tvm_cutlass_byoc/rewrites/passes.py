@@ -67,6 +67,7 @@ def join_epilogues(graph: Graph) -> None:
     after:  gelu(x @ w + bias)
     """
     linear.lift_reshapes(graph, TIDY)
+    graph.apply((linear.put_linear_first,))
 
 
 def merge_qkv(graph: Graph) -> None:

@@ -52,7 +52,7 @@ def ramp_of(node: Node, depth: int = 8) -> Ramp | None:
         start, _, step = (arg.number for arg in node.args)
         return None if None in (start, step) else Ramp(start, (step,))
     if node.op in ("add", "subtract"):
-        return combine(*node.args, sign=1 if node.op == "add" else -1, depth=depth - 1)
+        return combine(node, 1 if node.op == "add" else -1, depth - 1)
     if node.op == "multiply":
         for x, other in ops.either_order(node):
             factor = size_of(other)
@@ -71,8 +71,9 @@ def ramp_of(node: Node, depth: int = 8) -> Ramp | None:
     return None
 
 
-def combine(a: Node, b: Node, sign: int, depth: int = 8) -> Ramp | None:
-    """The ramp of `a + sign * b`."""
+def combine(node: Node, sign: int, depth: int = 8) -> Ramp | None:
+    """The ramp of `a + sign * b`, which are the operands of `node`."""
+    a, b = node.args
     first = ramp_of(a, depth)
     second = first and ramp_of(b, depth)
     return first.plus(second.times(sign)) if first and second else None
@@ -101,6 +102,6 @@ def _fit(array: np.ndarray) -> Ramp | None:
         int(array.take(1, axis).flat[0]) - start if size > 1 else 0
         for axis, size in enumerate(array.shape)
     )
-    indices = np.indices(array.shape, sparse=True)
+    indices: tuple[np.ndarray, ...] = np.indices(array.shape, sparse=True)
     expected = start + sum(step * index for step, index in zip(steps, indices, strict=True))
     return Ramp(start, steps) if (array == expected).all() else None

@@ -88,7 +88,7 @@ def expand_attention(graph: Graph, node: Node) -> Node | None:
     for bias in node.args[3:]:
         scores = call(op.add, scores, graph.cast(bias, dtype))
     if node.attrs.causal_mask is not None:
-        visible = _causal_mask(graph, *scores.shape[2:], node.attrs.causal_mask)
+        visible = _causal_mask(graph, scores.shape[2], scores.shape[3], node.attrs.causal_mask)
         scores = call(op.where, visible, scores, graph.const(-math.inf, dtype))
 
     peak = call(op.max, scores, axis=3, keepdims=True)

@@ -125,6 +125,6 @@ def _substituted(part: Any, values: Sequence[int]) -> Any:
         return Size(part.at(values))
     if isinstance(part, tuple):
         return tuple(_substituted(item, values) for item in part)
-    if is_dataclass(part):
-        return type(part)(**{name: _substituted(item, values) for name, item in vars(part).items()})
+    if is_dataclass(part) and not isinstance(part, type):
+        return replace(part, **{name: _substituted(v, values) for name, v in vars(part).items()})
     return part
