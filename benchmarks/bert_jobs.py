@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import pickle
 import shutil
 import time
 import traceback
@@ -13,7 +14,7 @@ import torch
 
 from benchmarks.random_bert import random_bert, request
 from tvm_cutlass_byoc import compile_model, explain, load
-from tvm_cutlass_byoc.bench import engines, kernels, stock
+from tvm_cutlass_byoc.bench import engines, floor, kernels, stock
 from tvm_cutlass_byoc.bench.measure import relative_errors, time_interleaved, time_once
 from tvm_cutlass_byoc.frontend import from_huggingface
 from tvm_cutlass_byoc.options import Options
@@ -68,6 +69,9 @@ def build_ours(settings, size, shape, drop_padding=False):
     compile_model(mod, params, folder, drop_padding=drop_padding, **options)
     yield row("import", imported - start, "s")
     yield row("compile", time.perf_counter() - imported, "s")
+    if shape != "dynamic":
+        calls = floor.calls_of(mod, params, {})
+        path_of(settings, size, shape, "calls").write_bytes(pickle.dumps(calls))
     if size == "large" and shape in ("8x128", "dynamic"):
         report = explain(partition_as_served(mod, params))
         yield row("matmuls left to TVM", len(report.declined), at_most=0, text=str(report))
@@ -190,7 +194,8 @@ class StaticCase:
             mask.copy_(usual)
 
     def profile(self):
-        times = kernels.profile_kernels(self.ours)
+        calls = pickle.loads(self.path(self.shape, "calls").read_bytes())
+        times = kernels.profile_kernels(self.ours, calls)
         details = [dataclasses.asdict(kernel) for kernel in times]
         yield {"name": "by kernel", "kernels": details, "text": kernels.format_kernels(times)}
 

@@ -22,7 +22,10 @@ from ..runtime.manifest import TensorSpec
 from ..runtime.model import load
 from . import engines, stock
 from .engines import Engine
+from .floor import calls_of
+from .kernels import KernelTime, profile_kernels
 from .measure import Timing, relative_errors, time_interleaved
+from .tuned import Tuning, build_tuned
 
 OURS = "cutlass"
 
@@ -35,6 +38,7 @@ class Result:
     # The worst relative L2 error of an output.
     error: float | None = None
     failure: str | None = None
+    tuning: Tuning | None = None
 
 
 class Comparison:
@@ -47,12 +51,17 @@ class Comparison:
         module: Any,
         options: Mapping[str, Any],
         work: Path,
+        trials: int,
+        database: Path,
     ) -> None:
+        """`trials` and `database` are MetaSchedule's. Every build goes into `work`."""
+        self._trials, self._database = trials, database
+        self._tunings: dict[str, Tuning] = {}
         self._mod, self._params, self._module = mod, params, module
         self._options, self._work, self._sm = options, work, Options.parse(options).sm
         main = signature.inputs_first(mod["main"], params)
         self._manifest = manifest = signature.describe(main, params, self._sm)
-        sizes = {name: high for name, (_, high) in manifest.dimensions.items()}
+        self._sizes = sizes = {name: high for name, (_, high) in manifest.dimensions.items()}
         self._static = mod.clone()
         self._static["main"] = main.bind_symbolic_vars(sizes)
         random = np.random.default_rng(0)
@@ -75,13 +84,15 @@ class Comparison:
                 failures[name] = f"{type(error).__name__}: {error}".partition("\n")[0]
             seconds[name] = time.perf_counter() - start
         expected, timings = self._reference()(), time_interleaved(self.engines)
+        errors = {n: np.max(relative_errors(run(), expected)) for n, run in self.engines.items()}
         results = [
-            Result(
-                name, seconds[name], timings[name], float(np.max(relative_errors(run(), expected)))
-            )
-            for name, run in self.engines.items()
+            Result(name, seconds[name], timings[name], float(error), None, self._tunings.get(name))
+            for name, error in errors.items()
         ]
         return results + [Result(name, failure=failure) for name, failure in failures.items()]
+
+    def profile(self) -> list[KernelTime]:
+        return profile_kernels(self.engines[OURS], calls_of(self._mod, self._params, self._sizes))
 
     def _build(self, name: str) -> Engine:
         if name == OURS:
@@ -89,6 +100,10 @@ class Comparison:
             return functools.partial(load(folder), **self.inputs)
         if name == "tvm":
             stock.build_stock(self._static, self._sm, path := self._work / f"{name}.so")
+            return self._on_plain_vm(path)
+        if name == "tvm-tuned":
+            path, search = self._work / f"{name}.so", (self._database, self._trials)
+            self._tunings[name] = build_tuned(self._static, self._sm, path, *search)
             return self._on_plain_vm(path)
         build = {"torch": engines.torch_eager, "torch-compile": engines.torch_compile}[name]
         return build(self._module, self.inputs, self._manifest.outputs[0].dtype)
@@ -118,6 +133,7 @@ def format_results(results: Sequence[Result]) -> str:
             f"{timing.median_ms / ours.median_ms:10.2f} {result.error:9.1e} "
             f"{result.build_seconds:8.1f}"
         )
+    lines += [f"{result.engine}: {result.tuning}" for result in results if result.tuning]
     return "\n".join(lines)
 
 

@@ -4,6 +4,7 @@ Dependent launches overlap, so the kernels' own times add up to more than the ca
 costs is the time from the end of the one before it to its own end.
 """
 
+import itertools
 import json
 import re
 import statistics
@@ -18,25 +19,31 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from ..errors import CutlassError
+from ..workloads import Workload
 from .engines import Engine
+from .floor import Peaks
 
 CALLS = 5
-_NAME_WIDTH = 110
+_NAME_WIDTH = 80
+# A generated kernel's name holds its unit's, which codegen/units.py makes from the label.
+_OURS = re.compile(r"kernel<(?:\w+::)*(\w+)<(?:\w+::)*\w+_[0-9a-f]{12}::Config")
+_SECOND_PASS = "SumSlices"  # Of a split-K GEMM.
 
 
 @dataclass(frozen=True)
 class KernelTime:
-    """The medians, in microseconds, of one kernel's launches with one grid after one neighbour."""
+    """The medians over one kernel's launches, in microseconds."""
 
     name: str
-    grid: str
-    launches: float
+    launches: float  # In a call.
     runs_us: float
-    start_to_start_us: float
-    end_to_end_us: float
+    costs_us: float
+    floor_us: float | None
 
 
-def profile_kernels(engine: Engine) -> list[KernelTime]:
+def profile_kernels(engine: Engine, calls: Sequence[Workload]) -> list[KernelTime]:
+    """`calls` are the static workloads that the engine launches, in order."""
+    peaks = Peaks.measure()
     engine()
     torch.cuda.synchronize()
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
@@ -46,38 +53,49 @@ def profile_kernels(engine: Engine) -> list[KernelTime]:
     with tempfile.TemporaryDirectory() as scratch:
         profiler.export_chrome_trace(f"{scratch}/trace.json")
         events = json.loads(Path(scratch, "trace.json").read_bytes())["traceEvents"]
-    return summarize([event for event in events if event.get("cat") == "kernel"], CALLS)
+    return summarize([event for event in events if event.get("cat") == "kernel"], calls, peaks)
 
 
-def summarize(events: Sequence[dict[str, Any]], calls: int) -> list[KernelTime]:
-    """The kernels of a Chrome trace of several calls, in the order of their first launch."""
+def summarize(
+    events: Sequence[dict[str, Any]], calls: Sequence[Workload], peaks: Peaks
+) -> list[KernelTime]:
+    """The kernels in a Chrome trace of `CALLS` calls, in the order of their first launch."""
     if not events:
         raise CutlassError("The profiler saw no kernel. Check that CUPTI is allowed on this GPU.")
     events = sorted(events, key=lambda event: event["ts"])
+    found = [_OURS.search(event["name"]) for event in events]
+    ours = [n for n, match in enumerate(found) if match and match[1] != _SECOND_PASS]
+    # If the trace lost a launch, names would land on the wrong kernels.
+    is_whole = len(ours) == CALLS * len(calls)
+    workloads = dict(zip(ours, itertools.cycle(calls))) if is_whole else {}
+
     samples = defaultdict(list)
-    for index, event in enumerate(events):
-        before, after = events[index - 1], events[(index + 1) % len(events)]
-        start, end = event["ts"], event["ts"] + event["dur"]
-        gap = (after["ts"] if index + 1 < len(events) else end) - start
-        cost = end - (before["ts"] + before["dur"] if index else start)
-        grid = "x".join(map(str, event["args"].get("grid", ())))
-        samples[event["name"], grid, before["name"]].append((event["dur"], gap, cost))
+    previous_end = events[0]["ts"]
+    for number, event in enumerate(events):
+        end = max(event["ts"] + event["dur"], previous_end)
+        if workload := workloads.get(number):
+            key: tuple[str, float | None] = workload.describe(), peaks.floor_us(workload)
+        else:
+            key = re.sub(r"^void |\w+::|\([^()]*\)$", "", event["name"])[:_NAME_WIDTH], None
+        samples[key].append((event["dur"], end - previous_end))
+        previous_end = end
+    medians = {
+        key: map(statistics.median, zip(*rows, strict=True)) for key, rows in samples.items()
+    }
     return [
-        KernelTime(
-            name, grid, len(times) / calls, *map(statistics.median, zip(*times, strict=True))
-        )
-        for (name, grid, _), times in samples.items()
+        KernelTime(name, len(samples[name, floor]) / CALLS, runs, costs, floor)
+        for (name, floor), (runs, costs) in medians.items()
     ]
 
 
 def format_kernels(kernels: Sequence[KernelTime]) -> str:
-    total = sum(kernel.launches * kernel.end_to_end_us for kernel in kernels)
-    lines = [f"launches  runs us  start-start  end-end  share  {'grid':12} kernel"]
+    total = sum(kernel.launches * kernel.costs_us for kernel in kernels)
+    lines = ["launches  runs us  costs us  floor us  share  kernel"]
     for k in kernels:
-        name = re.sub(r"^void |\w+::|\([^()]*\)$", "", k.name)[:_NAME_WIDTH]
-        share = k.launches * k.end_to_end_us / total
+        floor = "" if k.floor_us is None else f"{k.floor_us:.1f}"
         lines.append(
-            f"{k.launches:8.3g} {k.runs_us:8.1f} {k.start_to_start_us:12.1f} "
-            f"{k.end_to_end_us:8.1f} {share:6.1%}  {k.grid:12} {name}"
+            f"{k.launches:8.3g} {k.runs_us:8.1f} {k.costs_us:9.1f} {floor:>9} "
+            f"{k.launches * k.costs_us / total:6.1%}  {k.name}"
         )
-    return "\n".join([*lines, f"in all: {total:.0f} us"])
+    least = sum(kernel.launches * (kernel.floor_us or 0) for kernel in kernels)
+    return "\n".join([*lines, f"in all: {total:.0f} us, over a floor of {least:.0f} us"])

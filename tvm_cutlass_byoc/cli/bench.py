@@ -10,7 +10,7 @@ from .. import frontend
 from ..runtime.device import require_gpu
 from . import source
 
-PEERS = ("tvm", "torch", "torch-compile")
+PEERS = ("tvm", "tvm-tuned", "torch", "torch-compile")
 JSON_VERSION = 1
 
 
@@ -20,27 +20,43 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--against", type=_peers, default=[], metavar=",".join(PEERS))
     parser.add_argument("--profile", action="store_true", help="print our time by kernel")
     parser.add_argument("--json", type=Path, metavar="FILE", help="save the results")
+    parser.add_argument("--plot", type=Path, metavar="FILE.png", help="draw them, as PNG or SVG")
+    add = parser.add_argument_group("tvm-tuned").add_argument
+    add("--trials", type=int, default=512, help="MetaSchedule's budget; default 512")
+    add(
+        "--database",
+        type=Path,
+        default=Path("out/meta_schedule"),
+        metavar="FOLDER",
+        help="keeps the trials, so that a later run resumes; default out/meta_schedule",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
     gpu = require_gpu(0)
-    frontend._require_extra("huggingface", "torch")
-    from ..bench import comparison, kernels
+    frontend._require_extra("bench", "torch", "matplotlib", "sklearn")
+    from ..bench import comparison, kernels, plot
 
     options, model = source.build_options(arguments), source.import_model(arguments)
     with tempfile.TemporaryDirectory() as scratch:
-        trial = comparison.Comparison(model.mod, model.params, model.module, options, Path(scratch))
+        places = Path(scratch), arguments.trials, arguments.database
+        trial = comparison.Comparison(model.mod, model.params, model.module, options, *places)
         results = trial.run(arguments.against)
     shapes = {name: list(tensor.shape) for name, tensor in trial.inputs.items()}
-    print(f"{arguments.model} on {gpu.name}, with inputs {shapes}")
+    title = f"{arguments.model} on {gpu.name}"
+    print(f"{title}, with inputs {shapes}")
     print(comparison.format_results(results))
-    by_kernel = kernels.profile_kernels(trial.engines[comparison.OURS]) if arguments.profile else []
+    by_kernel = trial.profile() if arguments.profile else []
     if by_kernel:
         print(f"\n{kernels.format_kernels(by_kernel)}")
     if arguments.json:
         report = {"version": JSON_VERSION, "model": arguments.model, "gpu": gpu.name}
         report |= {"inputs": shapes, "engines": results, "kernels": by_kernel}
         arguments.json.write_text(json.dumps(report, indent=1, default=dataclasses.asdict) + "\n")
+    if arguments.plot:
+        medians = {result.engine: result.timing.median_ms for result in results if result.timing}
+        size = "x".join(map(str, next(iter(shapes.values()), ())))
+        plot.draw_latencies({size: medians}, title, arguments.plot)
     return int(any(result.failure for result in results))
 
 

@@ -69,6 +69,6 @@ def _require_extra(extra: str, *packages: str) -> None:
     missing = [package for package in packages if importlib.util.find_spec(package) is None]
     if missing:
         raise CutlassError(
-            f"This frontend needs {' and '.join(missing)}. "
+            f"This needs {' and '.join(missing)}. "
             f"Install the {extra} extra: pip install 'tvm-cutlass-byoc[{extra}]'"
         )
