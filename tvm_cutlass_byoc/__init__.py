@@ -50,6 +50,10 @@ def _register_hook() -> None:
         return hook.generate(*arguments)
 
     tvm_ffi.register_global_func("relax.ext.cutlass", generate, override=True)
+    if "tvm.relax" in sys.modules:
+        # TVM's own partitioner fails as it sizes attention's workspace, and our kernels need none.
+        upstream: Any = importlib.import_module("tvm.relax.backend.cuda.cutlass")
+        upstream.annotate_workspace = sys.modules["tvm"].transform.Sequential([])
 
 
 # A checkout that is not installed has no entry point.

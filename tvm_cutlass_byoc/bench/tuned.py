@@ -52,7 +52,7 @@ def build_tuned(mod: tvm.IRModule, sm: int, path: Path, database: Path, trials: 
         mod = tvm.transform.Sequential(fuse)(lift_weights(with_wide_sums(mod), transpose=False))
         served = tvm.relax.transform.DeadCodeElimination()(_without(mod, "prepare_weights"))
         tasks = ms.relax_integration.extract_tasks(served, target)
-        defaults = [dlight(task.dispatched[0]) for task in tasks]
+        defaults = [dlight(task.dispatched[0].clone()) for task in tasks]
 
     builder, runner = _Builder(sm), _runner()
     seconds = dict(zip(tasks, _time(defaults, target, builder, runner), strict=True))

@@ -1,0 +1,38 @@
+"""The parts of `tvm-cutlass bench` that need no GPU."""
+
+import pytest
+from tvm.relax import op
+
+from tests.support.programs import program, workloads_of
+from tvm_cutlass_byoc.bench import kernels, plot
+from tvm_cutlass_byoc.bench.floor import Peaks
+
+PEAKS = Peaks(flops=1e15, bytes=1e12, l2_bytes=50 << 20)
+GEMM = "void tvm_cutlass::kernel<tvm_cutlass::HopperGemm<tvm_cutlass::gemm_0123456789ab::Config"
+
+
+def dense(rows):
+    return workloads_of(program(op.linear, (rows, 1000), (1000, 1000), num_input=1))[0]
+
+
+def test_the_floor_is_the_weights_for_few_rows_and_the_arithmetic_for_many():
+    assert PEAKS.floor_us(dense(1)) == pytest.approx(2)
+    assert PEAKS.floor_us(dense(5000)) == pytest.approx(10)
+
+
+def test_overlapping_kernels_cost_what_they_add():
+    call = [("cast_kernel", 0, 2), (GEMM, 1, 6), (GEMM, 3, 24)]
+    events = [
+        {"name": name, "ts": 100 * repeat + start, "dur": duration}
+        for repeat in range(kernels.CALLS)
+        for name, start, duration in call
+    ]
+    _, few, many = kernels.summarize(events, [dense(1), dense(5000)], PEAKS)
+    assert (few.name, few.launches, few.runs_us, few.costs_us) == (dense(1).describe(), 1, 6, 5)
+    assert (many.costs_us, many.floor_us) == (20, pytest.approx(10))
+    assert [k.floor_us for k in kernels.summarize(events[:-1], [dense(1)] * 2, PEAKS)] == [None] * 2
+
+
+def test_a_models_name_stays_text_in_the_plot(tmp_path):
+    plot.draw_latencies({"8x128": {"ours": 1, "peer": 3}}, r"$\bad$", tmp_path / "plot.svg")
+    assert "3 ms, 3.00x" in (tmp_path / "plot.svg").read_text()

@@ -1,0 +1,60 @@
+"""`tvm-cutlass`, as a user types it."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tvm_cutlass_byoc.cli import main
+
+RELAY = Path(__file__).parents[1] / "fixtures/relay"
+BERT = [str(RELAY / "bert_fp16.json.gz"), "--params", str(RELAY / "bert.params")]
+DENSE = [str(RELAY / "dense_any.json.gz"), "--params", str(RELAY / "dense_any.params")]
+
+
+def test_explain_names_each_fused_call(capsys):
+    assert main(["explain", *BERT]) == 0
+    printed = capsys.readouterr().out
+    assert "cutlass.dense_bias_gelu" in printed
+    assert "Matmuls, attention and norms left to TVM: none" in printed
+
+
+def test_doctor_finds_the_compiler(capsys):
+    assert main(["doctor"]) == 0
+    assert "ok  nvcc" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["explain", "missing.onnx"], "missing.onnx"),
+        (["explain", *DENSE, "--batch", "2"], "--batch does not apply to a Relay file"),
+        (["compile", *DENSE, "-o", "out"], "range"),
+        (["compile", *DENSE, "-o", "out", "-O", "smm=90"], "Unknown option 'smm'"),
+        (["compile", *DENSE, "-o", "out", "--sm", "70"], "Ampere or later"),
+    ],
+)
+def test_a_slip_gets_one_message(arguments, message, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert main(arguments) == 2
+    assert message in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.gpu
+def test_compile_run_and_bench(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = [*BERT, "--no-tune"]
+    assert main(["compile", *model, "-o", "bert"]) == 0
+    arrays = dict(np.load(RELAY / "bert_fp16.npz"))
+    expected = arrays.pop("out_0")
+    np.savez("inputs.npz", **{name.removeprefix("in_"): x for name, x in arrays.items()})
+    assert main(["run", "bert", "--inputs", "inputs.npz", "-o", "outputs.npz"]) == 0
+    (found,) = np.load("outputs.npz").values()
+    assert np.linalg.norm(found - expected) < 5e-3 * np.linalg.norm(expected)
+
+    assert main(["bench", *model, "--profile", "--json", "bench.json", "--plot", "bench.png"]) == 0
+    report = json.loads(Path("bench.json").read_text())
+    assert report["engines"][0]["error"] < 5e-3
+    assert any(kernel["floor_us"] for kernel in report["kernels"])
