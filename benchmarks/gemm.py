@@ -25,17 +25,20 @@ ROUNDS, SAMPLE_MS = 9, 2
 MAX_ERROR = 5e-3
 
 
+def module_of(case):
+    bounds = {"rows": (1, max(DYNAMIC_ROWS))} if "rows" in case.shapes[0] else None
+    settings = {"dtype": case.dtype, "bounds": bounds, "num_input": case.num_input}
+    return programs.program(case.body, *case.shapes, **settings)
+
+
 def build(cases, **options):
     """Cases with the same options share a module, so that their kernels compile together."""
     functions = {}
     for own in {json.dumps(case.options): case.options for case in cases}.values():
         mod, names = tvm.IRModule(), {}
         for case in (case for case in cases if case.options == own):
-            bounds = {"rows": (1, max(DYNAMIC_ROWS))} if "rows" in case.shapes[0] else None
-            names[case.name] = name = "dynamic" if bounds else f"case{len(names)}"
-            settings = {"dtype": case.dtype, "bounds": bounds, "num_input": case.num_input}
-            main = programs.program(case.body, *case.shapes, **settings)["main"]
-            mod[name] = main.with_attr("global_symbol", name)
+            names[case.name] = name = "dynamic" if "rows" in case.shapes[0] else f"case{len(names)}"
+            mod[name] = module_of(case)["main"].with_attr("global_symbol", name)
         mod, _ = tune_cutlass_kernels(partition_for_cutlass(mod), 90, **options | own)
         library = programs.build(mod).jit()
         if torch.cuda.is_available():

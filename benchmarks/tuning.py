@@ -1,0 +1,60 @@
+"""What tuning costs, and whether its times hold in deployment. Needs a Hopper GPU.
+
+It tunes BERT-large at 8x128 from an empty kernel cache, and then again with the log.
+"""
+
+import functools
+import os
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks import gemm
+from benchmarks.gemm_cases import all_cases
+from benchmarks.random_bert import random_bert, request
+from tvm_cutlass_byoc import compile_model, load, partition_for_cutlass, tune_cutlass_kernels
+from tvm_cutlass_byoc.bench.engines import on_gpu
+from tvm_cutlass_byoc.bench.measure import time_interleaved
+from tvm_cutlass_byoc.frontend import from_huggingface
+from tvm_cutlass_byoc.options import Options
+from tvm_cutlass_byoc.pipeline import partition_as_served
+from tvm_cutlass_byoc.profiler import search, tune_with_outcomes
+
+DEPLOYED = ("fp64 128x128x16384", "8x4096x4096", "128 x 128x128x64", "4096^3")
+
+
+def tune_bert(work):
+    mod, params = from_huggingface(random_bert("large"), 8, 128)
+    served, log = partition_as_served(mod, params), work / "bert.jsonl"
+    for title in ("from an empty cache", "again with the log"):
+        before, start = set(work.rglob("product-*")), time.perf_counter()
+        entries = len(log.read_text().splitlines()) if log.exists() else 0
+        tune_cutlass_kernels(served, 90, log=log)
+        seconds, built = time.perf_counter() - start, set(work.rglob("product-*")) - before
+        entries = len(log.read_text().splitlines()) - entries
+        print(f"tuning {title}: {seconds:.0f} s, {len(built)} files built, {entries} entries timed")
+
+    inputs, engines = on_gpu(request(8, 128)), {}
+    for name, source in (("tuned", log), ("untuned", work / "empty.jsonl")):
+        folder = compile_model(mod, params, work / name, tune=False, log=source)
+        engines[name] = functools.partial(load(folder), **inputs)
+    for name, timing in time_interleaved(engines, 200).items():
+        print(f"{name}: {timing.median_ms:.3f} ms")
+
+
+def compare_deployed(log):
+    cases = [case for case in all_cases() if case.name in DEPLOYED]
+    functions = gemm.build(cases, log=log)
+    for case in cases:
+        mod = partition_for_cutlass(gemm.module_of(case))
+        (outcome,) = tune_with_outcomes(mod, Options(90, log=str(log)))[1]
+        deployed = gemm.measure(case, functions[case.name])["ours"]
+        print(f"{case.name}: profiled {outcome.us:.2f} us, deployed {deployed:.2f} us")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["TVM_CUTLASS_CACHE"] = f"{scratch}/cache"
+        search.SHIPPED = Path(scratch, "none.jsonl")  # The untuned build is the cost model's.
+        tune_bert(Path(scratch))
+        compare_deployed(Path(scratch, "gemm.jsonl"))
