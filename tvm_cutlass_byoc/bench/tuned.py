@@ -23,13 +23,15 @@ from ..runtime.device import load_tvm_cuda
 from .learned_cost import learned_cost_model
 from .stock import with_wide_sums
 
-_TRIALS_A_ROUND = 32
+_TRIALS_A_ROUND, _POPULATION = 32, 256
+_FAILED = 1e9  # MetaSchedule records a failure as more seconds than this.
 _LEAST_SHARE = 0.02  # Of the model's time under DLight. Smaller kernels get no trials.
 
 
 @dataclass(frozen=True)
 class Tuning:
     trials: int  # In the database, earlier runs' included.
+    trials_run: int  # The others did not build, or crashed.
     minutes: float  # Of this run.
     cost_model: str
     kernels_tuned: int
@@ -37,9 +39,9 @@ class Tuning:
 
     def __str__(self) -> str:
         return (
-            f"{self.trials} trials of MetaSchedule, guided by {self.cost_model}; this run took "
-            f"{self.minutes:.1f} minutes; it beat DLight on {self.kernels_won} of "
-            f"{self.kernels_tuned} kernels"
+            f"{self.trials} trials of MetaSchedule, of which {self.trials_run} ran, guided by "
+            f"{self.cost_model}; this run took {self.minutes:.1f} minutes; it beat DLight on "
+            f"{self.kernels_won} of {self.kernels_tuned} kernels"
         )
 
 
@@ -63,8 +65,9 @@ def build_tuned(mod: tvm.IRModule, sm: int, path: Path, database: Path, trials: 
     records = ms.database.JSONDatabase(work_dir=str(database))
     name, cost_model = learned_cost_model()
     if (missing := trials - len(records)) > 0:
+        strategy = ms.search_strategy.EvolutionarySearch(population_size=_POPULATION)
         contexts, weights = ms.relax_integration.extracted_tasks_to_tune_contexts(
-            tasks, str(database), num_threads="logical"
+            tasks, str(database), strategy=strategy, num_threads="logical"
         )
         _recall(cost_model, contexts, records)
         ms.tune.tune_tasks(
@@ -87,8 +90,16 @@ def build_tuned(mod: tvm.IRModule, sm: int, path: Path, database: Path, trials: 
             winners.commit_tuning_record(best)
     with target, winners:
         mod = tvm.relax.transform.MetaScheduleApplyDatabase()(mod)
-    library.export(library.build_executable(mod, sm), path)
-    return Tuning(len(records), (time.monotonic() - start) / 60, name, len(tasks), len(winners))
+    with _lowering():
+        library.export(library.build_executable(mod, sm), path)
+    ran = sum(_mean(record) < _FAILED for record in records.get_all_tuning_records())
+    minutes = (time.monotonic() - start) / 60
+    return Tuning(len(records), ran, minutes, name, len(tasks), len(winners))
+
+
+def _lowering() -> tvm.transform.PassContext:
+    """Without this, a tensor-core schedule that sums fp16 in fp32 fails to lower."""
+    return tvm.transform.PassContext(opt_level=3, config={"tirx.merge_static_smem": True})
 
 
 def _without(mod: tvm.IRModule, name: str) -> tvm.IRModule:
@@ -117,7 +128,8 @@ class _Builder(ms.builder.PyBuilder):
         def build_one(given: Any) -> Any:
             local = ms.builder.local_builder
             try:
-                built = local.default_build(given.mod, given.target, None)
+                with _lowering():
+                    built = local.default_build(given.mod, given.target, None)
                 return ms.builder.BuilderResult(local.default_export(built), None)
             except Exception as error:  # Random schedules break the compiler in many ways.
                 return ms.builder.BuilderResult(None, str(error))
