@@ -33,8 +33,9 @@ def compile_session(sm: int) -> Path:
 def export(executable: relax.VMExecutable, path: Path, objects: Sequence[Path] = ()) -> None:
     """Write the library, with these objects of the cache in it. It lands by rename."""
 
-    def link(output: str, inputs: list[str]) -> None:
-        run_host_tool("g++", "-shared", *inputs, "-o", output)
+    def link(output: str, inputs: list[str], options: Sequence[str] = ()) -> None:
+        # A module with no kernel of TVM's own comes with a source file, and its include paths.
+        run_host_tool("g++", "-shared", "-fPIC", *options, *inputs, "-o", output)
 
     with tempfile.TemporaryDirectory(dir=path.parent) as name:
         scratch = Path(name)

@@ -10,7 +10,7 @@ from ..workloads.dtypes import DTYPES
 from ..workloads.views import COLUMN
 from .base import Config, Members, ceil_div, shared_memory
 
-_TILES = ((64, 32), (64, 64), (64, 128), (128, 64), (128, 128))
+_TILES = ((64, 32), (64, 64), (64, 96), (64, 128), (128, 64), (128, 96), (128, 128), (192, 64))
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,10 @@ _TILES: dict[str, dict[int, tuple[int, ...]]] = {
 }
 _RARE_WIDTHS = (24, 48)  # CUTLASS keeps these atoms in a second header.
 # Blocks along M, along N and along K.
-_CLUSTERS = ((1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2), (1, 1, 4), (1, 1, 8))
+_CLUSTERS = (
+    *((1, 1, 1), (2, 1, 1), (1, 2, 1), (2, 2, 1), (1, 4, 1)),
+    *((1, 1, 2), (2, 1, 2), (1, 2, 2), (1, 1, 4), (2, 1, 4), (1, 1, 8)),
+)
 _ATOM_TYPES = {
     "float32": "TF32",
     "float16": "F16",

@@ -22,6 +22,7 @@ from .libraries import Libraries
 
 _COLD_BYTES = 128 << 20  # Well past any L2 cache.
 _MOST_COPIES = 64
+_GLIMPSED_CALLS = 4  # Enough to see that a config has no chance.
 _SECONDS_A_SAMPLE = 1e-3
 _WITHIN_REACH = 1.5  # Of the best. A slower graph is timed only once.
 
@@ -56,9 +57,8 @@ class Rig:
                 self._call("release")
                 # With entries of -1, 0 and 1, every sum is exact in every kernel.
                 expected = [self._buffer(b, 1.5, rounds=True) for b in static.signature.buffers]
-                self._call(
-                    "run", self._step(workload, fallback(static, self._options), static, expected)
-                )
+                plainest = self._head(workload, fallback(static, self._options))
+                self._call("run", plainest + _operands(static, expected))
                 found = [
                     self._buffer(outputs[n]) if n in outputs else at
                     for n, at in enumerate(expected)
@@ -66,7 +66,7 @@ class Rig:
             try:
                 for number, buffer in outputs.items():
                     self._call("fill", found[number], _count(buffer), buffer.dtype, 100.0, False)
-                self._call("run", self._step(workload, config, static, found))
+                self._call("run", self._head(workload, config) + _operands(static, found))
                 if wrong := sum(
                     self._call(
                         "mismatches", found[number], expected[number], _count(buffer), buffer.dtype
@@ -94,8 +94,20 @@ class Rig:
             sets.append(
                 [self._operand(static, n) if n in cold else at for n, at in enumerate(sets[0])]
             )
-        steps = [b"".join(self._step(workload, c, static, at) for at in sets) for c in configs]
-        return {c: t / len(sets) for c, t in zip(configs, self._time(steps, 3), strict=True)}
+        calls = [_operands(static, addresses) for addresses in sets]
+
+        def seconds(configs: Sequence[Config], count: int, rounds: int) -> dict[Config, float]:
+            heads = [self._head(workload, config) for config in configs]
+            steps = [b"".join(head + call for call in calls[:count]) for head in heads]
+            times = zip(configs, self._time(steps, rounds), strict=True)
+            return {config: time / len(calls[:count]) for config, time in times}
+
+        glimpses = seconds(configs, _GLIMPSED_CALLS, 0)
+        within_reach = _WITHIN_REACH * min(glimpses.values())
+        timed = seconds([c for c in configs if glimpses[c] <= within_reach], len(calls), 3)
+        # A glimpse finds its weights in L2, so it is scaled to the others.
+        scale = min(timed.values()) / min(glimpses.values())
+        return {config: timed.get(config, scale * glimpses[config]) for config in configs}
 
     def model_timer(
         self, links: Sequence[Link], values: Mapping[Workload, Values]
@@ -119,10 +131,14 @@ class Rig:
             for name in dict.fromkeys(link.tensors):
                 if name in results and last_use[name] == index:
                     free[results[name]].append(addresses[name])
-        calls = [(link.workload, [addresses[name] for name in link.tensors]) for link in links]
+        calls = [
+            (link.workload, _operands(statics[link.workload], [*map(addresses.get, link.tensors)]))
+            for link in links
+        ]
 
         def steps(choice: Mapping[Workload, Config]) -> bytes:
-            return b"".join(self._step(w, choice[w], statics[w], at) for w, at in calls)
+            heads = {workload: self._head(workload, config) for workload, config in choice.items()}
+            return b"".join(heads[workload] + call for workload, call in calls)
 
         return lambda choices: self._time([steps(choice) for choice in choices], 7)
 
@@ -152,22 +168,9 @@ class Rig:
             self._call("fill", address, _count(buffer), buffer.dtype, spread, rounds)
         return address
 
-    def _step(
-        self, workload: Workload, config: Config, static: Workload, addresses: Sequence[int]
-    ) -> bytes:
-        """One launch, laid out as the harness's Step and Operand."""
-        workspace = addresses[-1], static.signature.workspace_bytes
-        kernel = self._kernel(workload, config)
-        step = struct.pack(
-            "qqdqqq", kernel, config.knob, static.scalar, *workspace, len(static.operands)
-        )
-        for view in static.operands:
-            start = addresses[view.buffer] + view.offset.coefficient * DTYPES[view.dtype].bytes
-            sizes = [size.coefficient for size in (*view.shape, *view.strides)]
-            step += struct.pack(
-                "10q", start, *sizes, static.signature.buffers[view.buffer].constant
-            )
-        return step
+    def _head(self, workload: Workload, config: Config) -> bytes:
+        """The start of the harness's Step. `_operands` gives the rest."""
+        return struct.pack("qq", self._kernel(workload, config), config.knob)
 
     def _kernel(self, workload: Workload, config: Config) -> int:
         connection = self._connected()
@@ -196,6 +199,17 @@ class Rig:
         except HarnessError:
             self.close()
             raise
+
+
+def _operands(static: Workload, addresses: Sequence[Any]) -> bytes:
+    """What a launch has whatever its kernel is, laid out as the harness's Step and Operand."""
+    workspace = addresses[-1], static.signature.workspace_bytes
+    packed = struct.pack("dqqq", static.scalar, *workspace, len(static.operands))
+    for view in static.operands:
+        start = addresses[view.buffer] + view.offset.coefficient * DTYPES[view.dtype].bytes
+        sizes = [size.coefficient for size in (*view.shape, *view.strides)]
+        packed += struct.pack("10q", start, *sizes, static.signature.buffers[view.buffer].constant)
+    return packed
 
 
 def _count(buffer: Buffer) -> int:
