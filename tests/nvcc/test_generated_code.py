@@ -42,6 +42,15 @@ def test_products_run_on_tensor_cores_and_sum_in_fp32(mod, sm, instructions, tmp
     assert [name for name in instructions if name not in ptx.read_text()] == []
 
 
+def test_no_schedule_makes_ptxas_serialize_its_wgmmas():
+    (workload,), options = workloads_of(DENSE), Options(90)
+    configs = [c for c in estimates(workload, options) if isinstance(c, HopperGemm)]
+    kinds = {(c.schedule, c.split_k > 1): c for c in reversed(configs)}
+    source = "\n".join(unit_for(workload, c, options).source for c in kinds.values())
+    (built,) = toolchain.compile_objects([source], 90)
+    assert "serialized" not in built.with_name("nvcc.log").read_text()
+
+
 # Each kernel notes its own number. Those that use TMA decline a K that is no multiple of 8.
 STUB = """
 extern "C" cudaError_t {function}(Call const& call) {{

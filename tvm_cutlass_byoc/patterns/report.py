@@ -49,6 +49,7 @@ def explain(mod: tvm.IRModule) -> Report:
         reasons = [str(reason) for reason in function.attrs.get(DECLINED, ())]
         report.declined.extend(reasons)
         from_weights = set(ir.weights(function))
+        folded: set[relax.Var] = set()
         for binding in ir.bindings(function.body):
             value, op = binding.value, ir.op_name(binding.value)
             operands = list(ir.operands(value))
@@ -56,7 +57,11 @@ def explain(mod: tvm.IRModule) -> Report:
                 report.offloaded.append(summaries[value.op])
             elif op in ANCHORS and not reasons:
                 report.declined.append(f"{ir.describe(value)}: not partitioned")
-            elif operands and all(o in from_weights or ir.is_tensor_constant(o) for o in operands):
+            elif operands and all(o in folded or ir.is_tensor_constant(o) for o in operands):
+                folded.add(binding.var)  # TVM computes it as it compiles.
+            elif operands and all(
+                o in from_weights or o in folded or ir.is_tensor_constant(o) for o in operands
+            ):
                 from_weights.add(binding.var)
                 report.weight_ops.extend([op] if op else [])
             elif op and op not in ANCHORS:
