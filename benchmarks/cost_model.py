@@ -45,12 +45,11 @@ def random_shapes(seed, count):
 
 
 TRAINING = [
-    *(s for rows in (128, 1024, 12288) for w in (1024, 768) for s in encoder_layers(rows, w)),
-    *(("bias", rows, 1024, 1024) for rows in (1, 43, 384, 2048, 4096)),
-    *(("bias", rows, 4096, 4096) for rows in (8, 4096)),
+    *(shape for rows in (128, 1024, 12288) for shape in encoder_layers(rows, 1024)),
     *random_shapes(seed=1, count=12),
+    *random_shapes(seed=2, count=30),
 ]
-HELD_OUT = list(random_shapes(seed=2, count=30))
+HELD_OUT = list(random_shapes(seed=3, count=30))
 
 
 def workload_of(epilogue, m, n, k):

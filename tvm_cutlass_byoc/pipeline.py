@@ -17,6 +17,7 @@ from . import patterns, profiler, rewrites
 from .codegen import hook, library, locate
 from .deploy import signature
 from .deploy.folder import replacing
+from .deploy.folding import fold_norms
 from .deploy.lifting import lift_weights
 from .deploy.padding import without_padding
 from .errors import CutlassError
@@ -110,6 +111,7 @@ def compile_model(
     mod["main"] = main.with_attr("relax.memory_plan_dynamic_func_output", 1)
     stages = {
         "rewrite": rewrites.rewrite,
+        "fold norms": fold_norms,
         "lift weights": lift_weights,
         "partition": patterns.partition,
         "choose kernels": lambda mod: profiler.tune(mod, parsed)[0],
@@ -141,7 +143,7 @@ def partition_as_served(mod: tvm.IRModule, params: Params) -> tvm.IRModule:
     """What each call of the compiled model runs, for `explain`."""
     mod = mod.clone()
     mod["main"] = signature.inputs_first(mod["main"], params)
-    mod = lift_weights(rewrites.rewrite(mod))
+    mod = lift_weights(fold_norms(rewrites.rewrite(mod)))
     del mod["prepare_weights"]
     return patterns.partition(mod)
 

@@ -1,6 +1,6 @@
 """How to compute: one class for each kernel template. Nothing here imports TVM."""
 
-from .attention import AttentionConfig
+from .attention import AttentionConfig, HopperAttention
 from .base import Config
 from .hopper_gemm import HopperGemm
 from .norm import NormConfig
@@ -12,6 +12,7 @@ __all__ = [
     "AnyGemm",
     "AttentionConfig",
     "Config",
+    "HopperAttention",
     "HopperGemm",
     "NormConfig",
     "Plan",

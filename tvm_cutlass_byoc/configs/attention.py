@@ -1,5 +1,6 @@
 """Configs of kernels/attention/."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
@@ -7,15 +8,21 @@ from typing import Self
 from ..options import Options
 from ..workloads import Attention
 from ..workloads.dtypes import DTYPES
-from ..workloads.views import COLUMN
+from ..workloads.sizes import ONE, ZERO
+from ..workloads.views import COLUMN, ROW
 from .base import Config, Members, ceil_div, shared_memory
 
-_TILES = ((64, 32), (64, 64), (64, 96), (64, 128), (128, 64), (128, 96), (128, 128), (192, 64))
+# Queries and keys.
+_TILES = ((64, 32), (64, 64), (64, 128), (128, 64), (128, 128))
+_HOPPER_TILES = (*itertools.product((64, 128, 192), (64, 128)), (256, 64))
+# The registers of a consumer, by the queries of a block and the blocks of a multiprocessor.
+_HOPPER_REGISTERS = {(64, 1): 255, (64, 2): 168, (128, 1): 168, (192, 1): 160, (256, 1): 112}
+_BARRIER_BYTES = 256
 
 
 @dataclass(frozen=True)
 class AttentionConfig(Config[Attention]):
-    products: str  # "hopper", "ampere" or "scalar".
+    products: str  # "ampere" or "scalar".
     queries: int
     keys: int
     blocks_per_sm: int
@@ -25,9 +32,8 @@ class AttentionConfig(Config[Attention]):
     @classmethod
     def candidates(cls, attention: Attention, options: Options) -> Iterator[Self]:
         size = DTYPES[attention.query.dtype].bytes
-        products = "scalar" if size == 4 else "hopper" if options.sm == 90 else "ampere"
-        head, value_head = _heads(attention)
-        key_row, value_row = (ceil_div(width * size, 128) * 128 for width in (head, value_head))
+        products = "scalar" if size == 4 else "ampere"
+        key_row, value_row = _row_bytes(attention)
         for queries, keys in _TILES[:1] if products == "scalar" else _TILES:
             needed = queries * max(key_row, value_row) + 2 * keys * (key_row + value_row + 4)
             registers = keys * 3 // 4 + value_row // size // 2 + 44
@@ -42,32 +48,90 @@ class AttentionConfig(Config[Attention]):
         return f"{self.products.title()}Attention", f"kernels/attention/{self.products}.cuh"
 
     def members(self, attention: Attention) -> Members:
-        head, value_head = _heads(attention)
-        members: Members = {
-            "Element": DTYPES[attention.query.dtype].cuda,
-            "Bias": DTYPES[(attention.bias or attention.query).dtype].cuda,
-            "kBiasKind": f"BiasKind::k{attention.bias_kind}",
-            "kCausal": f"Causal::k{attention.causal}",
-            "kHead": head,
-            "kValueHead": value_head,
-            "kQueries": self.queries,
-            "kKeys": self.keys,
-            "kBlocksPerSm": self.blocks_per_sm,
-        }
-        if self.products == "hopper":
-            types = "F32F16F16" if attention.query.dtype == "float16" else "F32BF16BF16"
-            along, across = "gmma::Major::K", "gmma::Major::MN"
-            members["ScoreAtom"] = f"gmma::MMA_64x{self.keys}x16_{types}_SS<{along}, {along}>"
-            members["BlendAtom"] = f"gmma::MMA_64x64x16_{types}_RS<{along}, {across}>"
-        return members
+        return _members(self, attention)
 
     def always_takes(self, attention: Attention) -> bool:
         return True
 
     def __str__(self) -> str:
-        name = {"hopper": "wgmma", "ampere": "mma", "scalar": "fma"}[self.products]
+        name = {"old": "old", "ampere": "mma", "scalar": "fma"}[self.products]
         return f"{name} {self.queries}x{self.keys} blocks={self.blocks_per_sm}"
+
+
+@dataclass(frozen=True)
+class HopperAttention(Config[Attention]):
+    queries: int
+    keys: int
+    blocks_per_sm: int
+    stages: int
+
+    serves = Attention
+
+    @classmethod
+    def candidates(cls, attention: Attention, options: Options) -> Iterator[Self]:
+        if options.sm != 90 or not _has_tma_operands(attention):
+            return
+        key_row, value_row = _row_bytes(attention)
+        for (queries, keys), blocks, stages in itertools.product(_HOPPER_TILES, (1, 2), (2, 4)):
+            needed = 2 * queries * max(key_row, value_row) + stages * keys * (key_row + value_row + 4)
+            registers = keys * 5 // 8 + value_row // 4 + 40
+            has_room = needed + _BARRIER_BYTES <= shared_memory(90, blocks)
+            if has_room and registers <= _HOPPER_REGISTERS.get((queries, blocks), 0):
+                yield cls(queries, keys, blocks, stages)
+
+    @property
+    def template(self) -> tuple[str, ...]:
+        return "HopperAttention", "kernels/attention/hopper.cuh"
+
+    def members(self, attention: Attention) -> Members:
+        types = "F32F16F16" if attention.query.dtype == "float16" else "F32BF16BF16"
+        along, across = "gmma::Major::K", "gmma::Major::MN"
+        return {
+            **_members(self, attention),
+            "kStages": self.stages,
+            "ScoreAtom": f"gmma::MMA_64x{self.keys}x16_{types}_SS<{along}, {along}>",
+            "BlendAtom": f"gmma::MMA_64x64x16_{types}_RS<{along}, {across}>",
+        }
+
+    def always_takes(self, attention: Attention) -> bool:
+        return _has_tma_operands(attention)
+
+    def __str__(self) -> str:
+        return f"wgmma {self.queries}x{self.keys} stages={self.stages} blocks={self.blocks_per_sm}"
+
+
+def _members(config: AttentionConfig | HopperAttention, attention: Attention) -> Members:
+    head, value_head = _heads(attention)
+    return {
+        "Element": DTYPES[attention.query.dtype].cuda,
+        "Bias": DTYPES[(attention.bias or attention.query).dtype].cuda,
+        "kBiasKind": f"BiasKind::k{attention.bias_kind}",
+        "kCausal": f"Causal::k{attention.causal}",
+        "kHead": head,
+        "kValueHead": value_head,
+        "kQueries": config.queries,
+        "kKeys": config.keys,
+        "kBlocksPerSm": config.blocks_per_sm,
+    }
 
 
 def _heads(attention: Attention) -> tuple[int, int]:
     return attention.query.shape[COLUMN].coefficient, attention.value.shape[COLUMN].coefficient
+
+
+def _row_bytes(attention: Attention) -> list[int]:
+    """Those of a key and of a value, in shared memory."""
+    size = DTYPES[attention.query.dtype].bytes
+    return [ceil_div(width * size, 128) * 128 for width in _heads(attention)]
+
+
+def _has_tma_operands(attention: Attention) -> bool:
+    views = (*attention.inputs[:3], *attention.outputs)
+    fewest_keys = attention.key.shape[ROW].at([s.low for s in attention.signature.symbols])
+    return (
+        DTYPES[attention.query.dtype].bytes == 2
+        and fewest_keys > 0
+        and all(width % 8 == 0 for width in _heads(attention))
+        and all(view.is_aligned(COLUMN, 8) for view in views)
+        and all(view.strides[ROW] != ZERO or view.shape[ROW] == ONE for view in views)
+    )

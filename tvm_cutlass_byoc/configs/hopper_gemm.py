@@ -19,16 +19,13 @@ _BARRIER_BYTES = 512
 
 # Tile rows and columns, by how warpgroups divide the work.
 _TILES: dict[str, dict[int, tuple[int, ...]]] = {
-    "single": {64: (16, 24, 32, 48, 64, 96, 128, 192, 256)},
-    "shared": {128: (16, 32, 48, 64, 96, 128, 192, 256), 256: (64, 128)},
-    "pingpong": {64: (64, 128, 192, 256), 128: (64, 96, 128)},
+    "single": {64: (16, 32, 48, 64, 96, 128, 192)},
+    "shared": {128: (32, 48, 64, 96, 128, 192, 256), 256: (64, 128)},
+    "pingpong": {64: (64, 128, 192), 128: (64, 96, 128)},
 }
-_RARE_WIDTHS = (24, 48)  # CUTLASS keeps these atoms in a second header.
+_RARE_WIDTHS = (48,)  # CUTLASS keeps these atoms in a second header.
 # Blocks along M, along N and along K.
-_CLUSTERS = (
-    *((1, 1, 1), (2, 1, 1), (1, 2, 1), (2, 2, 1), (1, 4, 1)),
-    *((1, 1, 2), (2, 1, 2), (1, 2, 2), (1, 1, 4), (2, 1, 4), (1, 1, 8)),
-)
+_CLUSTERS = ((1, 1, 1), (2, 1, 1), (1, 2, 1), (2, 2, 1), (1, 4, 1), (1, 1, 2), (1, 1, 4), (1, 1, 8))
 _ATOM_TYPES = {
     "float32": "TF32",
     "float16": "F16",
@@ -52,6 +49,7 @@ class HopperGemm(Config[Gemm]):
     band: int = 8  # The raster order: tile rows that are visited together.
     promotes: bool = False  # Each stage's fp8 sums are added up in fp32.
     staged: bool = True  # The output leaves by TMA, which needs it aligned.
+    fuses_moments: bool = False  # The main loop finds them, and not a kernel before it.
 
     serves = Gemm
 
@@ -62,7 +60,7 @@ class HopperGemm(Config[Gemm]):
             options.sm != 90
             or gemm.a.dtype not in _ATOM_TYPES
             or (gemm.a.dtype == "float32" and options.float32 not in ("tf32", "float16"))
-            or (is_transposed and DTYPES[gemm.a.dtype].bytes != 2)
+            or (is_transposed and DTYPES[gemm.a.dtype].bytes == 1)
             or not _has_tma_operands(gemm)
         ):
             return
@@ -76,7 +74,7 @@ class HopperGemm(Config[Gemm]):
                     if config._is_legal(gemm) and config.split_k in (
                         options.split_k_slices or (config.split_k,)
                     ):
-                        yield from config._raster_orders(gemm)
+                        yield from config._variants(gemm)
 
     @property
     def consumers(self) -> int:
@@ -110,6 +108,7 @@ class HopperGemm(Config[Gemm]):
             "kSplitK": self.split_k,
             "kBlocksPerSm": self.blocks_per_sm,
             "kPromotes": self.promotes,
+            "kFusesMoments": self.fuses_moments,
             "kSlots": self._slots(gemm)[0],
             "kStagedSource": self._staged_source(gemm),
         }
@@ -127,7 +126,7 @@ class HopperGemm(Config[Gemm]):
             "band": (self.band, 8),
         }
         parts += [f"{name}={value}" for name, (value, usual) in extras.items() if value != usual]
-        return " ".join(parts)
+        return " ".join(parts + ["moments"] * self.fuses_moments)
 
     def _atom(self, gemm: Gemm) -> str:
         size = DTYPES[gemm.a.dtype].bytes
@@ -163,14 +162,17 @@ class HopperGemm(Config[Gemm]):
     def _most_stages(self, gemm: Gemm) -> int:
         slots, chunk_bytes = self._slots(gemm)
         staging = self.consumers * 64 * slots * chunk_bytes
-        partials = self.tile_m * self.tile_n * 4 if self.split_k > 1 else 0
+        partials = self.tile_m * self.tile_n // self.split_k * (self.split_k - 1) * 4
         room = shared_memory(90, self.blocks_per_sm) - staging - partials - _BARRIER_BYTES
         return min(room // ((self.tile_m + self.tile_n) * ROW_BYTES), _MAX_STAGES)
 
     def _is_legal(self, gemm: Gemm) -> bool:
         sums = self.atoms * self.tile_n // 2 * (2 if self.promotes else 1)  # Registers.
         most_sums = 192 if self.blocks_per_sm == 1 else 128 // self.consumers
-        panel = 64 if contiguous_axis(gemm.b) == ROW else 8 * self.cluster_m
+        size = DTYPES[gemm.a.dtype].bytes
+        panel = ROW_BYTES // size if contiguous_axis(gemm.b) == ROW else 8 * self.cluster_m
+        if size == 4 and ROW in map(contiguous_axis, (gemm.a, gemm.b)) and self.blocks_per_sm > 1:
+            return False  # The warps that turn an operand leave too few registers.
         return (
             self.stages >= 3
             and sums <= most_sums
@@ -180,11 +182,12 @@ class HopperGemm(Config[Gemm]):
             and (not self.staged or self._slots(gemm)[1] >= 16)
         )
 
-    def _raster_orders(self, gemm: Gemm) -> Iterator[Self]:
-        yield self
-        tile_rows = ceil_div(gemm.m.coefficient, self.tile_m * self.cluster_m)
-        if tile_rows > 2 * self.band:
-            yield from (replace(self, band=band) for band in (1, 4, 16))
+    def _variants(self, gemm: Gemm) -> Iterator[Self]:
+        is_tall = ceil_div(gemm.m.coefficient, self.tile_m * self.cluster_m) > 2 * self.band
+        sees_rows = self.split_k == 1 and contiguous_axis(gemm.a) == COLUMN
+        for fuses in (False, True) if gemm.moments and sees_rows else (False,):
+            for band in (self.band, 1) if is_tall else (self.band,):
+                yield replace(self, band=band, fuses_moments=fuses)
 
 
 def _is_tma_aligned(view: View, axis: int) -> bool:

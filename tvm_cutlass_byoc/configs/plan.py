@@ -7,13 +7,13 @@ from typing import Any
 
 from ..options import Options
 from ..workloads import Gemm, Norm, Workload
-from .attention import AttentionConfig
+from .attention import AttentionConfig, HopperAttention
 from .base import Config
 from .hopper_gemm import HopperGemm
 from .norm import NormConfig
 from .tiled_gemm import AmpereGemm, AnyGemm
 
-FAMILIES: tuple[type[Config], ...] = (HopperGemm, AmpereGemm, AnyGemm, AttentionConfig, NormConfig)
+FAMILIES: tuple[type[Config], ...] = (HopperGemm, AmpereGemm, AnyGemm, HopperAttention, AttentionConfig, NormConfig,)
 
 
 def candidates(workload: Workload, options: Options) -> list[Config]:

@@ -17,7 +17,7 @@ _TILES = {
     "exact": ((128, 128, 32, 64), (64, 64, 32, 32)),
     "3xtf32": ((128, 64, 64, 32), (64, 64, 32, 32)),
     "float64": ((128, 128, 64, 32), (64, 64, 32, 32), (32, 32, 16, 16)),
-    "hopper_float64": ((128, 128, 64, 32), (64, 64, 32, 32), (32, 32, 16, 16)),
+    "hopper_float64": ((128, 128, 64, 32), (128, 64, 32, 32), (64, 64, 32, 16), (64, 64, 32, 32), (32, 32, 16, 16)),
 }
 # The instruction's shape, CUTLASS's operator, and the depth of a tile.
 _INSTRUCTIONS = {
@@ -33,12 +33,15 @@ _INSTRUCTIONS = {
 
 
 def operand_members(gemm: Gemm) -> Members:
+    moments = gemm.moments
     return {
         "A": DTYPES[gemm.a.dtype].cuda,
         "B": DTYPES[gemm.b.dtype].cuda,
         "Accumulator": DTYPES[gemm.accumulator].cuda,
         "kTransposedA": contiguous_axis(gemm.a) == ROW,
         "kTransposedB": contiguous_axis(gemm.b) == ROW,
+        "kScale": gemm.operands.index(moments.scale) if moments else -1,
+        "kMean": gemm.operands.index(moments.mean) if moments and moments.mean else -1,
     }
 
 
@@ -107,7 +110,7 @@ class AmpereGemm(Config[Gemm]):
     def __str__(self) -> str:
         name = f"{'fma' if self.math == 'exact' else 'mma'} {self.tile_m}x{self.tile_n}"
         split = f" split={self.split_k}" if self.split_k > 1 else ""
-        return f"{name} stages={self.stages} align={self.alignment}{split}"
+        return f"{name} warp={self.warp_m}x{self.warp_n} stages={self.stages} align={self.alignment}{split}"
 
 
 @dataclass(frozen=True)

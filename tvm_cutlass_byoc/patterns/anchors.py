@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from tvm import relax
 
-from ..workloads import Attention, Declined, Gemm, Norm, Signature, Step, View, Workload
+from ..workloads import Attention, Declined, Gemm, Moments, Norm, Signature, Step, View, Workload
 from ..workloads.attention import MAX_HEAD_SIZE
 from ..workloads.dtypes import DTYPES
 from ..workloads.gemm import ACCUMULATORS, contiguous_axis
@@ -15,6 +15,7 @@ from ..workloads.sizes import ONE, ZERO, Shape
 from ..workloads.views import COLUMN, INNER, OUTER, ROW, to_four_axes
 from . import ir
 from .body import Body, TreeBuilder
+from .moments import read_moment
 
 # A reader takes the anchor and the partition's results. The caller fills the signature in.
 Reader = Callable[[Body, relax.Call, Sequence[relax.Expr]], Workload]
@@ -43,8 +44,13 @@ def _read_matmul(body: Body, call: relax.Call, results: Sequence[relax.Expr]) ->
     if not wanted.is_float and wanted != summed:
         step = tree.add(Step("astype", ir.dtype(call), (step,)))
     tree.define(call, step)
+    moments, epsilon = _moments(body, call, results)
+    results = results[: len(results) - len(moments)]
+    for moment, view in moments.items():
+        tree.define_source(moment, view)
     steps = [tree.read(result) for result in results]
-    others = [*tree.views, *_outputs(body, results, shape)]
+    moment_views = [view.broadcast(shape) for view in moments.values()]
+    others = [*moment_views, *tree.views, *_outputs(body, results, shape)]
 
     # A vector is a matrix with one row or one column, which the result lacks.
     if len(b.shape) == 1:
@@ -64,8 +70,27 @@ def _read_matmul(body: Body, call: relax.Call, results: Sequence[relax.Expr]) ->
     )
     if not all(map(_is_matrix, (a, b))):
         raise Declined("an operand is contiguous along neither axis")
-    sources, outputs = others[: -len(results)], others[-len(results) :]
-    return Gemm(_UNSIGNED, tuple(outputs), a, b, tree.build(steps, sources))
+    sources, outputs = others[len(moments) : -len(results)], others[-len(results) :]
+    found = Moments(others[0], others[1] if len(moments) > 1 else None, epsilon) if moments else None
+    return Gemm(_UNSIGNED, tuple(outputs), a, b, tree.build(steps, sources), found)
+
+
+def _moments(
+    body: Body, matmul: relax.Call, results: Sequence[relax.Expr]
+) -> tuple[dict[relax.Expr, View], float]:
+    """The last results, if they are the scale of A's rows and perhaps their mean; and epsilon."""
+    views, epsilons = {}, []
+    for buffer, result in enumerate(results, start=len(body.parameters)):
+        if moment := read_moment(result, body.resolve):
+            if not moment.matrix.same_as(body.resolve(matmul.args[0])):
+                raise Declined("it finds the moments of another matrix than its left operand")
+            views[result] = View.whole(buffer, "float32", body.shape(result))
+            epsilons.append(moment.epsilon)
+    is_last = all(result in views for result in results[len(results) - len(views) :])
+    kinds = [epsilon is None for epsilon in epsilons]
+    if not is_last or len(views) == len(results) or kinds not in ([], [False], [False, True]):
+        raise Declined("its results do not end with the scale of the rows, and then their mean")
+    return views, next(iter(epsilons), None) or 0.0
 
 
 def _is_matrix(operand: View) -> bool:

@@ -166,6 +166,7 @@ class TreeBuilder:
         self._steps: list[Step] = []
         self._sources: list[Source] = []
         self._known: dict[relax.Expr, int] = {}
+        self._stored: dict[relax.Expr, View] = {}
 
     def add(self, step: Step) -> int:
         self._steps.append(step)
@@ -173,6 +174,10 @@ class TreeBuilder:
 
     def define(self, expr: relax.Expr, step: int) -> None:
         self._known[expr] = step
+
+    def define_source(self, expr: relax.Expr, view: View) -> None:
+        """If the tree uses `expr`, it reads `view`."""
+        self._stored[expr] = view
 
     def read(self, expr: relax.Expr) -> int:
         expr = self._body.resolve(expr)
@@ -184,7 +189,7 @@ class TreeBuilder:
         body, dtype = self._body, self._body.dtype(expr)
         if (value := ir.scalar(expr)) is not None:
             return Step("constant", dtype, value=value)
-        if is_elementwise(expr):
+        if is_elementwise(expr) and expr not in self._stored:
             name = ir.op_name(expr)
             arguments = [self._argument(argument, dtype) for argument in expr.args]
             for attribute in ELEMENTWISE[name].attributes if name in ELEMENTWISE else ():
@@ -199,7 +204,7 @@ class TreeBuilder:
             table = table.with_unit_axis(0).with_unit_axis(0)
             source = Source(table, indices, wraps=expr.attrs.mode == "wrap")
         else:
-            source = Source(body.view(expr).broadcast(self._shape))
+            source = Source((self._stored.get(expr) or body.view(expr)).broadcast(self._shape))
         self._sources.append(source)
         return Step("source", dtype, value=len(self._sources) - 1)
 

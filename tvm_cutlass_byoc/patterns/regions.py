@@ -11,6 +11,7 @@ from ..workloads.dtypes import is_exact_cast
 from . import ir
 from .anchors import ANCHORS
 from .body import RESHAPES, VIEWS, is_elementwise, is_row_lookup
+from .moments import read_moment
 
 # Far past any activation; it bounds the size of the generated code.
 MAX_TREE_OPS = 64
@@ -57,32 +58,63 @@ class Graph:
             for value in self.values
         ]
         self.users: dict[int, set[int]] = defaultdict(set)
-        # The last anchor that each binding depends on.
-        self._waits_for: list[int] = []
-        anchors = set(self.anchors)
         for index, producers in enumerate(self.producers):
             for producer in producers:
                 self.users[producer].add(index)
-            inherited = max((self._waits_for[producer] for producer in producers), default=-1)
-            self._waits_for.append(index if index in anchors else inherited)
+        self._position = position
+        self._moments = self._find_moments()
+        owners = {index: anchor for anchor, (inner, _) in self._moments.items() for index in inner}
+        owners |= {anchor: anchor for anchor in self.anchors}
+        # The last anchor that each binding depends on.
+        self._waits_for: list[int] = []
+        for index, producers in enumerate(self.producers):
+            inherited = (self._waits_for[producer] for producer in producers)
+            self._waits_for.append(max(owners.get(index, -1), *inherited, -1))
         self.claimed: set[int] = set()
+
+    def _resolve(self, expr: relax.Expr) -> relax.Expr:
+        return self.values[self._position[expr]] if expr in self._position else expr
+
+    def _find_moments(self) -> dict[int, tuple[set[int], list[int]]]:
+        """For the first dense layer on a matrix: its moments' bindings, and which are results."""
+        self._casts_for_moments: set[int] = set()
+        by_matrix: dict[relax.Expr, dict[bool, list[int]]] = defaultdict(dict)
+        for index, value in enumerate(self.values):
+            if moment := read_moment(value, self._resolve):
+                inner = [self._position[variable] for variable in moment.inner]
+                if all(len(self.users[i]) == 1 and i not in self.escaping for i in inner):
+                    by_matrix[moment.matrix][moment.epsilon is None] = [index, *inner]
+                    self._casts_for_moments.add(self._position[moment.cast])
+        found = {}
+        for anchor in self.anchors:
+            value = self.values[anchor]
+            if ir.op_name(value) == "matmul" and value.args[1].ty.ndim == 2:
+                kinds = by_matrix.pop(self._resolve(value.args[0]), {})
+                chains = [kinds[is_mean] for is_mean in sorted(kinds)]
+                if False in kinds:
+                    found[anchor] = set().union(*chains), [chain[0] for chain in chains]
+        return found
 
     def regions(self, anchor: int) -> Iterator[Region]:
         """Regions to try for an anchor, the largest first. Earlier anchors must be settled."""
         tried = set()
-        for owned in (self._with_trees(anchor), {anchor}):
-            owned |= self._trailing_reshapes(owned)
-            outputs = [i for i in sorted(owned) if i in self.escaping or self.users[i] - owned]
+        is_ready = all(self._waits_for[producer] < anchor for producer in self.producers[anchor])
+        nothing: tuple[set[int], list[int]] = set(), []
+        inner, moments = self._moments.get(anchor, nothing) if is_ready else nothing
+        for owned, last in ((self._with_trees(anchor, inner), moments), ({anchor}, [])):
+            owned |= self._trailing_reshapes(owned - inner)
+            used = [i for i in sorted(owned - inner) if i in self.escaping or self.users[i] - owned]
+            outputs = [*(used or [max(owned - inner)]), *last]
             for may_borrow in _APPETITES:
                 borrowed = self._views_behind(owned, may_borrow)
-                region = Region(frozenset(owned), borrowed, tuple(outputs or [max(owned)]))
+                region = Region(frozenset(owned), borrowed, tuple(outputs))
                 if region not in tried:
                     tried.add(region)
                     yield region
 
-    def _with_trees(self, anchor: int) -> set[int]:
+    def _with_trees(self, anchor: int, moments: set[int]) -> set[int]:
         pattern = ANCHORS[ir.op_name(self.values[anchor])]
-        owned = self._epilogue(anchor) if pattern.has_epilogue else {anchor}
+        owned = self._epilogue(anchor, moments) if pattern.has_epilogue else {anchor}
         # Side branches, such as the product in `a @ b + beta * c`, come along.
         feeding = {producer for index in owned - {anchor} for producer in self.producers[index]}
         self._take_producers(owned, feeding - set(self.producers[anchor]), anchor, is_elementwise)
@@ -91,15 +123,16 @@ class Graph:
             self._take_producers(owned, set(self.producers[anchor]), None, fits)
         return owned
 
-    def _epilogue(self, anchor: int) -> set[int]:
+    def _epilogue(self, anchor: int, moments: set[int]) -> set[int]:
         """The elementwise users whose other operands can be computed before the anchor."""
-        owned, shape = {anchor}, self.values[anchor].ty.shape
+        owned, shape = {anchor, *moments}, self.values[anchor].ty.shape
         pending = sorted(self.users[anchor])
         while pending and len(owned) < MAX_TREE_OPS:
             index = heapq.heappop(pending)
             value = self.values[index]
             if (
                 index not in owned
+                and index not in self._casts_for_moments  # Their readers cast for themselves.
                 and all(p in owned or self._waits_for[p] < anchor for p in self.producers[index])
                 and is_elementwise(value)
                 and ir.same_shape(value.ty.shape, shape)

@@ -10,6 +10,7 @@ from ..configs import (
     AnyGemm,
     AttentionConfig,
     Config,
+    HopperAttention,
     HopperGemm,
     NormConfig,
     candidates,
@@ -137,5 +138,6 @@ _CLOCKS: dict[type[Config], Callable[..., float]] = {
     AmpereGemm: _tiled_gemm,
     AnyGemm: _tiled_gemm,
     AttentionConfig: _attention,
+    HopperAttention: _attention,
     NormConfig: _norm,
 }

@@ -145,7 +145,7 @@ class Rig:
     def _time(self, sequences: Sequence[bytes], rounds: int) -> list[float]:
         """Medians over rounds that visit every graph, so that a drifting clock favours none."""
         graphs = [self._call("record", steps) for steps in sequences]
-        samples = [[self._call("replay", graph, 1)] for graph in graphs]
+        samples = [[min(self._call("replay", graph, 1) for _ in range(2))] for graph in graphs]
         within_reach = _WITHIN_REACH * min(times[0] for times in samples)
         for _ in range(rounds):
             for graph, times in zip(graphs, samples, strict=True):

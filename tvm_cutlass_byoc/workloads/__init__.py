@@ -2,7 +2,7 @@
 
 from .attention import Attention
 from .base import Buffer, Declined, Signature, Symbol, Workload
-from .gemm import Gemm
+from .gemm import Gemm, Moments
 from .norm import Norm
 from .sizes import Size
 from .trees import ELEMENTWISE, Source, Step, Tree
@@ -14,6 +14,7 @@ __all__ = [
     "Buffer",
     "Declined",
     "Gemm",
+    "Moments",
     "Norm",
     "Signature",
     "Size",

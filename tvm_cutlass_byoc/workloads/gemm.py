@@ -28,10 +28,29 @@ _WORKSPACE_ELEMENTS = 2 * 132 * 64 * 64
 
 
 @dataclass(frozen=True)
+class Moments:
+    """Of each row of A. They are written before the epilogue runs, so that it may read them."""
+
+    scale: View  # 1 / sqrt(variance + epsilon)
+    mean: View | None
+    epsilon: float
+
+    @property
+    def views(self) -> tuple[View, ...]:
+        return (self.scale, self.mean) if self.mean else (self.scale,)
+
+    def write(self, rows: np.ndarray, arrays: Sequence[np.ndarray], values: Sequence[int]) -> None:
+        scale = (rows.var(axis=COLUMN, keepdims=True) + self.epsilon) ** -0.5
+        for view, moment in zip(self.views, (scale, rows.mean(COLUMN, keepdims=True)), strict=False):
+            view.of(arrays, values)[..., :1] = moment
+
+
+@dataclass(frozen=True)
 class Gemm(Workload):
     a: View  # (outer, inner, m, k)
     b: View  # (outer, inner, n, k)
     epilogue: Tree
+    moments: Moments | None = None
 
     @property
     def batch(self) -> Size:
@@ -63,6 +82,15 @@ class Gemm(Workload):
         return (self.a, self.b, *self.epilogue.views)
 
     @property
+    def operands(self) -> tuple[View, ...]:
+        unread = (v for v in self.moments.views if v not in self.inputs) if self.moments else ()
+        return (*self.inputs, *self.outputs, *unread)
+
+    @property
+    def scalar(self) -> float:
+        return self.moments.epsilon if self.moments else 0.0
+
+    @property
     def trees(self) -> tuple[Tree, ...]:
         return (self.epilogue,)
 
@@ -79,7 +107,8 @@ class Gemm(Workload):
         is_dense = self.b.strides[OUTER] == self.b.strides[INNER] == ZERO
         ops = [op for op in self.epilogue.ops if op != "astype"]
         shown = ops if len(ops) <= 4 else [*ops[:3], "etc"]
-        return "_".join(["dense" if is_dense else "batch_matmul", *shown])
+        kind = "dense" if is_dense else "batch_matmul"
+        return "_".join([kind, *["moments"] * bool(self.moments), *shown])
 
     def dimensions(self) -> dict[str, Size]:
         batch = {} if self.batch == ONE else {"batch": self.batch}
@@ -94,6 +123,8 @@ class Gemm(Workload):
 
     def compute(self, arrays: Sequence[np.ndarray], values: Sequence[int]) -> list[np.ndarray]:
         a, b = (view.of(arrays, values).astype(np.float64) for view in (self.a, self.b))
+        if self.moments:
+            self.moments.write(a, arrays, values)
         return self.epilogue.evaluate(a @ b.swapaxes(ROW, COLUMN), arrays, values)
 
 

@@ -39,17 +39,22 @@ struct Tile {
     }
   }
 
-  template <int Width, int Threads>
-  __device__ void store(T* to, int64_t stride, int rows, bool is_vectorized) {
-    if (is_vectorized) {
-      for_each<ceil_div(Width, kVector) * kVector, kVector, Threads>([&](int row, int column) {
-        if (row < rows) store_pack(to + row * stride + column, load_pack<kVector>(at(row, column)));
-      });
-    } else {
-      for_each<Width, 1, Threads>([&](int row, int column) {
-        if (row < rows) to[row * stride + column] = *at(row, column);
-      });
-    }
+  // Each warp copies out the 16 rows that it wrote, as far as they are among the first `rows`.
+  template <int Width>
+  __device__ void store_own_rows(T* to, int64_t stride, int rows, bool is_vectorized) {
+    auto const copy = [&](auto step) {
+      constexpr unsigned kStep = step, kPerRow = ceil_div(Width, kStep);
+#pragma unroll(kStep > 1 ? 16 : 1)
+      for (unsigned first = 0; first < 16 * kPerRow; first += 32) {
+        unsigned const i = first + threadIdx.x % 32;
+        int const row = threadIdx.x / 32 * 16 + i / kPerRow, column = i % kPerRow * kStep;
+        if (i < 16 * kPerRow && row < rows)
+          store_pack(to + row * stride + column, load_pack<kStep>(at(row, column)));
+      }
+    };
+    __syncwarp();
+    is_vectorized ? copy(std::integral_constant<int, kVector>{})
+                  : copy(std::integral_constant<int, 1>{});
   }
 
  private:

@@ -21,12 +21,13 @@ struct Operand {
 
 struct Call {
   Operand const* operands;
-  double scalar;  // Attention's scale, or a norm's epsilon.
+  double scalar;  // Attention's scale, or the epsilon of a norm or of moments.
   int64_t knob;   // The part of a config that needs no recompiling.
   void* workspace;
   int64_t workspace_bytes;
   // Null, or the rows hold only the tokens that a mask keeps: their count, then where each sequence
-  // starts, then where the last ends. Written at least two kernels ago, so readable before a wait.
+  // starts, then where the last ends. A kernel of TVM's own, which overlaps no other, comes between
+  // its writer and its readers, so it may be read before a wait.
   int const* packing;
   cudaStream_t stream;
 };

@@ -24,13 +24,16 @@ __host__ __device__ constexpr T ceil_div(T a, U b) {
   return (a + b - 1) / b;
 }
 
+// Lets the next kernel start on its weights. Attention and norms do so at once, so that the GEMM
+// after them overlaps the GEMM before them.
+__device__ inline void admit_next_kernel() {
+  if constexpr (kHasDependentLaunch) asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+}
+
 // Before this returns, a thread may read constant operands only, and may write no global memory.
-// The next kernel is let in only now, so that no more than two share the GPU.
 __device__ inline void wait_for_previous_kernel() {
-  if constexpr (kHasDependentLaunch) {
-    asm volatile("griddepcontrol.wait;" ::: "memory");
-    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
-  }
+  if constexpr (kHasDependentLaunch) asm volatile("griddepcontrol.wait;" ::: "memory");
+  admit_next_kernel();
 }
 
 // Every kernel is a struct with Params, Shared, kThreads, kBlocksPerSm and a `run`.

@@ -14,6 +14,19 @@ namespace tvm_cutlass {
 
 using Barrier = cutlass::arch::ClusterTransactionBarrier;
 
+// A place in a ring of stages, and the phase of their barriers.
+template <int Stages>
+struct Cursor {
+  int stage = 0, phase = 0;
+  __device__ void advance() {
+    if (++stage == Stages) stage = 0, phase ^= 1;
+  }
+  __device__ void skip(int count) {
+    phase ^= (stage + count) / Stages & 1;
+    stage = (stage + count) % Stages;
+  }
+};
+
 // Boxes that reach outside the operand read zeros there, and write nothing.
 struct TensorMap {
   CUtensorMap map;
@@ -68,11 +81,6 @@ struct TensorMap {
     } else {
       cute::SM90_TMA_LOAD_4D::copy(&map, word, kEvictNormal, to, at.column, at.row, inner, outer);
     }
-  }
-
-  __device__ void prefetch_to_l2(Position at) const {
-    cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&map, at.column, at.row, at.inner * inner_step,
-                                           at.outer * outer_step);
   }
 
   __device__ void store(void const* from, Position at) const {

@@ -1,4 +1,5 @@
-// Hopper's GEMM. One thread feeds a ring of stages by TMA, and warpgroups drain it with wgmma.
+// Hopper's GEMM. A thread for each operand feeds a ring of stages by TMA, and warpgroups drain it
+// with wgmma.
 //
 // The warpgroups either share each tile, or take tiles in turn ("ping-pong"), so that one's
 // epilogue hides behind the other's main loop. The blocks of a cluster either share loads by
@@ -10,6 +11,7 @@
 
 #include "kernels/common/wgmma.cuh"
 #include "kernels/gemm/hopper_epilogue.cuh"
+#include "kernels/gemm/hopper_stages.cuh"
 
 namespace tvm_cutlass {
 
@@ -32,13 +34,20 @@ struct HopperGemm : Config {
   // Past 168 registers a thread, consumers need those of a whole producer warpgroup.
   static constexpr bool kMovesRegisters =
       kConsumers == 2 && kAtoms * kTileN * (Config::kPromotes ? 2 : 1) >= 256;
-  static constexpr int kThreads = kConsumerThreads + (kMovesRegisters ? kWarpgroupThreads : 32);
-  static_assert(kSplitK == 1 || !kPingPong);
+  // wgmma reads a 32-bit operand only along K. Two more warps turn any other.
+  static constexpr bool kTurnsA = Config::kTransposedA && kElementBytes == 4;
+  static constexpr bool kTurnsB = Config::kTransposedB && kElementBytes == 4;
+  static constexpr int kTurners = kTurnsA || kTurnsB ? 2 : 0;
+  static constexpr int kThreads =
+      kConsumerThreads + (kMovesRegisters || kTurners ? kWarpgroupThreads : 64);
+  static_assert(kSplitK == 1 || !(kPingPong || Config::kFusesMoments));
 
   using Sums = Register[kAtoms][kTileN / 2];
   using Epilogue = HopperEpilogue<Config, Tree, kAtoms, kWidth>;
   using Tiles = Raster<kTileM * kClusterM, kTileN * kClusterN>;
-  using Quad = Pack<Register, 4>;  // A thread's share of 8 columns.
+  using Cursor = tvm_cutlass::Cursor<kStages>;
+  using Quad = Pack<Register, 4>;                     // A thread's share of 8 columns.
+  static constexpr int kQuads = kAtoms * kWidth / 8;  // That a thread finishes.
 
   struct Stage {
     uint8_t a[kTileM * kTileRowBytes], b[kTileN * kTileRowBytes];
@@ -47,28 +56,17 @@ struct HopperGemm : Config {
   struct Shared {
     Stage stages[kStages];
     typename Epilogue::Staging staging[kConsumerThreads / 32];
-    Quad partials[kSplitK > 1 ? kSplitK * kAtoms * (kWidth / 8) * kConsumerThreads : 1];
-    Barrier full[kStages], empty[kStages], source_landed[kConsumerThreads / 32], partials_landed;
+    Quad partials[kSplitK > 1 ? (kSplitK - 1) * kQuads * kConsumerThreads : 1];
+    Barrier full[kStages], turned[kStages], empty[kStages];
+    Barrier source_landed[kConsumerThreads / 32], partials_landed;
   };
 
   struct Params {
-    TensorMap a, b;
+    TensorMap maps[2];
     typename Epilogue::Params epilogue;
     Problem problem;
     int band;
-    bool b_is_constant;
-  };
-
-  // A place in the ring of stages.
-  struct Cursor {
-    int stage = 0, phase = 0;
-    __device__ void advance() {
-      if (++stage == kStages) stage = 0, phase ^= 1;
-    }
-    __device__ void skip(int count) {
-      phase ^= (stage + count) / kStages & 1;
-      stage = (stage + count) % kStages;
-    }
+    bool is_constant[2];
   };
 
   // This block's part of the work. Every block of a cluster makes the same number of steps.
@@ -102,62 +100,66 @@ struct HopperGemm : Config {
     }
   };
 
-  // Calls `move(offset in the stage, position)` for this block's boxes of a tile of `Rows`, of
-  // which it loads one part in `Parts`. An operand that lies along M or N comes in 64x64 panels.
-  template <bool Transposed, int Rows, int Parts, class Move>
-  __device__ static void for_each_box(Position at, int row, int k, int part, Move move) {
-    if constexpr (Transposed) {
-#pragma unroll
-      for (int panel = 0; panel < Rows; panel += 64) {
-        int const skipped = part * (kTileK / Parts);
-        move((panel + skipped) * kTileRowBytes, {at.outer, at.inner, k + skipped, row + panel});
-      }
-    } else {
-      int const skipped = part * (Rows / Parts);
-      move(skipped * kTileRowBytes, {at.outer, at.inner, row + skipped, k});
-    }
-  }
-
+  // Loads this block's part of each tile of one operand, for itself and the peers that share it.
+  template <GemmOperand Which>
   __device__ static void produce(Params const& params, Shared& shared, Share const& share) {
-    uint16_t same_rows = 0, same_columns = 0;
-    for (int n = 0; kClusterN > 1 && n < kClusterN; ++n)
-      same_rows |= 1 << share.rank(share.m_rank, n, share.k_rank);
-    for (int m = 0; kClusterM > 1 && m < kClusterM; ++m)
-      same_columns |= 1 << share.rank(m, share.n_rank, share.k_rank);
-    auto const k_of = [&](int step) { return (share.k_rank * share.depth + step) * kTileK; };
-    auto const load_a = [&](Position tile, int step, int stage) {
-      for_each_box<Config::kTransposedA, kTileM, kClusterN>(
-          tile, tile.row, k_of(step), share.n_rank, [&](int offset, Position at) {
-            params.a.load(shared.stages[stage].a + offset, shared.full[stage], at, same_rows);
-          });
-    };
-    auto const load_b = [&](Position tile, int step, int stage) {
-      shared.full[stage].arrive_and_expect_tx(sizeof(Stage));
-      for_each_box<Config::kTransposedB, kTileN, kClusterM>(
-          tile, tile.column, k_of(step), share.m_rank, [&](int offset, Position at) {
-            params.b.load(shared.stages[stage].b + offset, shared.full[stage], at, same_columns);
-          });
-    };
+    constexpr bool kIsA = Which == kA;
+    constexpr int kRows = kIsA ? kTileM : kTileN, kParts = kIsA ? kClusterN : kClusterM;
+    int const part = kIsA ? share.n_rank : share.m_rank;
+    uint16_t peers = 0;
+    for (int other = 0; kParts > 1 && other < kParts; ++other)
+      peers |=
+          1 << share.rank(kIsA ? share.m_rank : other, kIsA ? other : share.n_rank, share.k_rank);
 
-    // Weights start on their way while the previous kernel is still running.
     Position tile = share.corner(share.first);
-    int early = params.b_is_constant ? min(kStages, share.depth) : 0;
-    for (int step = 0; step < early; ++step) load_b(tile, step, step);
-    wait_for_previous_kernel();
-
+    // Weights start on their way while the previous kernel is still running.
+    if (!params.is_constant[Which]) wait_for_previous_kernel();
     Cursor cursor;
-    for (int step = 0; step < early; ++step, cursor.advance()) load_a(tile, step, step);
-    for (unsigned work = share.first;; tile = share.corner(work), early = 0) {
-      for (int step = early; step < share.depth; ++step, cursor.advance()) {
+    for (unsigned work = share.first;; tile = share.corner(work)) {
+      int const row = kIsA ? tile.row : tile.column;
+#pragma unroll 1
+      for (int step = 0; step < share.depth; ++step, cursor.advance()) {
+        Barrier& landed = shared.full[cursor.stage];
+        uint8_t* const rows = kIsA ? shared.stages[cursor.stage].a : shared.stages[cursor.stage].b;
+        auto const load = [&](int first_row, Position at) {
+          params.maps[Which].load(rows + first_row * kTileRowBytes, landed, at, peers);
+        };
+        int const k = (share.k_rank * share.depth + step) * kTileK;
         shared.empty[cursor.stage].wait(cursor.phase ^ 1);
-        load_b(tile, step, cursor.stage);
-        load_a(tile, step, cursor.stage);
+        landed.arrive_and_expect_tx(kRows * kTileRowBytes);
+        if constexpr (kIsA ? Config::kTransposedA : Config::kTransposedB) {
+          // An operand that lies along M or N comes in square panels.
+          int const skipped = part * (kTileK / kParts);
+#pragma unroll
+          for (int panel = 0; panel < kRows; panel += kTileK)
+            load(panel + skipped, {tile.outer, tile.inner, k + skipped, row + panel});
+        } else {
+          int const skipped = part * (kRows / kParts);
+          load(skipped, {tile.outer, tile.inner, row + skipped, k});
+        }
       }
       if ((work += share.stride) >= share.count) break;
     }
     // Peers still signal these barriers, so the block must outlive their last reads.
-    for (int stage = 0; kPeers > 1 && stage < kStages; ++stage, cursor.advance())
+    for (int stage = 0; kIsA && kPeers > 1 && stage < kStages; ++stage, cursor.advance())
       shared.empty[cursor.stage].wait(cursor.phase ^ 1);
+  }
+
+  __device__ static void turn(Shared& shared, Share const& share, int turner) {
+    constexpr int kFirst = kTurnsA ? 0 : kTileM, kEnd = kTileM + (kTurnsB ? kTileN : 0);
+    Cursor cursor;
+    for (unsigned work = share.first; work < share.count; work += share.stride) {
+      for (int step = 0; step < share.depth; ++step, cursor.advance()) {
+        auto* const rows = reinterpret_cast<uint8_t*>(&shared.stages[cursor.stage]);
+        shared.full[cursor.stage].wait(cursor.phase);
+#pragma unroll 1
+        for (int row = kFirst + turner * 32; row < kEnd; row += kTurners * 32)
+          transpose_panel(rows + row * kTileRowBytes);
+        cutlass::arch::fence_view_async_shared();
+        __syncwarp();
+        if (threadIdx.x % 32 == 0) shared.turned[cursor.stage].arrive();
+      }
+    }
   }
 
   // Starts the products of one stage.
@@ -167,8 +169,8 @@ struct HopperGemm : Config {
     cute::warpgroup_arrive();
 #pragma unroll
     for (int step = 0; step < kStepsPerTile; ++step) {
-      int const into_a = step * (Config::kTransposedA ? kAcrossK : kAlongK);
-      int const into_b = step * (Config::kTransposedB ? kAcrossK : kAlongK);
+      int const into_a = step * (Config::kTransposedA && !kTurnsA ? kAcrossK : kAlongK);
+      int const into_b = step * (Config::kTransposedB && !kTurnsB ? kAcrossK : kAlongK);
 #pragma unroll
       for (int atom = 0; atom < kAtoms; ++atom) {
         wgmma<Atom>(sums[atom], adds || step > 0,
@@ -179,42 +181,51 @@ struct HopperGemm : Config {
     cute::warpgroup_commit_batch();
   }
 
-  // Each block sends every other its columns, and adds up its own in the order of the ranks.
+  // Each block sends every other its columns, and adds what it gets to its own, in a fixed order.
+  // The totals take the place of the first columns.
   __device__ static void exchange(Sums& sums, Shared& shared, Share const& share) {
-    auto const slot = [&](int from, int atom, int quad) {
-      return &shared.partials[((from * kAtoms + atom) * (kWidth / 8) + quad) * kConsumerThreads +
-                              threadIdx.x];
+    auto const quad = [&](int rank, int i) {
+      return &sums[i / (kWidth / 8)][rank * (kWidth / 2) + i % (kWidth / 8) * 4];
+    };
+    auto const slot = [&](int sender, int i) {
+      return &shared.partials[(sender * kQuads + i) * kConsumerThreads + threadIdx.x];
     };
 #pragma unroll
     for (int to = 0; to < kSplitK; ++to) {
-      int const rank = share.rank(share.m_rank, share.n_rank, to);
       auto const remote = [&](void* local) {
-        return cute::set_block_rank(cute::cast_smem_ptr_to_uint(local), rank);
+        return cute::set_block_rank(cute::cast_smem_ptr_to_uint(local),
+                                    share.rank(share.m_rank, share.n_rank, to));
       };
-      uint32_t const start = remote(slot(share.k_rank, 0, 0)),
+      if (to == share.k_rank) continue;
+      uint32_t const start = remote(slot(share.k_rank - (share.k_rank > to), 0)),
                      barrier = remote(&shared.partials_landed);
 #pragma unroll
-      for (int i = 0; i < kAtoms * (kWidth / 8); ++i) {
-        Register const* quad = &sums[i / (kWidth / 8)][to * (kWidth / 2) + i % (kWidth / 8) * 4];
+      for (int i = 0; i < kQuads; ++i) {
+        Register const* values = quad(to, i);
         asm volatile(
             "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 "
             "[%0], {%1, %2, %3, %4}, [%5];" ::"r"(start + i * kConsumerThreads * 16),
-            "r"(bit_cast<uint32_t>(quad[0])), "r"(bit_cast<uint32_t>(quad[1])),
-            "r"(bit_cast<uint32_t>(quad[2])), "r"(bit_cast<uint32_t>(quad[3])), "r"(barrier)
+            "r"(bit_cast<uint32_t>(values[0])), "r"(bit_cast<uint32_t>(values[1])),
+            "r"(bit_cast<uint32_t>(values[2])), "r"(bit_cast<uint32_t>(values[3])), "r"(barrier)
             : "memory");
       }
     }
+#pragma unroll
+    for (int i = kQuads * 4; i < kSplitK * kQuads * 4; ++i) {
+      // Given a plain choice, the compiler would index the sums at run time, in local memory.
+      uint32_t own = bit_cast<uint32_t>(quad(0, i / 4 % kQuads)[i % 4]);
+      asm("slct.b32.s32 %0, %1, %0, %2;"
+          : "+r"(own)
+          : "r"(bit_cast<uint32_t>(quad(i / 4 / kQuads, i / 4 % kQuads)[i % 4])),
+            "r"(share.k_rank - i / 4 / kQuads));
+      quad(0, i / 4 % kQuads)[i % 4] = bit_cast<Register>(own);
+    }
     shared.partials_landed.wait(0);
 #pragma unroll
-    for (int i = 0; i < kAtoms * (kWidth / 8); ++i) {
-      int const atom = i / (kWidth / 8), quad = i % (kWidth / 8);
+    for (int i = 0; i < (kSplitK - 1) * kQuads; ++i) {
+      Quad const part = load_pack<4>(slot(i / kQuads, i % kQuads)->values);
 #pragma unroll
-      for (int from = 0; from < kSplitK; ++from) {
-        Quad const part = load_pack<4>(slot(from, atom, quad)->values);
-#pragma unroll
-        for (int j = 0; j < 4; ++j)
-          sums[atom][quad * 4 + j] = from ? sums[atom][quad * 4 + j] + part[j] : part[j];
-      }
+      for (int j = 0; j < 4; ++j) quad(0, i % kQuads)[j] += part[j];
     }
   }
 
@@ -250,17 +261,24 @@ struct HopperGemm : Config {
     while (work < share.count) {
       at.row += first_row + warp % 4 * 16;
       at.column += share.k_rank * kWidth;
-      auto const vectors = epilogue.load_vectors(at);
+      auto vectors = epilogue.load_vectors(at);
+      Moments<Config> moments[kAtoms * 2];
       if (kPingPong && work != share.first)
         cutlass::arch::NamedBarrier::sync(kConsumerThreads, group);
 
       Sums sums, totals = {};
-      int previous = 0;
-      for (int step = 0; step < share.depth; ++step, cursor.advance()) {
-        shared.full[cursor.stage].wait(cursor.phase);
+      int previous = 0, step = 0;
+      // Were the loop allowed not to run, ptxas would copy the sums, and serialize every wgmma.
+#pragma unroll 1
+      do {
+        (kTurners ? shared.turned : shared.full)[cursor.stage].wait(cursor.phase);
         uint64_t const offset = cursor.stage * descriptor_step(sizeof(Stage));
         multiply(sums, a + offset, b + offset, !Config::kPromotes && step > 0);
         if (step == 0) epilogue.request_source(at);
+        if constexpr (Config::kFusesMoments) {
+          int const row = first_row + warp % 4 * 16;
+          add_rows(moments, shared.stages[cursor.stage].a + row * kTileRowBytes);
+        }
         if constexpr (Config::kPromotes) {
           // Tensor cores keep only about 14 bits of an fp8 sum, so each stage's is added in fp32.
           cute::warpgroup_wait<0>();
@@ -274,12 +292,15 @@ struct HopperGemm : Config {
           if (step > 0) release(previous);
           previous = cursor.stage;
         }
-      }
+        cursor.advance();
+      } while (++step < share.depth);
       if constexpr (kPingPong) {
         if (work + share.stride < share.count)
           cutlass::arch::NamedBarrier::arrive(kConsumerThreads, 1 - group);
         cursor.skip(share.depth);
       }
+      if constexpr (Config::kFusesMoments)
+        epilogue.take_moments(moments, params.problem, at, vectors);
       if constexpr (!Config::kPromotes) {
         cute::warpgroup_wait<0>();
         pin(sums);
@@ -302,11 +323,12 @@ struct HopperGemm : Config {
     if (share.first >= share.count) return wait_for_previous_kernel();
 
     if (warp == kProducerWarp && lane == 0) {
-      params.b.prefetch_description();
-      params.a.prefetch_description();
+      params.maps[kB].prefetch_description();
+      params.maps[kA].prefetch_description();
       params.epilogue.prefetch_descriptions();
     } else if (warp == 0) {
-      if (lane < kStages) shared.full[lane].init(1), shared.empty[lane].init(kSharers * 4 * kPeers);
+      if (lane < kStages) shared.full[lane].init(2), shared.empty[lane].init(kSharers * 4 * kPeers);
+      if (kTurners && lane < kStages) shared.turned[lane].init(kTurners);
       if (lane < kProducerWarp) shared.source_landed[lane].init(1);
       if (kSplitK > 1 && lane == 0) {
         shared.partials_landed.init(1);
@@ -319,10 +341,17 @@ struct HopperGemm : Config {
     if constexpr (kClusterSize > 1) cute::cluster_arrive_relaxed(), cute::cluster_wait();
 
     if (warp >= kProducerWarp) {
-      if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_dealloc<40>();
-      if (warp == kProducerWarp && cute::elect_one_sync()) produce(params, shared, share);
+      if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_dealloc<kTurners ? 72 : 40>();
+      int const role = warp - kProducerWarp;
+      if (role == kA) {
+        if (cute::elect_one_sync()) produce<kA>(params, shared, share);
+      } else if (role == kB) {
+        if (cute::elect_one_sync()) produce<kB>(params, shared, share);
+      } else if constexpr (kTurners > 0) {
+        turn(shared, share, role - 2);
+      }
     } else {
-      if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_alloc<232>();
+      if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_alloc<kTurners ? 216 : 232>();
       consume(params, shared, share, warp);
     }
   }
@@ -331,11 +360,10 @@ struct HopperGemm : Config {
     using Launch = Launcher<HopperGemm, kClusterSize>;
     static_assert(kStages <= 32 && sizeof(Shared) <= 227 * 1024);
     Params params{{},
-                  {},
                   typename Epilogue::Params(call),
                   Problem(call),
                   int(call.knob),
-                  call.operands[kB].constant};
+                  {call.operands[kA].constant, call.operands[kB].constant}};
     Problem const& problem = params.problem;
     int64_t const tiles = Tiles(problem.m, problem.n, params.band).tiles();
     if (problem.k == 0 || tiles * problem.batch * kClusterSize > INT_MAX) return kDeclined;
@@ -347,10 +375,13 @@ struct HopperGemm : Config {
       return map.describe(operand, kElementBytes, transposed ? kRow : kColumn, kTileRowBytes,
                           (transposed ? kTileK : rows) / parts, kElementBytes == sizeof(float));
     };
-    TVM_CUTLASS_TRY(describe(params.a, call.operands[kA], Config::kTransposedA, kTileM, kClusterN));
-    TVM_CUTLASS_TRY(describe(params.b, call.operands[kB], Config::kTransposedB, kTileN, kClusterM));
+    TVM_CUTLASS_TRY(
+        describe(params.maps[kA], call.operands[kA], Config::kTransposedA, kTileM, kClusterN));
+    TVM_CUTLASS_TRY(
+        describe(params.maps[kB], call.operands[kB], Config::kTransposedB, kTileN, kClusterM));
     TVM_CUTLASS_TRY(params.epilogue.describe());
 
+    if constexpr (!Config::kFusesMoments) TVM_CUTLASS_TRY(launch_moments<Config>(call));
     dim3 grid(tiles * kClusterSize, 1, problem.batch);
     if (kSplitK == 1 && tiles * problem.batch > capacity) {
       grid = dim3(capacity * kClusterSize);

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "kernels/common/tma.cuh"
-#include "kernels/gemm/problem.cuh"
+#include "kernels/gemm/moments.cuh"
 
 namespace tvm_cutlass {
 
@@ -97,6 +97,30 @@ struct HopperEpilogue {
         return 0;
       }
     });
+  }
+
+  // Moments from the main loop take the place of those that `load_vectors` would have read.
+  template <class Vectors>
+  __device__ void take_moments(Moments<Config> (&moments)[Atoms * 2], Problem const& problem,
+                               Position at, Vectors& vectors) const {
+#pragma unroll
+    for (int i = 0; i < Atoms * 2; ++i) {
+      Position const row = moved(at, i / 2 * 64 + i % 2 * 8 + lane / 4, 0);
+      moments[i].template finish<4>(problem);
+      if (at.column == 0 && lane % 4 == 0 && row.row < m)
+        moments[i].store(params.operands.all, row);
+    }
+    auto const replace = [&](auto source, auto vector) {
+      constexpr int kNumber = decltype(source)::kNumber;
+      if constexpr (kNumber == Config::kScale || kNumber == Config::kMean) {
+#pragma unroll
+        for (int i = 0; i < Atoms * 4; ++i)
+          vector.values[i / 2][i % 2] =
+              kNumber == Config::kScale ? moments[i / 2].scale : moments[i / 2].mean;
+      }
+      return vector;
+    };
+    vectors = Evaluate::map_sources(replace, vectors);
   }
 
   __device__ void request_source(Position at) const {

@@ -13,6 +13,7 @@ struct Problem {
   int m, n, k, inner;
   int64_t batch;
   int const* packing;
+  float one_over_k, epsilon;  // For moments.
 
   explicit Problem(Call const& call)
       : m(call.operands[kA].size[kRow]),
@@ -20,7 +21,9 @@ struct Problem {
         k(call.operands[kA].size[kColumn]),
         inner(call.operands[kA].size[kInner]),
         batch(call.operands[kA].size[kOuter] * inner),
-        packing(call.packing) {}
+        packing(call.packing),
+        one_over_k(1.0 / k),
+        epsilon(call.scalar) {}
 
   __device__ int live_rows() const { return packing ? *packing : m; }
 };

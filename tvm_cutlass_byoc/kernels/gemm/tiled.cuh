@@ -4,7 +4,7 @@
 // fixed order before the epilogue, so results repeat exactly and the workspace needs no reset.
 #pragma once
 
-#include "kernels/gemm/problem.cuh"
+#include "kernels/gemm/moments.cuh"
 
 namespace tvm_cutlass {
 
@@ -120,6 +120,7 @@ struct TiledGemm {
     params.is_vectorized = problem.n % kVector == 0 && Evaluate::allows(call.operands, kVector);
 
     dim3 const grid(tiles, params.slices, std::min<int64_t>(problem.batch, kMaxGridZ));
+    TVM_CUTLASS_TRY(launch_moments<Config>(call));
     TVM_CUTLASS_TRY(Launcher<TiledGemm>::launch(grid, call.stream, params));
     if (params.slices == 1) return cudaSuccess;
     return Launcher<SumSlices<Config, Tree>>::launch(ceil_div(params.outputs(), 32), call.stream,

@@ -39,6 +39,7 @@ struct Norm {
   }
 
   __device__ static void run(Params const& params, Shared& shared) {
+    admit_next_kernel();
     Operand const* operands = params.operands.all;
     unsigned const rows = params.packing ? *params.packing : params.rows;
     int const slot = threadIdx.x / kRowThreads;

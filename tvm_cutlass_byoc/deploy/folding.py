@@ -1,0 +1,134 @@
+"""Folds a LayerNorm that lies between two dense layers into them, which saves its kernel.
+
+    y = layer_norm(x, gain, shift)        mean, scale = moments(x)
+    z = y @ w + bias                =>    z = (x @ centred(gain * w)) * scale + (shift @ w + bias)
+    out = dense(f(z)) + y                 out = dense(f(z)) + (x - mean) * scale * gain + shift
+
+Each column of the new matrix sums to zero, so the product does not see a row's mean. That matrix is
+computed once, at load. The first GEMM finds the moments, and the second reads them.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import tvm
+from tvm import relax
+from tvm.relax import op
+
+from ..rewrites import ops
+from ..rewrites.ir import HALVES, Graph, Node, map_regions
+from ..rewrites.linear import is_dense
+
+_WIDE = "float32"
+_LONGEST_EPILOGUE = 8
+
+
+def fold_norms(mod: tvm.IRModule) -> tvm.IRModule:
+    main = mod["main"]
+    weights = set(main.params[main.attrs["num_input"] :])
+    mod = mod.clone()
+    mod["main"] = map_regions(main, lambda graph: _fold(graph, weights), skip=lambda _: False)
+    return mod
+
+
+def _fold(graph: Graph, weights: set[relax.Var]) -> None:
+    fixed: set[Node] = set()
+    users: dict[Node, list[Node]] = defaultdict(list)
+    for node in graph.nodes():
+        for arg in set(node.args):
+            users[arg].append(node)
+        if node.op == "leaf":
+            is_fixed = node.expr in weights or not relax.analysis.all_vars(node.expr)
+            is_fixed = is_fixed and not relax.analysis.free_symbolic_vars(node.expr)
+        else:
+            is_fixed = fixed.issuperset(node.args)
+        if is_fixed:
+            fixed.add(node)
+    for root in graph.roots:
+        users[root].append(root)
+
+    chains = filter(None, (_layer_after(node, users, fixed) for node in graph.nodes()))
+    layers = {chain[-1]: chain for chain in chains}
+    norms = {chain[0].args[0] for chain in layers.values()}
+    new: dict[Node, Node] = {}
+
+    def rebuild(node: Node, args: list[Node]) -> Node:
+        if node in norms:
+            new[node] = _normalized(graph, node, args)
+        else:
+            new[node] = graph.rebuild(node, args)
+        if node in layers:
+            new[node] = _folded(graph, layers[node], new)
+        return new[node]
+
+    graph.apply((), rebuild)
+
+
+def _layer_after(norm: Node, users: Mapping[Node, Sequence[Node]], fixed: set[Node]) -> list[Node]:
+    """If `norm` can be folded: the matmul that reads it, and any bias and activation after that."""
+    if not (
+        norm.op == "nn.layer_norm"
+        and norm.dtype in HALVES
+        and norm.attrs.center
+        and norm.attrs.scale
+        and ops.is_last_axis(norm.attrs.axes, norm.rank)
+        and fixed.issuperset(norm.args[1:])
+        and _is_epilogue(norm.args[0])
+    ):
+        return []
+    chain = [user for user in users[norm] if is_dense(user) and user.args[1] in fixed]
+    others = [user for user in users[norm] if user not in chain]
+    # A second reader would leave the norm's values to a kernel of TVM's own.
+    is_residual = all(user.op == "add" and _is_epilogue(user) for user in others)
+    if len(chain) != 1 or chain[0].dtype != norm.dtype or len(others) > 1 or not is_residual:
+        return []
+    for is_next in (
+        lambda n: n.op == "add" and n.args[1] in fixed and n.args[1].shape == chain[0].shape[-1:],
+        lambda n: n.op in ops.ACTIVATIONS and len(n.args) == 1,
+    ):
+        if len(users[chain[-1]]) == 1 and is_next(user := users[chain[-1]][0]) and user not in chain:
+            chain.append(user)
+    return chain
+
+
+def _is_epilogue(node: Node) -> bool:
+    """Whether `node` ends an elementwise chain after a dense layer, which comes first in sums."""
+    for _ in range(_LONGEST_EPILOGUE):
+        if node.op in ops.ELEMENTWISE:
+            node = node.args[0]
+    return is_dense(node)
+
+
+def _scale(graph: Graph, norm: Node, x: Node) -> Node:
+    variance = graph.call(op.variance, graph.cast(x, _WIDE), -1, keepdims=True)
+    return graph.call(op.rsqrt, graph.call(op.add, variance, graph.const(norm.attrs.epsilon, _WIDE)))
+
+
+def _normalized(graph: Graph, norm: Node, args: Sequence[Node]) -> Node:
+    x, gain, shift = args
+    wide = graph.cast(x, _WIDE)
+    centred = graph.call(op.subtract, wide, graph.call(op.mean, wide, -1, keepdims=True))
+    unit = graph.cast(graph.call(op.multiply, centred, _scale(graph, norm, x)), x.dtype)
+    return graph.call(op.add, graph.call(op.multiply, unit, gain), shift)
+
+
+def _folded(graph: Graph, chain: Sequence[Node], new: Mapping[Node, Node]) -> Node:
+    """The weights are worked on as [N, K], which is how they are stored."""
+    matmul, *rest = chain
+    norm = matmul.args[0]
+    x, gain, shift = (new[arg] for arg in norm.args)
+    weight = new[matmul.args[1]]
+    is_stored_so = weight.op == "permute_dims" and ops.axes_of(weight) == [1, 0]
+    rows = graph.cast(weight.args[0] if is_stored_so else graph.permute(weight, (1, 0)), _WIDE)
+    scaled, shifted = (graph.call(op.multiply, rows, graph.cast(v, _WIDE)) for v in (gain, shift))
+    centred = graph.call(op.subtract, scaled, graph.call(op.mean, scaled, -1, keepdims=True))
+    bias = graph.call(op.sum, shifted, -1)
+    if rest and rest[0].op == "add":
+        bias = graph.call(op.add, bias, graph.cast(new[rest.pop(0).args[1]], _WIDE))
+
+    matrix = graph.permute(graph.cast(centred, x.dtype), (1, 0))
+    product = graph.call(op.matmul, x, matrix, out_dtype=_WIDE)
+    result = graph.call(op.add, graph.call(op.multiply, product, _scale(graph, norm, x)), bias)
+    for activation in rest:
+        result = graph.rebuild(activation, [result])
+    return graph.cast(result, x.dtype)

@@ -1,0 +1,100 @@
+// The moments of A's rows: each one's mean, and the scale that would give it a variance of 1.
+//
+// They let a GEMM stand for the LayerNorm before it. Hopper's can take them from the tiles that it
+// multiplies. For any other, a kernel of their own runs first.
+#pragma once
+
+#include "kernels/gemm/problem.cuh"
+
+namespace tvm_cutlass {
+
+// In one pass. The variance then loses digits where the mean is large, but fewer than the 16-bit
+// values themselves have lost.
+template <class Config>
+struct Moments {
+  float sum = 0, squares = 0, mean, scale;
+
+  template <class T, int N>
+  __device__ void add(Pack<T, N> const& values) {
+    float part = float(values[0]), part_squares = part * part;
+#pragma unroll
+    for (int i = 1; i < N; ++i) {
+      float const value = float(values[i]);
+      part += value, part_squares = fmaf(value, value, part_squares);
+    }
+    sum += part, squares += part_squares;
+  }
+
+  // Adds up the `Lanes` neighbours that share the row.
+  template <int Lanes>
+  __device__ void finish(Problem const& problem) {
+#pragma unroll
+    for (int distance = 1; distance < Lanes; distance *= 2) {
+      sum += __shfl_xor_sync(~0u, sum, distance);
+      squares += __shfl_xor_sync(~0u, squares, distance);
+    }
+    mean = sum * problem.one_over_k;
+    scale = rsqrtf(relu(squares * problem.one_over_k - mean * mean) + problem.epsilon);
+  }
+
+  __device__ void store(Operand const* operands, Position at) const {
+    *row_start<float>(operands[Config::kScale], at) = scale;
+    if constexpr (Config::kMean >= 0) *row_start<float>(operands[Config::kMean], at) = mean;
+  }
+};
+
+// A warp for each row.
+template <class Config>
+struct MomentsKernel {
+  using T = typename Config::A;
+  using Shared = char;
+  static constexpr int kRows = 8, kThreads = kRows * 32, kBlocksPerSm = 1, kVector = 16 / sizeof(T);
+
+  struct Params {
+    Operands<Config::kOperands> operands;
+    Problem problem;
+    bool is_vectorized;
+  };
+
+  __device__ static void run(Params const& params, Shared&) {
+    admit_next_kernel();
+    Problem const& problem = params.problem;
+    unsigned const lane = threadIdx.x % 32, row = blockIdx.x * kRows + threadIdx.x / 32;
+    int const batch = row / problem.m;
+    Position const at{batch / problem.inner, batch % problem.inner, int(row % problem.m), 0};
+    T const* values = row_start<T>(params.operands.all[kA], at);
+    bool const has_row = batch < problem.batch && at.row < problem.live_rows();
+    wait_for_previous_kernel();
+    if (!has_row) return;
+
+    Moments<Config> moments;
+    if (params.is_vectorized) {
+#pragma unroll 4
+      for (int k = lane * kVector; k < problem.k; k += 32 * kVector)
+        moments.add(load_pack<kVector>(values + k));
+    } else {
+      int64_t const stride = params.operands.all[kA].stride[kColumn];
+      for (int k = lane; k < problem.k; k += 32) moments.add(Pack<T, 1>{values[k * stride]});
+    }
+    moments.template finish<32>(problem);
+    if (lane == 0) moments.store(params.operands.all, at);
+  }
+};
+
+template <class Config>
+cudaError_t launch_moments(Call const& call) {
+  if constexpr (Config::kScale < 0) {
+    return cudaSuccess;
+  } else {
+    using Body = MomentsKernel<Config>;
+    Problem const problem(call);
+    if (problem.batch * problem.m > INT_MAX) return kDeclined;
+    bool const is_vectorized =
+        problem.k % Body::kVector == 0 &&
+        is_aligned(call.operands[kA], kColumn, sizeof(typename Config::A), 16);
+    return Launcher<Body>::launch(ceil_div(problem.batch * problem.m, Body::kRows), call.stream,
+                                  {Operands<Config::kOperands>(call), problem, is_vectorized});
+  }
+}
+
+}  // namespace tvm_cutlass
