@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from ..configs import (
     AmpereGemm,
@@ -16,28 +15,12 @@ from ..configs import (
     candidates,
 )
 from ..configs.base import ceil_div, shared_memory
-from ..configs.hopper_gemm import ROW_BYTES
 from ..options import Options
 from ..workloads import Attention, Gemm, Norm, Workload
 from ..workloads.dtypes import DTYPES
+from . import hopper_cost
 
 _MULTIPROCESSORS = {80: 108, 86: 82, 87: 16, 89: 128}
-
-
-@dataclass(frozen=True)
-class HopperClocks:
-    """Times in clocks, and rates in bytes a clock."""
-
-    sm_bandwidth: float = 50
-    l2_bandwidth: float = 3500
-    dram_bandwidth: float = 1600
-    load_latency: float = 1200
-    start: float = 3000
-    cluster_start: float = 300
-    exchange: float = 600
-    epilogue: float = 0.12  # For each value of a tile.
-    activation: float = 0.1
-    step: float = 40
 
 
 @functools.lru_cache(maxsize=1024)
@@ -52,45 +35,8 @@ def _multiprocessors(sm: int) -> int:
     return _MULTIPROCESSORS.get(sm, 132)
 
 
-def hopper_gemm(config: HopperGemm, gemm: Gemm, sm: int, c: HopperClocks = HopperClocks()) -> float:
-    m, n, k, batch = (max(size.coefficient, 1) for size in (gemm.m, gemm.n, gemm.k, gemm.batch))
-    size = DTYPES[gemm.a.dtype].bytes
-    cluster = config.cluster_m * config.cluster_n * config.split_k
-    tiles = (
-        batch
-        * ceil_div(m, config.tile_m * config.cluster_m)
-        * ceil_div(n, config.tile_n * config.cluster_n)
-    )
-    blocks = tiles * cluster
-    sms = {1: 132, 2: 132, 4: 120, 8: 112}[cluster]
-    waves = ceil_div(blocks, sms)
-    steps = ceil_div(k * size, ROW_BYTES * config.split_k)
-    math_ = config.tile_m / 64 * 4 * max(config.tile_n / 2, 16 + config.tile_n / 4) + c.step
-    stage = (min(config.tile_m, m) + config.tile_n) * ROW_BYTES
-    through_l2 = (
-        min(config.tile_m, m) / config.cluster_n + config.tile_n / config.cluster_m
-    ) * ROW_BYTES
-    step = max(
-        math_,
-        stage / c.sm_bandwidth,
-        through_l2 * blocks / waves / c.l2_bandwidth,
-        c.load_latency / config.stages,
-    )
-    heavy = any(
-        op not in ("bias", "residual", "relu", "astype", "multiply") for op in gemm.epilogue.ops
-    )
-    epilogue = config.tile_m * config.tile_n / config.split_k * (c.epilogue + c.activation * heavy)
-    if config.schedule != "shared":
-        epilogue *= 1.5
-    hidden = config.schedule == "pingpong" or config.blocks_per_sm == 2
-    total = waves * steps * step + epilogue * (1 if hidden else waves)
-    total = max(total, batch * n * k * size / c.dram_bandwidth)
-    total += (
-        c.start
-        + (cluster > 1) * c.cluster_start
-        + (config.split_k > 1) * waves * (c.exchange + config.tile_m * config.tile_n * 4 / 30)
-    )
-    return total * (1 + 0.002 * (config.band != 8))
+def _hopper_gemm(config: HopperGemm, gemm: Gemm, sm: int) -> float:
+    return hopper_cost.clocks(config, hopper_cost.Problem.of(gemm))
 
 
 # Multiply-adds a clock that one multiprocessor reaches.
@@ -127,6 +73,15 @@ def _attention(config: AttentionConfig, attention: Attention, sm: int) -> float:
     return 3000 + waves * busy + waiting * math.ceil(waves / config.blocks_per_sm)
 
 
+def _hopper_attention(config: HopperAttention, attention: Attention, sm: int) -> float:
+    batch, heads, queries, keys, head = (s.coefficient for s in attention.dimensions().values())
+    waves = ceil_div(batch * heads * ceil_div(queries, config.queries), _multiprocessors(sm))
+    groups = config.queries // 64 * min(waves, config.blocks_per_sm)
+    # A warpgroup's products and softmax take turns. Those of several warpgroups overlap.
+    step = (config.keys + 24) * (head + 64) / 24 * max(groups / 2.2, 1 + groups / 8)
+    return 2500 + ceil_div(waves, config.blocks_per_sm) * (ceil_div(keys, config.keys) * step + 500)
+
+
 def _norm(config: NormConfig, norm: Norm, sm: int) -> float:
     warps = ceil_div(norm.work.coefficient * config.row_threads // 32, 4 * _multiprocessors(sm))
     values = ceil_div(norm.width, config.row_threads * config.vector) * config.vector
@@ -134,10 +89,10 @@ def _norm(config: NormConfig, norm: Norm, sm: int) -> float:
 
 
 _CLOCKS: dict[type[Config], Callable[..., float]] = {
-    HopperGemm: hopper_gemm,
+    HopperGemm: _hopper_gemm,
     AmpereGemm: _tiled_gemm,
     AnyGemm: _tiled_gemm,
     AttentionConfig: _attention,
-    HopperAttention: _attention,
+    HopperAttention: _hopper_attention,
     NormConfig: _norm,
 }

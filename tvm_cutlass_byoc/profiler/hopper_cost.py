@@ -21,40 +21,44 @@ _LIGHT_OPS = ("bias", "residual", "relu", "astype", "add", "subtract", "multiply
 class Clocks:
     """Times are in clocks, and bandwidths in bytes a clock."""
 
-    sm_bandwidth: float = 70
-    l2_bandwidth: float = 6000
-    dram_bandwidth: float = 1400
-    load_latency: float = 1250
-    shortest_step: float = 150
-    step: float = 20
-    multicast_step: float = 30
-    ragged: float = 0.1  # Where a cluster reaches past the edge by whole tiles.
-    launch: float = 2500
-    start: float = 700  # Hidden where the previous kernel leaves room.
-    cluster_start: float = 500
-    crowding: float = 0.03  # Where blocks may pair up on one multiprocessor and leave others idle.
-    roomy: float = 100  # Lost where a block leaves no room for the next kernel's.
-    exchange: float = 400
-    exchange_value: float = 0.2
-    epilogue: float = 0.05  # For each value of a tile.
-    activation: float = 0.07
-    unhidden: float = 0.3  # The share of an overlapped epilogue that still shows.
+    sm_bandwidth: float = 188
+    l2_bandwidth: float = 8000
+    dram_bandwidth: float = 2120
+    load_latency: float = 1420
+    shortest_step: float = 227
+    step: float = 3.37
+    multicast_step: float = 34.4
+    ragged: float = 0.0143  # Where a cluster reaches past the edge by whole tiles.
+    launch: float = 1510
+    start: float = 2420  # Hidden where the previous kernel leaves room.
+    cluster_start: float = 1320
+    crowding: float = 0.0826  # Where blocks may pair up, and leave other multiprocessors idle.
+    roomy: float = 361  # Lost where a block leaves no room for the next kernel's.
+    exchange: float = 926
+    exchange_value: float = 0.187
+    epilogue: float = 0.0278  # For each value of a tile.
+    activation: float = 0.101
+    unhidden: float = 0.432  # The share of an overlapped epilogue that still shows.
+    moments_step: float = 0.5  # For each row of a tile, where the main loop finds them.
+    moments_launch: float = 2000  # Where a kernel of their own does.
+    moments_bandwidth: float = 2000
 
 
 @dataclass(frozen=True)
-class _Problem:
+class Problem:
     m: int
     n: int
     k_bytes: int
     batch: int
     is_heavy: bool
+    has_moments: bool
 
-
-@functools.lru_cache(maxsize=256)
-def _problem(gemm: Gemm) -> _Problem:
-    m, n, k, batch = (max(size.coefficient, 1) for size in (gemm.m, gemm.n, gemm.k, gemm.batch))
-    is_heavy = any(op not in _LIGHT_OPS for op in gemm.epilogue.ops)
-    return _Problem(m, n, k * DTYPES[gemm.a.dtype].bytes, batch, is_heavy)
+    @staticmethod
+    @functools.lru_cache(maxsize=256)
+    def of(gemm: Gemm) -> "Problem":
+        m, n, k, batch = (max(size.coefficient, 1) for size in (gemm.m, gemm.n, gemm.k, gemm.batch))
+        is_heavy = any(op not in _LIGHT_OPS for op in gemm.epilogue.ops)
+        return Problem(m, n, k * DTYPES[gemm.a.dtype].bytes, batch, is_heavy, bool(gemm.moments))
 
 
 def _longest(*clocks: float) -> float:
@@ -62,7 +66,7 @@ def _longest(*clocks: float) -> float:
     return sum(each**5 for each in clocks) ** 0.2
 
 
-def clocks(config: HopperGemm, p: _Problem, c: Clocks = Clocks()) -> float:
+def clocks(config: HopperGemm, p: Problem, c: Clocks = Clocks()) -> float:
     cluster = config.cluster_m * config.cluster_n * config.split_k
     down = ceil_div(p.m, config.tile_m * config.cluster_m)
     blocks = p.batch * down * ceil_div(p.n, config.tile_n * config.cluster_n) * cluster
@@ -85,6 +89,7 @@ def clocks(config: HopperGemm, p: _Problem, c: Clocks = Clocks()) -> float:
         c.load_latency / (config.stages - 1) / together,
     )
     step += (cluster > config.split_k) * c.multicast_step
+    step += config.fuses_moments * config.tile_m * c.moments_step
     is_ragged = ceil_div(p.m, config.tile_m) % config.cluster_m or (
         ceil_div(p.n, config.tile_n) % config.cluster_n
     )
@@ -104,6 +109,8 @@ def clocks(config: HopperGemm, p: _Problem, c: Clocks = Clocks()) -> float:
 
     start = (not is_admitted_early) * (c.start + (cluster > 1) * c.cluster_start)
     busy += c.roomy * (config.blocks_per_sm == 1)
+    if p.has_moments and not config.fuses_moments:
+        busy += c.moments_launch + p.batch * p.m * p.k_bytes / c.moments_bandwidth
     weights = p.batch * p.n * p.k_bytes / c.dram_bandwidth
     if is_admitted_early:
         return _longest(c.launch + busy, weights)

@@ -90,7 +90,8 @@ class Search:
         sizes = self._sizes[workload]
         slowdowns = [self._slowdowns(workload, values) for values in sizes]
         kept = dispatch.keep_few(slowdowns, _MOST_KERNELS, _CLOSE_ENOUGH)
-        kept += [self._best(workload, values) for values in self._named(workload)]
+        settled = [v for v in sizes if (entry := self._any_entry(workload, v)) and entry.in_model]
+        kept += [self._best(workload, values) for values in (*self._named(workload), *settled)]
         works = [workload.work.at(values) for values in sizes]
         return Plan(*dispatch.thresholds(works, slowdowns, kept), self._options.numerics())
 
@@ -117,12 +118,14 @@ class Search:
     def _entry(self, workload: Workload, values: Values) -> Entry | None:
         return self._log.find(key_of(self._static(workload, values), self._options), self._gpu)
 
+    def _any_entry(self, workload: Workload, values: Values) -> Entry | None:
+        """That of the user's log, else that of the shipped one."""
+        key = key_of(self._static(workload, values), self._options)
+        return self._log.find(key, self._gpu) or self._shipped.find(key, None)
+
     def _timings(self, workload: Workload, values: Values) -> list[Timing]:
-        """The legal configs that the user's log has timed, else those that the shipped one has."""
-        static = self._static(workload, values)
-        entry = self._entry(workload, values) or self._shipped.find(
-            key_of(static, self._options), None
-        )
+        """The legal configs that have been timed."""
+        static, entry = self._static(workload, values), self._any_entry(workload, values)
         legal = {*self._estimates(static), fallback(static, self._options)}
         return [timing for timing in (entry.timings if entry else ()) if timing.config in legal]
 

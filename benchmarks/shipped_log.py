@@ -1,0 +1,36 @@
+"""Regenerates the tuning log that the package ships: BERT-base and BERT-large, on a Hopper GPU."""
+
+import dataclasses
+import tempfile
+from pathlib import Path
+
+from benchmarks.random_bert import SIZES, random_bert
+from tvm_cutlass_byoc import tune_cutlass_kernels
+from tvm_cutlass_byoc.frontend import from_huggingface
+from tvm_cutlass_byoc.pipeline import partition_as_served
+from tvm_cutlass_byoc.profiler import search
+from tvm_cutlass_byoc.profiler.log import SHIPPED, Entry
+
+SHAPES = ((1, 128), (8, 128), (32, 384))
+LAYERS = 6  # Enough that their weights do not fit in L2.
+TIMINGS_KEPT = 8
+
+
+def served_models():
+    for size in SIZES:
+        for shape in SHAPES:
+            yield partition_as_served(*from_huggingface(random_bert(size, LAYERS), *shape))
+
+
+def ship(log):
+    entries = {entry.key: entry for entry in map(Entry.from_line, log.read_text().splitlines())}
+    short = (dataclasses.replace(e, timings=e.timings[:TIMINGS_KEPT]) for e in entries.values())
+    SHIPPED.write_text("".join(entry.to_line() + "\n" for entry in short))
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        search.SHIPPED, log = Path(scratch, "none.jsonl"), Path(scratch, "log.jsonl")
+        for mod in served_models():
+            tune_cutlass_kernels(mod, 90, log=log)
+        ship(log)
