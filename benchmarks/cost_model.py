@@ -1,7 +1,7 @@
 """The cost model's choice against the best of a full search.
 
 python -m benchmarks.cost_model sweep LOG    times every config of every shape; needs a Hopper GPU
-python -m benchmarks.cost_model fit LOG      prints HopperClocks fitted on the training shapes
+python -m benchmarks.cost_model fit LOG      prints the Clocks fitted on the training shapes
 python -m benchmarks.cost_model check LOG    the untuned choice on the held-out shapes
 """
 
@@ -11,17 +11,19 @@ import statistics
 from pathlib import Path
 
 import numpy as np
-from scipy import optimize
+from scipy import optimize, special
 from tvm.relax import op
 
 from tests.support.programs import program, workloads_of
 from tvm_cutlass_byoc.configs import HopperGemm
 from tvm_cutlass_byoc.options import Options
-from tvm_cutlass_byoc.profiler import cost
+from tvm_cutlass_byoc.profiler import cost, hopper_cost
 from tvm_cutlass_byoc.profiler.log import TuningLog, key_of
 from tvm_cutlass_byoc.profiler.search import plan_all
 
 OPTIONS = Options(sm=90)
+CLOCKS_A_MICROSECOND = 1700
+TEMPERATURE = 0.015  # Configs that are predicted this close together count as a toss-up.
 EPILOGUES = {
     "bias": lambda r, x, w, b: op.linear(x, w, b),
     "gelu": lambda r, x, w, b: op.nn.gelu(op.linear(x, w, b)),
@@ -70,26 +72,33 @@ def sweep(log):
 
 
 def fit(log):
-    """Least squares on the logarithms, over the configs that are within reach of the best."""
-    samples = [
-        (config, workload, us, (min(times.values()) / us) ** 3)
-        for workload, times in measured(log, TRAINING)
-        for config, us in times.items()
-        if isinstance(config, HopperGemm) and us < 2 * min(times.values())
-    ]
-    _, shapes = np.unique([workload.describe() for _, workload, *_ in samples], return_inverse=True)
-    weights = np.array([weight for *_, weight in samples])
+    """Least squares on the logarithms of the times, then the least regret of the choices."""
+    shapes = []
+    for workload, times in measured(log, TRAINING):
+        best = min(times.values())
+        near = {c: us for c, us in times.items() if isinstance(c, HopperGemm) and us < 2 * best}
+        shapes.append((hopper_cost.Problem.of(workload), list(near), np.log([*near.values()])))
+
+    def predictions(logarithms):
+        clocks = hopper_cost.Clocks(*np.exp(logarithms))
+        for problem, configs, times in shapes:
+            predicted = [hopper_cost.clocks(config, problem, clocks) for config in configs]
+            yield np.log(predicted) - np.log(CLOCKS_A_MICROSECOND), times
 
     def errors(logarithms):
-        clocks = cost.HopperClocks(*np.exp(logarithms))
-        ratios = np.log([cost.hopper_gemm(c, w, 90, clocks) / 1700 / us for c, w, us, _ in samples])
-        # Ranking needs only the differences within one shape.
-        means = np.bincount(shapes, ratios * weights) / np.bincount(shapes, weights)
-        return weights * (ratios - 0.8 * means[shapes])
+        pairs = predictions(logarithms)
+        return np.concatenate([(p - t) * np.exp(3 * (t.min() - t)) for p, t in pairs])
 
-    start = np.log(dataclasses.astuple(cost.HopperClocks()))
-    best = optimize.least_squares(errors, start, loss="soft_l1", f_scale=0.05, max_nfev=30).x
-    print(cost.HopperClocks(*(float(f"{value:.3g}") for value in np.exp(best))))
+    def regret(logarithms):
+        pairs = predictions(logarithms)
+        losses = [special.softmax(-p / TEMPERATURE) @ (t - t.min()) for p, t in pairs]
+        drift = np.square(logarithms - closest).mean()
+        return np.mean(losses) + 3 * np.mean(np.square(losses)) + 0.01 * drift
+
+    start = np.log(dataclasses.astuple(hopper_cost.Clocks()))
+    closest = optimize.least_squares(errors, start, loss="soft_l1", f_scale=0.05, max_nfev=30).x
+    best = optimize.minimize(regret, closest, method="L-BFGS-B", options={"maxiter": 40}).x
+    print(hopper_cost.Clocks(*(float(f"{value:.3g}") for value in np.exp(best))))
 
 
 def check(log, shapes=HELD_OUT):

@@ -14,6 +14,14 @@ LAYER = [
     "dense_bias_residual",
     "layer_norm",
 ]
+# In 16 bits, the norms are folded into the dense layers beside them.
+FOLDED_LAYER = [
+    "dense_moments_multiply_bias",
+    "attention_mask",
+    "dense_bias_subtract_multiply_etc",
+    "dense_moments_multiply_bias_gelu",
+    "dense_bias_subtract_multiply_etc",
+]
 RANGES = (1, 4), (1, 64)
 
 
@@ -48,13 +56,21 @@ def test_a_layer_of_each_family_is_seven_kernels(family, ranges, tmp_path):
     assert not [name for name in layer if name.startswith("tvm:")]
 
 
+@pytest.mark.parametrize("family", ["roberta", "mpnet", "albert", "vit", "gpt2"])
+def test_a_layer_in_float16_is_five_kernels(family, tmp_path):
+    layer = one_layer(check("huggingface", family, tmp_path, RANGES, "float16"))
+    assert len(layer) == len(FOLDED_LAYER)
+    assert not [name for name in layer if name.startswith("tvm:")]
+
+
 @pytest.mark.parametrize(("ranges", "dtype"), [(None, "float16"), (RANGES, "float32")])
 @pytest.mark.parametrize("way", WAYS)
 def test_bert_is_the_same_from_every_frontend(way, ranges, dtype, tmp_path):
     ranges = None if way == "relay-pytorch" else ranges  # It traces one shape.
-    assert one_layer(check(way, "bert", tmp_path, ranges, dtype)) == LAYER
+    layer = one_layer(check(way, "bert", tmp_path, ranges, dtype))
+    assert layer == (LAYER if dtype == "float32" else FOLDED_LAYER)
 
 
 @pytest.mark.parametrize("way", ["huggingface", "onnx-torchscript", "relay-pytorch"])
 def test_bfloat16(way, tmp_path):
-    assert one_layer(check(way, "bert", tmp_path, None, "bfloat16")) == LAYER
+    assert one_layer(check(way, "bert", tmp_path, None, "bfloat16")) == FOLDED_LAYER

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from tvm import relax
 from tvm.relax import op
 
 from tests.support.programs import assert_close, program, random_array
@@ -19,6 +20,24 @@ def test_add_and_layer_norm(offload, dtype, width):
     x, y, gain, shift = (random_array(random, shape, dtype) for shape in shapes)
     mod = program(lambda x, y, *rest: op.nn.layer_norm(x + y, *rest, [-1]), *shapes, dtype=dtype)
     assert_close(offload(mod)(x, y, gain, shift), normalized(x + y, gain, shift), dtype)
+
+
+@pytest.mark.parametrize(("rows", "width"), [(5, 77), (300, 256)])
+def test_a_dense_layer_finds_the_moments_of_its_rows(offload, rows, width):
+    def body(x, weight):
+        wide = op.astype(x, "float32")
+        scale = op.rsqrt(op.variance(wide, -1, keepdims=True) + relax.const(1e-5))
+        product = op.matmul(x, op.permute_dims(weight), out_dtype="float32")
+        return op.astype(product * scale, "float16"), op.mean(wide, -1, keepdims=True), scale
+
+    random, shapes = np.random.default_rng(0), [(rows, width), (96, width)]
+    x, weight = (random_array(random, shape, "float16") for shape in shapes)
+    x = (x * np.linspace(0, 20, rows)[:, None] + 3).astype("float16").astype(float)
+    scale = (x.var(-1, keepdims=True) + 1e-5) ** -0.5
+    expected = x @ weight.T * scale, x.mean(-1, keepdims=True), scale
+    for found, values in zip(offload(program(body, *shapes))(x, weight), expected, strict=True):
+        assert_close(found[1:], values[1:], "float16")
+        assert np.isfinite(found).all()  # The first row is constant.
 
 
 def test_rms_norm(offload):

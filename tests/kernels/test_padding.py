@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.support import models, programs
+from tests.support import models
 from tvm_cutlass_byoc import CutlassError, compile_model, load, partition_for_cutlass
 from tvm_cutlass_byoc.deploy.padding import without_padding
 from tvm_cutlass_byoc.frontend import from_huggingface
@@ -15,8 +15,7 @@ MASKS = np.array(
 
 
 def with_references(mod, params, _folder):
-    run = programs.with_references(without_padding(partition_for_cutlass(mod, params)))
-    return lambda **inputs: run(*inputs.values())
+    return models.serve_on_cpu(mod, params, drop_padding=True)
 
 
 def with_kernels(mod, params, folder):

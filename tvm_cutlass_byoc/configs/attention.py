@@ -73,7 +73,9 @@ class HopperAttention(Config[Attention]):
             return
         key_row, value_row = _row_bytes(attention)
         for (queries, keys), blocks, stages in itertools.product(_HOPPER_TILES, (1, 2), (2, 4)):
-            needed = 2 * queries * max(key_row, value_row) + stages * keys * (key_row + value_row + 4)
+            needed = 2 * queries * max(key_row, value_row) + stages * keys * (
+                key_row + value_row + 4
+            )
             registers = keys * 5 // 8 + value_row // 4 + 40
             has_room = needed + _BARRIER_BYTES <= shared_memory(90, blocks)
             if has_room and registers <= _HOPPER_REGISTERS.get((queries, blocks), 0):

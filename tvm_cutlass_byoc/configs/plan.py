@@ -13,7 +13,14 @@ from .hopper_gemm import HopperGemm
 from .norm import NormConfig
 from .tiled_gemm import AmpereGemm, AnyGemm
 
-FAMILIES: tuple[type[Config], ...] = (HopperGemm, AmpereGemm, AnyGemm, HopperAttention, AttentionConfig, NormConfig,)
+FAMILIES: tuple[type[Config], ...] = (
+    HopperGemm,
+    AmpereGemm,
+    AnyGemm,
+    HopperAttention,
+    AttentionConfig,
+    NormConfig,
+)
 
 
 def candidates(workload: Workload, options: Options) -> list[Config]:

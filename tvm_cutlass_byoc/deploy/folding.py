@@ -86,7 +86,11 @@ def _layer_after(norm: Node, users: Mapping[Node, Sequence[Node]], fixed: set[No
         lambda n: n.op == "add" and n.args[1] in fixed and n.args[1].shape == chain[0].shape[-1:],
         lambda n: n.op in ops.ACTIVATIONS and len(n.args) == 1,
     ):
-        if len(users[chain[-1]]) == 1 and is_next(user := users[chain[-1]][0]) and user not in chain:
+        if (
+            len(users[chain[-1]]) == 1
+            and is_next(user := users[chain[-1]][0])
+            and user not in chain
+        ):
             chain.append(user)
     return chain
 
@@ -101,7 +105,9 @@ def _is_epilogue(node: Node) -> bool:
 
 def _scale(graph: Graph, norm: Node, x: Node) -> Node:
     variance = graph.call(op.variance, graph.cast(x, _WIDE), -1, keepdims=True)
-    return graph.call(op.rsqrt, graph.call(op.add, variance, graph.const(norm.attrs.epsilon, _WIDE)))
+    return graph.call(
+        op.rsqrt, graph.call(op.add, variance, graph.const(norm.attrs.epsilon, _WIDE))
+    )
 
 
 def _normalized(graph: Graph, norm: Node, args: Sequence[Node]) -> Node:

@@ -71,7 +71,9 @@ def _read_matmul(body: Body, call: relax.Call, results: Sequence[relax.Expr]) ->
     if not all(map(_is_matrix, (a, b))):
         raise Declined("an operand is contiguous along neither axis")
     sources, outputs = others[len(moments) : -len(results)], others[-len(results) :]
-    found = Moments(others[0], others[1] if len(moments) > 1 else None, epsilon) if moments else None
+    found = (
+        Moments(others[0], others[1] if len(moments) > 1 else None, epsilon) if moments else None
+    )
     return Gemm(_UNSIGNED, tuple(outputs), a, b, tree.build(steps, sources), found)
 
 

@@ -35,4 +35,6 @@ def read_moment(value: relax.Expr, resolve: Callable[[relax.Expr], relax.Expr]) 
     if not is_of_rows or ir.op_name(cast) != "astype" or ir.dtype(cast) != "float32":
         return None
     is_narrow = ir.dtype(cast.args[0]) in ("float16", "bfloat16")
-    return Moment(resolve(cast.args[0]), epsilon, tuple(inner), value.args[0]) if is_narrow else None
+    return (
+        Moment(resolve(cast.args[0]), epsilon, tuple(inner), value.args[0]) if is_narrow else None
+    )

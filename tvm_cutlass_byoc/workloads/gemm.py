@@ -41,7 +41,9 @@ class Moments:
 
     def write(self, rows: np.ndarray, arrays: Sequence[np.ndarray], values: Sequence[int]) -> None:
         scale = (rows.var(axis=COLUMN, keepdims=True) + self.epsilon) ** -0.5
-        for view, moment in zip(self.views, (scale, rows.mean(COLUMN, keepdims=True)), strict=False):
+        for view, moment in zip(
+            self.views, (scale, rows.mean(COLUMN, keepdims=True)), strict=False
+        ):
             view.of(arrays, values)[..., :1] = moment
 
 
