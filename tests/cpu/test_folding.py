@@ -1,4 +1,4 @@
-"""A LayerNorm is folded into its neighbours only where that saves its kernel, and keeps its values."""
+"""A LayerNorm is folded into its neighbours where that saves its kernel, and keeps its values."""
 
 import numpy as np
 import pytest

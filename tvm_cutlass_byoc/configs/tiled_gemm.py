@@ -115,8 +115,9 @@ class AmpereGemm(Config[Gemm]):
 
     def __str__(self) -> str:
         name = f"{'fma' if self.math == 'exact' else 'mma'} {self.tile_m}x{self.tile_n}"
+        shape = f"warp={self.warp_m}x{self.warp_n} stages={self.stages} align={self.alignment}"
         split = f" split={self.split_k}" if self.split_k > 1 else ""
-        return f"{name} warp={self.warp_m}x{self.warp_n} stages={self.stages} align={self.alignment}{split}"
+        return f"{name} {shape}{split}"
 
 
 @dataclass(frozen=True)
