@@ -54,7 +54,7 @@ class AttentionConfig(Config[Attention]):
         return True
 
     def __str__(self) -> str:
-        name = {"old": "old", "ampere": "mma", "scalar": "fma"}[self.products]
+        name = {"ampere": "mma", "scalar": "fma"}[self.products]
         return f"{name} {self.queries}x{self.keys} blocks={self.blocks_per_sm}"
 
 
@@ -72,14 +72,15 @@ class HopperAttention(Config[Attention]):
         if options.sm != 90 or not _has_tma_operands(attention):
             return
         key_row, value_row = _row_bytes(attention)
-        for (queries, keys), blocks, stages in itertools.product(_HOPPER_TILES, (1, 2), (2, 4)):
-            needed = 2 * queries * max(key_row, value_row) + stages * keys * (
-                key_row + value_row + 4
-            )
+        for (queries, keys), stages in itertools.product(_HOPPER_TILES, (2, 4)):
+            stage = keys * (key_row + value_row + 4)
+            needed = 2 * queries * max(key_row, value_row) + stages * stage + _BARRIER_BYTES
             registers = keys * 5 // 8 + value_row // 4 + 40
-            has_room = needed + _BARRIER_BYTES <= shared_memory(90, blocks)
-            if has_room and registers <= _HOPPER_REGISTERS.get((queries, blocks), 0):
-                yield cls(queries, keys, blocks, stages)
+            for blocks in (2, 1):
+                has_room = needed <= shared_memory(90, blocks)
+                if has_room and registers <= _HOPPER_REGISTERS.get((queries, blocks), 0):
+                    yield cls(queries, keys, blocks, stages)
+                    break
 
     @property
     def template(self) -> tuple[str, ...]:

@@ -1,7 +1,6 @@
 """The cost model: how long a config should take, from the hardware's numbers."""
 
 import functools
-import math
 from collections.abc import Callable
 
 from ..configs import (
@@ -68,18 +67,21 @@ def _attention(config: AttentionConfig, attention: Attention, sm: int) -> float:
     batch, heads, queries, keys, head = (s.coefficient for s in attention.dimensions().values())
     waves = ceil_div(batch * heads * ceil_div(queries, config.queries), _multiprocessors(sm))
     steps = ceil_div(keys, config.keys)
-    busy = steps * config.keys * (config.queries + 32) * (head + 64) / 1500
-    waiting = 1500 + 500 * steps
-    return 3000 + waves * busy + waiting * math.ceil(waves / config.blocks_per_sm)
+    busy = steps * config.keys * (config.queries + 32) * (head + 64) / 740
+    waiting = 3700 + 1400 * steps
+    return 1000 + waves * busy + waiting * ceil_div(waves, config.blocks_per_sm)
 
 
 def _hopper_attention(config: HopperAttention, attention: Attention, sm: int) -> float:
     batch, heads, queries, keys, head = (s.coefficient for s in attention.dimensions().values())
     waves = ceil_div(batch * heads * ceil_div(queries, config.queries), _multiprocessors(sm))
-    groups = config.queries // 64 * min(waves, config.blocks_per_sm)
+    steps = ceil_div(keys, config.keys)
+    is_small = (config.queries, config.keys, config.stages) == (64, 64, 2) and head <= 64
+    rounds = ceil_div(waves, 3 if is_small else config.blocks_per_sm)
+    groups = ceil_div(min(queries, config.queries), 64) * waves / rounds
     # A warpgroup's products and softmax take turns. Those of several warpgroups overlap.
-    step = (config.keys + 24) * (head + 64) / 24 * max(groups / 2.2, 1 + groups / 8)
-    return 2500 + ceil_div(waves, config.blocks_per_sm) * (ceil_div(keys, config.keys) * step + 500)
+    busy = (steps * config.keys + 235) * (head + 64) / 128 * (9 + 5.6 * groups)
+    return 1800 + rounds * busy + 250 * steps * (config.stages == 2)
 
 
 def _norm(config: NormConfig, norm: Norm, sm: int) -> float:

@@ -5,6 +5,7 @@ import math
 import queue
 import time
 import warnings
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
@@ -31,6 +32,7 @@ _SHORTLIST = 20  # Configs that are timed alone.
 _FINALISTS = 8  # Configs that are timed in the model.
 _MOST_KERNELS, _CLOSE_ENOUGH = 8, 0.03  # For a dynamic shape.
 _NOISE = 0.002  # A rival must beat the whole model's time by more than this.
+_LEAST_SHARE = 0.03  # Of the model's time. Noise would hide what a smaller workload gains.
 _UNTIMED_PENALTY = 1.15
 
 
@@ -239,40 +241,44 @@ class Search:
         """Changes one workload at a time, and keeps what makes the whole model faster."""
         if time.monotonic() >= self._deadline:
             return
-        finalists, choice = {}, {}
-        for workload, at in values.items():
-            sound = [t.config for t in self._timings(workload, at) if t.slowdown < math.inf]
+        calls = Counter(link.workload for link in links)
+        timings = {w: self._timings(w, at) for w, at in values.items()}
+        us = {w: calls[w] * min((t.us for t in timings[w]), default=0) for w in values}
+        major = [w for w in values if us[w] >= _LEAST_SHARE * sum(us.values())]
+        finalists = {workload: [self._best(workload, at)] for workload, at in values.items()}
+        for workload in major:
+            sound = [t.config for t in timings[workload] if t.slowdown < math.inf]
             # Starting from the untuned choice, the model can only get faster.
-            untuned = [c for c in self._estimates(self._static(workload, at)) if c in sound][:1]
-            finalists[workload] = list(dict.fromkeys(untuned + sound[:_FINALISTS])) or [
-                self._best(workload, at)
-            ]
-            choice[workload] = finalists[workload][0]
+            estimated = self._estimates(self._static(workload, values[workload]))
+            untuned = [config for config in estimated if config in sound][:1]
+            finalists[workload] = list(
+                dict.fromkeys(untuned + sound[:_FINALISTS] + finalists[workload])
+            )
+        choice = {workload: configs[0] for workload, configs in finalists.items()}
         self._libraries.add(u for w, configs in finalists.items() for u in self._units(w, configs))
         time_model = rig.model_timer(links, values)
         behind: dict[Workload, dict[Config, float]] = {}
         for workload in tqdm(
-            [*values, *values], "settle", unit="workload", leave=False, disable=None
+            [*major, *major], "settle", unit="workload", leave=False, disable=None
         ):
             rivals = finalists[workload]
             times = time_model([{**choice, workload: config} for config in rivals])
             seconds = dict(zip(rivals, times, strict=True))
             seconds[choice[workload]] *= 1 - _NOISE
             choice[workload] = min(seconds, key=seconds.__getitem__)
-            calls = sum(link.workload == workload for link in links)
             behind[workload] = {
-                c: (s - seconds[choice[workload]]) / calls for c, s in seconds.items()
+                c: (s - seconds[choice[workload]]) / calls[workload] for c, s in seconds.items()
             }
         for workload, at in values.items():
             if entry := self._entry(workload, at):
-                self._log.add(_settled(entry, behind[workload]))
+                self._log.add(_settled(entry, behind.get(workload, {})))
 
 
 def _settled(entry: Entry, behind: Mapping[Config, float]) -> Entry:
     """`behind` has the seconds that each finalist loses at a call. The others rank after them."""
     best_us = min(timing.us for timing in entry.timings)
     slowdowns = {config: 1 + 1e6 * seconds / best_us for config, seconds in behind.items()}
-    last = max(slowdowns.values()) + _NOISE
+    last = max(slowdowns.values(), default=0) + _NOISE
     timings = [
         replace(timing, slowdown=slowdowns.get(timing.config, max(timing.slowdown, last)))
         for timing in entry.timings

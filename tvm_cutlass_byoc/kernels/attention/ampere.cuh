@@ -15,8 +15,6 @@ struct AmpereProducts {
   static constexpr int kKeys = Config::kKeys;
   static constexpr int kOutputColumns = ceil_div(Config::kValueHead, 16) * 16;
 
-  __device__ static void publish_tiles() {}
-
   // Four 8x8 matrices; each lane names one row.
   template <class Layout = cutlass::layout::RowMajor>
   __device__ static cutlass::Array<uint32_t, 4> load_matrices(T const* row) {

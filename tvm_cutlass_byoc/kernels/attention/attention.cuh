@@ -56,7 +56,6 @@ struct Attention {
     for (int first = 0, stage = 0; first < block.end; first += kKeys, stage ^= 1) {
       if (threadIdx.x < kKeys) shared.key_bias[stage][threadIdx.x] = own_bias;
       cutlass::arch::cp_async_wait<0>();
-      Products::publish_tiles();
       bool const is_visible = __syncthreads_or(own_bias != -INFINITY);
       if (first + kKeys < block.end) own_bias = request(first + kKeys, stage ^ 1);
       if (!is_visible) continue;

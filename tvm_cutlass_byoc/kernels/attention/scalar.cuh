@@ -10,8 +10,6 @@ struct ScalarProducts {
   static constexpr int kKeys = Config::kKeys;
   static constexpr int kOutputColumns = ceil_div(Config::kValueHead, 8) * 8;
 
-  __device__ static void publish_tiles() {}
-
   template <class Queries, class Keys>
   __device__ static void score(float (&scores)[kKeys / 2], Queries& queries, Keys& keys) {
     int const row = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4, pair = threadIdx.x % 4 * 2;
