@@ -163,8 +163,7 @@ class HopperGemm(Config[Gemm]):
         slots, chunk_bytes = self._slots(gemm)
         staging = self.consumers * 64 * slots * chunk_bytes
         partials = self.tile_m * self.tile_n // self.split_k * (self.split_k - 1) * 4
-        moments = 2 * 64 * 8 * bool(gemm.moments and self.consumers == 1)
-        room = shared_memory(90, self.blocks_per_sm) - staging - partials - moments - _BARRIER_BYTES
+        room = shared_memory(90, self.blocks_per_sm) - staging - partials - _BARRIER_BYTES
         return min(room // ((self.tile_m + self.tile_n) * ROW_BYTES), _MAX_STAGES)
 
     def _is_legal(self, gemm: Gemm) -> bool:
@@ -186,9 +185,7 @@ class HopperGemm(Config[Gemm]):
     def _variants(self, gemm: Gemm) -> Iterator[Self]:
         is_tall = ceil_div(gemm.m.coefficient, self.tile_m * self.cluster_m) > 2 * self.band
         sees_rows = self.split_k == 1 and contiguous_axis(gemm.a) == COLUMN
-        # The warps that sum a lone warpgroup's rows take a share of the registers.
-        has_registers = self.consumers > 1 or self.tile_n <= 192 // self.blocks_per_sm
-        for fuses in (False, True) if gemm.moments and sees_rows and has_registers else (False,):
+        for fuses in (False, True) if gemm.moments and sees_rows else (False,):
             for band in (self.band, 1) if is_tall else (self.band,):
                 yield replace(self, band=band, fuses_moments=fuses)
 

@@ -39,10 +39,10 @@ class Clocks:
     epilogue: float = 0.0278  # For each value of a tile.
     activation: float = 0.101
     unhidden: float = 0.432  # The share of an overlapped epilogue that still shows.
-    moments_row: float = 2.34  # Where the consumers sum their own rows.
-    moments_step: float = 295
-    moments_launch: float = 2690  # Where a kernel of their own does.
-    moments_bandwidth: float = 503
+    moments_row: float = 2.86  # Where the main loop finds them.
+    moments_step: float = 284
+    moments_launch: float = 2840  # Where a kernel of their own does.
+    moments_bandwidth: float = 420
 
 
 @dataclass(frozen=True)
@@ -82,10 +82,9 @@ def clocks(config: HopperGemm, p: Problem, c: Clocks = Clocks()) -> float:
     through_l2 = (rows / config.cluster_n + config.tile_n / config.cluster_m) * ROW_BYTES
     # A wgmma waits for shared memory where its tile is under 64 wide.
     products = config.tile_m / 16 * max(config.tile_n / 2, 16 + config.tile_n / 4)
-    sums_own_rows = config.fuses_moments and config.consumers > 1
     step = _longest(
-        products + c.step + sums_own_rows * config.tile_m * c.moments_row,
-        (c.shortest_step + sums_own_rows * config.atoms * c.moments_step) / together,
+        products + c.step + config.fuses_moments * config.tile_m * c.moments_row,
+        (c.shortest_step + config.fuses_moments * config.atoms * c.moments_step) / together,
         filled / c.sm_bandwidth,
         through_l2 * blocks / waves / c.l2_bandwidth,
         c.load_latency / (config.stages - 1) / together,

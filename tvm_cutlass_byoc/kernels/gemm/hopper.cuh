@@ -38,10 +38,8 @@ struct HopperGemm : Config {
   static constexpr bool kTurnsA = Config::kTransposedA && kElementBytes == 4;
   static constexpr bool kTurnsB = Config::kTransposedB && kElementBytes == 4;
   static constexpr int kTurners = kTurnsA || kTurnsB ? 2 : 0;
-  // A lone warpgroup has no idle time in which to sum its rows' moments. Four more warps do that.
-  static constexpr int kSummers = Config::kFusesMoments && kConsumers == 1 ? 4 : 0;
   static constexpr int kThreads =
-      kConsumerThreads + (kMovesRegisters || kTurners ? kWarpgroupThreads : 64 + kSummers * 32);
+      kConsumerThreads + (kMovesRegisters || kTurners ? kWarpgroupThreads : 64);
   static_assert(kSplitK == 1 || !(kPingPong || Config::kFusesMoments));
 
   using Sums = Register[kAtoms][kTileN / 2];
@@ -59,7 +57,6 @@ struct HopperGemm : Config {
     Stage stages[kStages];
     typename Epilogue::Staging staging[kConsumerThreads / 32];
     Quad partials[kSplitK > 1 ? (kSplitK - 1) * kQuads * kConsumerThreads : 1];
-    float2 moments[2][kSummers ? kAtomRows : 1];  // Of even and odd tiles.
     Barrier full[kStages], turned[kStages], empty[kStages];
     Barrier source_landed[kConsumerThreads / 32], partials_landed;
   };
@@ -103,6 +100,11 @@ struct HopperGemm : Config {
     }
   };
 
+  // TMA is slow to fill rows with zeros. Left as they are, they only feed results that are dropped.
+  __host__ __device__ static int loaded_rows(Problem const& problem) {
+    return kClusterN == 1 && !Config::kTransposedA && problem.m < kTileM ? problem.m : kTileM;
+  }
+
   // Loads this block's part of each tile of one operand, for itself and the peers that share it.
   template <GemmOperand Which>
   __device__ static void produce(Params const& params, Shared& shared, Share const& share) {
@@ -114,6 +116,7 @@ struct HopperGemm : Config {
       peers |=
           1 << share.rank(kIsA ? share.m_rank : other, kIsA ? other : share.n_rank, share.k_rank);
 
+    int const bytes = (kIsA ? loaded_rows(params.problem) : kRows) * kTileRowBytes;
     Position tile = share.corner(share.first);
     // Weights start on their way while the previous kernel is still running.
     if (!params.is_constant[Which]) wait_for_previous_kernel();
@@ -129,7 +132,7 @@ struct HopperGemm : Config {
         };
         int const k = (share.k_rank * share.depth + step) * kTileK;
         shared.empty[cursor.stage].wait(cursor.phase ^ 1);
-        landed.arrive_and_expect_tx(kRows * kTileRowBytes);
+        landed.arrive_and_expect_tx(bytes);
         if constexpr (kIsA ? Config::kTransposedA : Config::kTransposedB) {
           // An operand that lies along M or N comes in square panels.
           int const skipped = part * (kTileK / kParts);
@@ -162,43 +165,6 @@ struct HopperGemm : Config {
         __syncwarp();
         if (threadIdx.x % 32 == 0) shared.turned[cursor.stage].arrive();
       }
-    }
-  }
-
-  // One lane tells each block that loads into this one's stages.
-  __device__ static void release(Shared& shared, Share const& share, int stage) {
-    int const lane = threadIdx.x % 32;
-    if constexpr (kPeers > 1) {
-      int const n_rank = (share.n_rank + lane - kClusterM + 1) % kClusterN;
-      int const peer = lane < kClusterM ? share.rank(lane, share.n_rank, share.k_rank)
-                                        : share.rank(share.m_rank, n_rank, share.k_rank);
-      shared.empty[stage].arrive(peer, lane < kPeers);
-    } else if (lane == 0) {
-      shared.empty[stage].arrive();
-    }
-  }
-
-  __device__ static void sum_rows(Params const& params, Shared& shared, Share const& share,
-                                  int first_row) {
-    int const row = first_row + threadIdx.x % 32 / 4;
-    Cursor cursor;
-    for (unsigned work = share.first, odd = 0; work < share.count; work += share.stride, odd ^= 1) {
-      Position at = share.corner(work);
-      at.row += first_row;
-      if (work == share.first) wait_for_previous_kernel();
-      Moments<Config> moments[2];
-#pragma unroll 1
-      for (int step = 0; step < share.depth; ++step, cursor.advance()) {
-        shared.full[cursor.stage].wait(cursor.phase);
-        add_rows(moments, shared.stages[cursor.stage].a + first_row * kTileRowBytes);
-        __syncwarp();
-        release(shared, share, cursor.stage);
-      }
-      finish_rows(moments, params.problem, params.epilogue.operands.all, at, share.rows);
-#pragma unroll
-      for (int i = 0; i < 2 && threadIdx.x % 4 == 0; ++i)
-        shared.moments[odd][row + i * 8] = {moments[i].mean, moments[i].scale};
-      cutlass::arch::NamedBarrier::sync(2 * kWarpgroupThreads, 0);
     }
   }
 
@@ -275,6 +241,19 @@ struct HopperGemm : Config {
     int const first_row = kPingPong ? 0 : group * kAtoms * kAtomRows;
     uint64_t const a = tile_descriptor(shared.stages[0].a + first_row * kTileRowBytes);
     uint64_t const b = tile_descriptor(shared.stages[0].b);
+    // One lane for each block that loads into this one's stages.
+    int const peer =
+        lane < kClusterM
+            ? share.rank(lane, share.n_rank, share.k_rank)
+            : share.rank(share.m_rank, (share.n_rank + lane - kClusterM + 1) % kClusterN,
+                         share.k_rank);
+    auto const release = [&](int stage) {
+      if constexpr (kPeers > 1) {
+        shared.empty[stage].arrive(peer, lane < kPeers);
+      } else if (lane == 0) {
+        shared.empty[stage].arrive();
+      }
+    };
     Epilogue epilogue{params.epilogue, shared.staging[warp], shared.source_landed[warp], share.rows,
                       params.problem.n};
 
@@ -285,7 +264,7 @@ struct HopperGemm : Config {
     Position at = share.corner(work);
     wait_for_previous_kernel();
 
-    for (int odd = 0; work < share.count; odd ^= 1) {
+    while (work < share.count) {
       at.row += first_row + warp % 4 * 16;
       at.column += share.k_rank * kWidth;
       auto vectors = epilogue.load_vectors(at);
@@ -302,7 +281,8 @@ struct HopperGemm : Config {
         uint64_t const offset = cursor.stage * descriptor_step(sizeof(Stage));
         multiply(sums, a + offset, b + offset, !Config::kPromotes && step > 0);
         if (step == 0) epilogue.request_source(at);
-        if constexpr (Config::kFusesMoments && !kSummers) {
+        if constexpr (Config::kFusesMoments) {
+          // TMA can overtake a read in flight. These have landed by the next step, which releases.
           int const row = first_row + warp % 4 * 16;
           add_rows(moments, shared.stages[cursor.stage].a + row * kTileRowBytes);
         }
@@ -310,13 +290,13 @@ struct HopperGemm : Config {
           // Tensor cores keep only about 14 bits of an fp8 sum, so each stage's is added in fp32.
           cute::warpgroup_wait<0>();
           pin(sums);
-          release(shared, share, cursor.stage);
+          release(cursor.stage);
 #pragma unroll
           for (int i = 0; i < kAtoms * kTileN / 2; ++i)
             totals[i % kAtoms][i / kAtoms] += sums[i % kAtoms][i / kAtoms];
         } else {
           cute::warpgroup_wait<1>();
-          if (step > 0) release(shared, share, previous);
+          if (step > 0) release(previous);
           previous = cursor.stage;
         }
         cursor.advance();
@@ -326,21 +306,12 @@ struct HopperGemm : Config {
           cutlass::arch::NamedBarrier::arrive(kConsumerThreads, 1 - group);
         cursor.skip(share.depth);
       }
-      if constexpr (kSummers > 0) {
-        cutlass::arch::NamedBarrier::sync(2 * kWarpgroupThreads, 0);
-#pragma unroll
-        for (int i = 0; i < 2; ++i) {
-          float2 const found = shared.moments[odd][warp * 16 + i * 8 + lane / 4];
-          moments[i].mean = found.x, moments[i].scale = found.y;
-        }
-      } else if constexpr (Config::kFusesMoments) {
-        finish_rows(moments, params.problem, params.epilogue.operands.all, at, share.rows);
-      }
-      if constexpr (Config::kFusesMoments) epilogue.take_moments(moments, vectors);
+      if constexpr (Config::kFusesMoments)
+        epilogue.take_moments(moments, params.problem, at, vectors);
       if constexpr (!Config::kPromotes) {
         cute::warpgroup_wait<0>();
         pin(sums);
-        release(shared, share, previous);
+        release(previous);
       }
 
       Sums& results = Config::kPromotes ? totals : sums;
@@ -363,8 +334,7 @@ struct HopperGemm : Config {
       params.maps[kA].prefetch_description();
       params.epilogue.prefetch_descriptions();
     } else if (warp == 0) {
-      constexpr int kReaders = (kSharers * 4 + kSummers) * kPeers;
-      if (lane < kStages) shared.full[lane].init(2), shared.empty[lane].init(kReaders);
+      if (lane < kStages) shared.full[lane].init(2), shared.empty[lane].init(kSharers * 4 * kPeers);
       if (kTurners && lane < kStages) shared.turned[lane].init(kTurners);
       if (lane < kProducerWarp) shared.source_landed[lane].init(1);
       if (kSplitK > 1 && lane == 0) {
@@ -386,8 +356,6 @@ struct HopperGemm : Config {
         if (cute::elect_one_sync()) produce<kB>(params, shared, share);
       } else if constexpr (kTurners > 0) {
         turn(shared, share, role - 2);
-      } else if constexpr (kSummers > 0) {
-        sum_rows(params, shared, share, (role - 2) * 16);
       }
     } else {
       if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_alloc<kTurners ? 216 : 232>();
@@ -414,8 +382,8 @@ struct HopperGemm : Config {
       return map.describe(operand, kElementBytes, transposed ? kRow : kColumn, kTileRowBytes,
                           (transposed ? kTileK : rows) / parts, kElementBytes == sizeof(float));
     };
-    TVM_CUTLASS_TRY(
-        describe(params.maps[kA], call.operands[kA], Config::kTransposedA, kTileM, kClusterN));
+    TVM_CUTLASS_TRY(describe(params.maps[kA], call.operands[kA], Config::kTransposedA,
+                             loaded_rows(problem), kClusterN));
     TVM_CUTLASS_TRY(
         describe(params.maps[kB], call.operands[kB], Config::kTransposedB, kTileN, kClusterM));
     TVM_CUTLASS_TRY(params.epilogue.describe());

@@ -101,8 +101,15 @@ struct HopperEpilogue {
 
   // Moments from the main loop take the place of those that `load_vectors` would have read.
   template <class Vectors>
-  __device__ static void take_moments(Moments<Config> const (&moments)[Atoms * 2],
-                                      Vectors& vectors) {
+  __device__ void take_moments(Moments<Config> (&moments)[Atoms * 2], Problem const& problem,
+                               Position at, Vectors& vectors) const {
+#pragma unroll
+    for (int i = 0; i < Atoms * 2; ++i) {
+      Position const row = moved(at, i / 2 * 64 + i % 2 * 8 + lane / 4, 0);
+      moments[i].template finish<4>(problem);
+      if (at.column == 0 && lane % 4 == 0 && row.row < m)
+        moments[i].store(params.operands.all, row);
+    }
     auto const replace = [&](auto source, auto vector) {
       constexpr int kNumber = decltype(source)::kNumber;
       if constexpr (kNumber == Config::kScale || kNumber == Config::kMean) {

@@ -35,17 +35,4 @@ __device__ void add_rows(Moments<Config> (&moments)[Count], uint8_t const* rows)
   }
 }
 
-// After the last stage. `at` is the warp's corner, and the tiles of the first column store them.
-template <class Config, int Count>
-__device__ void finish_rows(Moments<Config> (&moments)[Count], Problem const& problem,
-                            Operand const* operands, Position at, int rows) {
-  int const lane = threadIdx.x % 32, first = at.row + lane / 4;
-#pragma unroll
-  for (int i = 0; i < Count; ++i) {
-    at.row = first + i / 2 * kAtomRows + i % 2 * 8;
-    moments[i].template finish<4>(problem);
-    if (at.column == 0 && lane % 4 == 0 && at.row < rows) moments[i].store(operands, at);
-  }
-}
-
 }  // namespace tvm_cutlass
