@@ -33,6 +33,13 @@ def test_overlapping_kernels_cost_what_they_add():
     assert [k.floor_us for k in kernels.summarize(events[:-1], [dense(1)] * 2, PEAKS)] == [None] * 2
 
 
+def test_a_gemms_kernel_of_moments_is_listed_beside_it():
+    names = [GEMM.replace("HopperGemm", "MomentsKernel"), GEMM] * kernels.CALLS
+    events = [{"name": name, "ts": n, "dur": 1} for n, name in enumerate(names)]
+    _, gemm = kernels.summarize(events, [dense(1)], PEAKS)
+    assert gemm.name == dense(1).describe()
+
+
 def test_a_models_name_stays_text_in_the_plot(tmp_path):
     plot.draw_latencies({"8x128": {"ours": 1, "peer": 3}}, r"$\bad$", tmp_path / "plot.svg")
     assert "3 ms, 3.00x" in (tmp_path / "plot.svg").read_text()

@@ -7,8 +7,12 @@ from pathlib import Path
 import pytest
 from tvm import relax
 
-from tests.support import serving
+from tests.support import models, serving
 from tvm_cutlass_byoc import CutlassError, compile_model, has_cutlass
+from tvm_cutlass_byoc.codegen.library import build_executable
+from tvm_cutlass_byoc.codegen.reference import serve_with_numpy
+from tvm_cutlass_byoc.frontend import from_huggingface
+from tvm_cutlass_byoc.pipeline import partition_as_served
 from tvm_cutlass_byoc.runtime.library import open_library
 from tvm_cutlass_byoc.runtime.weights import read_weights
 
@@ -36,6 +40,12 @@ def test_the_folder_holds_machine_code_the_original_weights_and_a_manifest(folde
     library = open_library(folder / "model.so")
     for name in ("tvm_cutlass_open_session", "vm.builtin.alloc_storage", "vm.builtin.alloc_tensor"):
         assert library.implements_function(name, query_imports=True)
+
+
+@pytest.mark.parametrize(("family", "seq"), [("roberta", 40), ("mpnet", (1, 64))])
+def test_positions_counted_from_the_ids_build_for_cuda(family, seq):
+    served = partition_as_served(*from_huggingface(models.tiny_model(family, layers=1), 4, seq))
+    assert "sum" in build_executable(serve_with_numpy(served), 90).as_text()
 
 
 def test_loading_needs_no_compiler_and_says_when_there_is_no_gpu(folder):

@@ -27,7 +27,7 @@ CALLS = 5
 _NAME_WIDTH = 80
 # A generated kernel's name holds its unit's, which codegen/units.py makes from the label.
 _OURS = re.compile(r"kernel<(?:\w+::)*(\w+)<(?:\w+::)*\w+_[0-9a-f]{12}::Config")
-_SECOND_PASS = "SumSlices"  # Of a split-K GEMM.
+_SIDE_KERNELS = ("SumSlices", "MomentsKernel")  # After and before a GEMM's own.
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def summarize(
         raise CutlassError("The profiler saw no kernel. Check that CUPTI is allowed on this GPU.")
     events = sorted(events, key=lambda event: event["ts"])
     found = [_OURS.search(event["name"]) for event in events]
-    ours = [n for n, match in enumerate(found) if match and match[1] != _SECOND_PASS]
+    ours = [n for n, match in enumerate(found) if match and match[1] not in _SIDE_KERNELS]
     # If the trace lost a launch, names would land on the wrong kernels.
     is_whole = len(ours) == CALLS * len(calls)
     workloads = dict(zip(ours, itertools.cycle(calls))) if is_whole else {}

@@ -13,10 +13,9 @@ from typing import Any
 import numpy as np
 import tvm
 from tvm.ir.utils import derived_object
-from tvm.relax.backend.cuda.pipeline import legalize_passes
 from tvm.s_tir import meta_schedule as ms
 
-from ..codegen import library
+from ..codegen import library, lowering
 from ..codegen.tvm_kernels import as_machine_code
 from ..deploy.lifting import lift_weights
 from ..runtime.device import load_tvm_cuda
@@ -49,7 +48,7 @@ def build_tuned(mod: tvm.IRModule, sm: int, path: Path, database: Path, trials: 
     """Tunes until the folder `database` holds `trials`. Equal layers are one task."""
     start, target = time.monotonic(), library.cuda_target(sm)
     importlib.import_module("tvm.s_tir.tensor_intrin.cuda")  # Registers the tensor cores.
-    *fuse, dlight = legalize_passes(target)
+    fuse, dlight = lowering.fusion_passes(target), lowering.scheduling_pass(target)
     with target:
         mod = tvm.transform.Sequential(fuse)(lift_weights(with_wide_sums(mod), transpose=False))
         served = tvm.relax.transform.DeadCodeElimination()(_without(mod, "prepare_weights"))
@@ -90,14 +89,14 @@ def build_tuned(mod: tvm.IRModule, sm: int, path: Path, database: Path, trials: 
             winners.commit_tuning_record(best)
     with target, winners:
         mod = tvm.relax.transform.MetaScheduleApplyDatabase()(mod)
-    with _lowering():
+    with _merging_shared_memory():
         library.export(library.build_executable(mod, sm), path)
     ran = sum(_mean(record) < _FAILED for record in records.get_all_tuning_records())
     minutes = (time.monotonic() - start) / 60
     return Tuning(len(records), ran, minutes, name, len(tasks), len(winners))
 
 
-def _lowering() -> tvm.transform.PassContext:
+def _merging_shared_memory() -> tvm.transform.PassContext:
     """Without this, a tensor-core schedule that sums fp16 in fp32 fails to lower."""
     return tvm.transform.PassContext(opt_level=3, config={"tirx.merge_static_smem": True})
 
@@ -128,7 +127,7 @@ class _Builder(ms.builder.PyBuilder):
         def build_one(given: Any) -> Any:
             local = ms.builder.local_builder
             try:
-                with _lowering():
+                with _merging_shared_memory():
                     built = local.default_build(given.mod, given.target, None)
                 return ms.builder.BuilderResult(local.default_export(built), None)
             except Exception as error:  # Random schedules break the compiler in many ways.

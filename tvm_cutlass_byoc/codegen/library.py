@@ -8,6 +8,7 @@ import tvm
 from tvm import relax
 
 from . import cache
+from .lowering import whole_pipeline
 from .names import with_plain_names
 from .toolchain import compile_objects, link_object, run_host_tool
 from .tvm_kernels import as_machine_code
@@ -22,7 +23,7 @@ def cuda_target(sm: int) -> tvm.target.Target:
 def build_executable(mod: tvm.IRModule, sm: int) -> relax.VMExecutable:
     target = cuda_target(sm)
     with as_machine_code(sm), target:
-        return tvm.compile(with_plain_names(mod), target)
+        return tvm.compile(with_plain_names(mod), target, relax_pipeline=whole_pipeline(target))
 
 
 def compile_session(sm: int) -> Path:
