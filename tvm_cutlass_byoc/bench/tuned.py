@@ -1,5 +1,6 @@
 """A static model as TVM builds it with MetaSchedule, and with DLight wherever that is faster."""
 
+import functools
 import importlib
 import math
 import os
@@ -146,13 +147,14 @@ def _runner() -> Any:
 
 
 def _arguments(device: Any, described: Sequence[Any], _repeats: int) -> list[list[Any]]:
+    pairs = ((dtype, tuple(shape)) for _, dtype, shape in described)
+    return [[tvm.runtime.tensor(_random_array(*pair), device) for pair in pairs]]
+
+
+@functools.cache
+def _random_array(dtype: str, shape: tuple[int, ...]) -> np.ndarray:
     """Integers are zeros, because they may be indices."""
-    random = np.random.default_rng(0)
-    arrays = (
-        np.asarray(random.random(shape, "float32") * ("float" in dtype), dtype)
-        for _, dtype, shape in described
-    )
-    return [[tvm.runtime.tensor(array, device) for array in arrays]]
+    return np.asarray(np.random.default_rng(0).random(shape, "float32") * ("float" in dtype), dtype)
 
 
 def _time(mods: Sequence[tvm.IRModule], target: Any, builder: Any, runner: Any) -> list[float]:
