@@ -64,9 +64,12 @@ def random_tensors(case):
     return tensors
 
 
-def microseconds(engines, sets):
-    """The median time of one call. The engines take turns, and each rotates over the sets."""
-    graphs = [in_cuda_graph(lambda run=run: [run(*each) for each in sets]) for run in engines]
+def microseconds(engines):
+    """The median time of one call of each (function, sets of tensors). They take turns."""
+    graphs = [
+        in_cuda_graph(lambda run=run, sets=sets: [run(*each) for each in sets])
+        for run, sets in engines
+    ]
 
     def sample(graph, repeats):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
@@ -80,23 +83,27 @@ def microseconds(engines, sets):
 
     repeats = [math.ceil(SAMPLE_MS / sample(graph, 1)) for graph in graphs]
     rounds = [list(map(sample, graphs, repeats)) for _ in range(ROUNDS)]
-    return [1e3 * statistics.median(times) / len(sets) for times in zip(*rounds, strict=True)]
+    medians = map(statistics.median, zip(*rounds, strict=True))
+    return [1e3 * ms / len(sets) for ms, (_, sets) in zip(medians, engines, strict=True)]
+
+
+def cold_sets(case):
+    first = random_tensors(case)
+    count = min(max(COLD_BYTES // sum(tensor.nbytes for tensor in first), 2), MOST_SETS)
+    return [first, *([tensor.clone() for tensor in first] for _ in range(count - 1))]
 
 
 def measure(case, ours):
-    first = random_tensors(case)
-    count = min(max(COLD_BYTES // sum(tensor.nbytes for tensor in first), 2), MOST_SETS)
-    sets = [first, *([tensor.clone() for tensor in first] for _ in range(count - 1))]
+    sets = cold_sets(case)
     for peer in itertools.islice(case.peers.values(), 1):
-        found, expected = torch.from_dlpack(ours(*first)).double(), peer(*first).double()
+        found, expected = torch.from_dlpack(ours(*sets[0])).double(), peer(*sets[0]).double()
         assert (found - expected).norm() <= MAX_ERROR * expected.norm(), f"{case.name} is wrong"
     engines = {"ours": ours, **case.peers}
-    return dict(zip(engines, microseconds(engines.values(), sets), strict=True))
+    return dict(zip(engines, microseconds([(run, sets) for run in engines.values()]), strict=True))
 
 
-def summaries(times):
+def summaries(times, cases, functions):
     """The figures that span several cases."""
-    ours = {name: each["ours"] for name, each in times.items()}
     for group in ("BERT", "dynamic"):
         if speeds := [t["cuBLAS"] / t["ours"] for n, t in times.items() if n.startswith(group)]:
             mean = statistics.geometric_mean(speeds)
@@ -106,8 +113,14 @@ def summaries(times):
         "with a bias over without": [("4096^3 with a bias", "4096^3")],
         "dynamic over static": [(f"dynamic {n} rows", f"static {n} rows") for n in DYNAMIC_ROWS],
     }
+    # The two of a pair take turns, because the clock falls under a long load.
+    engines = {case.name: (functions[case.name], case) for case in cases}
     for title, names in pairs.items():
-        if ratios := [ours[a] / ours[b] for a, b in names if a in ours and b in ours]:
+        ratios = []
+        for pair in filter(set(engines).issuperset, names):
+            a, b = microseconds([(run, cold_sets(case)) for run, case in map(engines.get, pair)])
+            ratios.append(a / b)
+        if ratios:
             yield f"time {title}: at most {max(ratios):.3f}x"
 
 
@@ -127,7 +140,7 @@ def main():
         times[case.name] = each = measure(case, functions[case.name])
         speeds = [f"{each[p] / each['ours']:.3f}x {p} ({each[p]:.1f})" for p in case.peers]
         print(f"{case.name:32} {each['ours']:8.1f} us  {', '.join(speeds)}", flush=True)
-    print("\n".join(summaries(times)))
+    print("\n".join(summaries(times, cases, functions)))
     if arguments.json:
         arguments.json.write_text(json.dumps(times, indent=1))
 

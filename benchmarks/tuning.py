@@ -7,7 +7,10 @@ import functools
 import os
 import tempfile
 import time
+from contextlib import closing
 from pathlib import Path
+
+import numpy as np
 
 from benchmarks import gemm
 from benchmarks.gemm_cases import all_cases
@@ -15,10 +18,13 @@ from benchmarks.random_bert import random_bert, request
 from tvm_cutlass_byoc import compile_model, load, partition_for_cutlass, tune_cutlass_kernels
 from tvm_cutlass_byoc.bench.engines import on_gpu
 from tvm_cutlass_byoc.bench.measure import time_interleaved
+from tvm_cutlass_byoc.codegen.units import unit_for
 from tvm_cutlass_byoc.frontend import from_huggingface
 from tvm_cutlass_byoc.options import Options
 from tvm_cutlass_byoc.pipeline import partition_as_served
 from tvm_cutlass_byoc.profiler import search, tune_with_outcomes
+from tvm_cutlass_byoc.profiler.libraries import Libraries
+from tvm_cutlass_byoc.profiler.rig import Rig
 
 DEPLOYED = ("fp64 128x128x16384", "8x4096x4096", "128 x 128x128x64", "4096^3")
 
@@ -44,12 +50,21 @@ def tune_bert(work):
 
 def compare_deployed(log):
     cases = [case for case in all_cases() if case.name in DEPLOYED]
-    functions = gemm.build(cases, log=log)
-    for case in cases:
-        mod = partition_for_cutlass(gemm.module_of(case))
-        (outcome,) = tune_with_outcomes(mod, Options(90, log=str(log)))[1]
-        deployed = gemm.measure(case, functions[case.name])["ours"]
-        print(f"{case.name}: profiled {outcome.us:.2f} us, deployed {deployed:.2f} us")
+    functions, options = gemm.build(cases, log=log), Options(90, log=str(log))
+    libraries = Libraries(options)
+    with closing(Rig(options, libraries)) as rig:
+        for case in cases:
+            (best,) = tune_with_outcomes(partition_for_cutlass(gemm.module_of(case)), options)[1]
+            libraries.add([unit_for(best.workload, best.config, options)])
+            engine, rounds = (functions[case.name], gemm.cold_sets(case)), []
+            # A search heats the GPU, so the profiler also times its choice again, in turns.
+            for _ in range(5):
+                (seconds,) = rig.time_alone(best.workload, (), [best.config]).values()
+                rounds.append([1e6 * seconds, *gemm.microseconds([engine])])
+            again, deployed = np.median(rounds, axis=0)
+            print(
+                f"{case.name}: logged {best.us:.2f} us, again {again:.2f}, deployed {deployed:.2f}"
+            )
 
 
 if __name__ == "__main__":

@@ -8,7 +8,9 @@ import pytest
 from tvm import relax
 
 from tests.support import models, serving
+from tests.support.programs import program
 from tvm_cutlass_byoc import CutlassError, compile_model, has_cutlass
+from tvm_cutlass_byoc.codegen import tvm_kernels
 from tvm_cutlass_byoc.codegen.library import build_executable
 from tvm_cutlass_byoc.codegen.reference import serve_with_numpy
 from tvm_cutlass_byoc.frontend import from_huggingface
@@ -46,6 +48,14 @@ def test_the_folder_holds_machine_code_the_original_weights_and_a_manifest(folde
 def test_positions_counted_from_the_ids_build_for_cuda(family, seq):
     served = partition_as_served(*from_huggingface(models.tiny_model(family, layers=1), 4, seq))
     assert "sum" in build_executable(serve_with_numpy(served), 90).as_text()
+
+
+def test_a_sum_of_products_launches_no_thread_past_its_last_row(monkeypatch):
+    sources = []
+    monkeypatch.setattr(tvm_kernels, "compile_fatbin", lambda code, _: sources.append(code) or b"")
+    build_executable(program(lambda a, b: relax.op.sum(a * b, -1), (7, 5), (5,), dtype="int32"), 90)
+    assert "[((int)blockIdx.x)] = " in sources[0]
+    assert "threadIdx.y" not in sources[0]
 
 
 def test_loading_needs_no_compiler_and_says_when_there_is_no_gpu(folder):

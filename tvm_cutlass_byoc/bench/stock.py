@@ -19,7 +19,7 @@ _SWAP_HEADS = [0, 2, 1, 3]
 def build_stock(mod: tvm.IRModule, sm: int, path: Path) -> None:
     """With TVM's default pipeline, and so DLight's schedules. Work on weights runs at load."""
     mod = lift_weights(with_wide_sums(mod), transpose=False)
-    library.export(library.build_executable(mod, sm), path)
+    library.export(library.build_executable(mod, sm, stock=True), path)
 
 
 def with_wide_sums(mod: tvm.IRModule) -> tvm.IRModule:

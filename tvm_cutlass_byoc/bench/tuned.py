@@ -4,6 +4,7 @@ import functools
 import importlib
 import math
 import os
+import tempfile
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,9 +15,10 @@ from typing import Any
 import numpy as np
 import tvm
 from tvm.ir.utils import derived_object
+from tvm.relax.backend.cuda.pipeline import legalize_passes
 from tvm.s_tir import meta_schedule as ms
 
-from ..codegen import library, lowering
+from ..codegen import library
 from ..codegen.tvm_kernels import as_machine_code
 from ..deploy.lifting import lift_weights
 from ..runtime.device import load_tvm_cuda
@@ -49,7 +51,7 @@ def build_tuned(mod: tvm.IRModule, sm: int, path: Path, database: Path, trials: 
     """Tunes until the folder `database` holds `trials`. Equal layers are one task."""
     start, target = time.monotonic(), library.cuda_target(sm)
     importlib.import_module("tvm.s_tir.tensor_intrin.cuda")  # Registers the tensor cores.
-    fuse, dlight = lowering.fusion_passes(target), lowering.scheduling_pass(target)
+    *fuse, dlight = legalize_passes(target)
     with target:
         mod = tvm.transform.Sequential(fuse)(lift_weights(with_wide_sums(mod), transpose=False))
         served = tvm.relax.transform.DeadCodeElimination()(_without(mod, "prepare_weights"))
@@ -91,7 +93,7 @@ def build_tuned(mod: tvm.IRModule, sm: int, path: Path, database: Path, trials: 
     with target, winners:
         mod = tvm.relax.transform.MetaScheduleApplyDatabase()(mod)
     with _merging_shared_memory():
-        library.export(library.build_executable(mod, sm), path)
+        library.export(library.build_executable(mod, sm, stock=True), path)
     ran = sum(_mean(record) < _FAILED for record in records.get_all_tuning_records())
     minutes = (time.monotonic() - start) / 60
     return Tuning(len(records), ran, minutes, name, len(tasks), len(winners))
@@ -130,7 +132,9 @@ class _Builder(ms.builder.PyBuilder):
             try:
                 with _merging_shared_memory():
                     built = local.default_build(given.mod, given.target, None)
-                return ms.builder.BuilderResult(local.default_export(built), None)
+                # Linked here, in parallel, and not by the runner. MetaSchedule removes the folder.
+                built.export_library(path := f"{tempfile.mkdtemp()}/trial.so")
+                return ms.builder.BuilderResult(path, None)
             except Exception as error:  # Random schedules break the compiler in many ways.
                 return ms.builder.BuilderResult(None, str(error))
 

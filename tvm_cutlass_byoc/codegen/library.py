@@ -8,7 +8,7 @@ import tvm
 from tvm import relax
 
 from . import cache
-from .lowering import whole_pipeline
+from .lowering import without_gemv
 from .names import with_plain_names
 from .toolchain import compile_objects, link_object, run_host_tool
 from .tvm_kernels import as_machine_code
@@ -20,10 +20,12 @@ def cuda_target(sm: int) -> tvm.target.Target:
     return tvm.target.Target({"kind": "cuda", "arch": f"sm_{sm}", **limits}, host="llvm")
 
 
-def build_executable(mod: tvm.IRModule, sm: int) -> relax.VMExecutable:
+def build_executable(mod: tvm.IRModule, sm: int, *, stock: bool = False) -> relax.VMExecutable:
+    """`stock` is TVM's pipeline as it comes, for comparisons."""
     target = cuda_target(sm)
+    pipeline = "default" if stock else without_gemv(target)
     with as_machine_code(sm), target:
-        return tvm.compile(with_plain_names(mod), target, relax_pipeline=whole_pipeline(target))
+        return tvm.compile(with_plain_names(mod), target, relax_pipeline=pipeline)
 
 
 def compile_session(sm: int) -> Path:
