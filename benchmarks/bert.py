@@ -16,6 +16,7 @@ import time
 from pathlib import Path
 
 from benchmarks.workers import Failure, Worker
+from tvm_cutlass_byoc.bench.plot import draw_latencies
 from tvm_cutlass_byoc.runtime.device import gpu_info
 
 ROWS = {
@@ -44,6 +45,7 @@ def parse_arguments():
     parser.add_argument("--build-only", action="store_true", help="stop there; needs no GPU")
     parser.add_argument("--work", type=Path, default=Path("out/bert"), help="holds every build")
     parser.add_argument("--json", type=Path, default=Path("out/bert.json"))
+    parser.add_argument("--plot", type=Path, help="draw BERT-large's latencies, as in the README")
     parser.add_argument("--timeout", type=float, default=240, help="seconds to prepare everything")
     parser.add_argument("--case-timeout", type=float, default=60, help="seconds for one case")
     return parser.parse_args()
@@ -93,6 +95,20 @@ class Report:
         self.path.write_text(json.dumps({**self.header, "rows": self.rows}, indent=1))
 
 
+def draw(rows, gpu, path):
+    labels = {
+        "ours": "tvm_cutlass_byoc",
+        "torch.compile": "torch.compile",
+        "stock TVM": "stock TVM",
+    }
+    panels = {}
+    for row in rows:
+        size, _, shape = row["case"].partition(" ")
+        if size == "large" and row["name"] in labels:
+            panels.setdefault(shape, {})[labels[row["name"]]] = row["value"]
+    draw_latencies(panels, f"BERT-large in fp16 on {gpu}", path)
+
+
 def main():
     settings = parse_arguments()
     if not settings.build_only and gpu_info() is None:
@@ -122,6 +138,8 @@ def main():
     finally:
         for worker in workers.values():
             worker.stop()
+    if settings.plot:
+        draw(report.rows, report.header["gpu"], settings.plot)
     missed = [f"{r['case']}: {r['name']}" for r in report.rows if r.get("passed") is False]
     print(f"Failed or missed: {'; '.join(missed) or 'nothing'}. Every row is in {settings.json}.")
     return bool(missed)
