@@ -16,7 +16,7 @@ DENSE = [str(RELAY / "dense_any.json.gz"), "--params", str(RELAY / "dense_any.pa
 def test_explain_names_each_fused_call(capsys):
     assert main(["explain", *BERT]) == 0
     printed = capsys.readouterr().out
-    assert "cutlass.dense_bias_gelu" in printed
+    assert "cutlass.dense_moments_multiply_bias_gelu" in printed
     assert "Matmuls, attention and norms left to TVM: none" in printed
 
 
