@@ -96,16 +96,12 @@ class Report:
 
 
 def draw(rows, gpu, path):
-    labels = {
-        "ours": "tvm_cutlass_byoc",
-        "torch.compile": "torch.compile",
-        "stock TVM": "stock TVM",
-    }
     panels = {}
     for row in rows:
         size, _, shape = row["case"].partition(" ")
-        if size == "large" and row["name"] in labels:
-            panels.setdefault(shape, {})[labels[row["name"]]] = row["value"]
+        if size == "large" and row["name"] in ("ours", "torch.compile", "stock TVM"):
+            label = "tvm_cutlass_byoc" if row["name"] == "ours" else row["name"]
+            panels.setdefault(shape, {})[label] = row["value"]
     draw_latencies(panels, f"BERT-large in fp16 on {gpu}", path)
 
 

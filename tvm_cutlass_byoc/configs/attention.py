@@ -21,13 +21,33 @@ _BARRIER_BYTES = 256
 
 
 @dataclass(frozen=True)
-class AttentionConfig(Config[Attention]):
-    products: str  # "ampere" or "scalar".
+class _AttentionTile(Config[Attention]):
+    """What every attention kernel has."""
+
     queries: int
     keys: int
     blocks_per_sm: int
 
     serves = Attention
+
+    def members(self, attention: Attention) -> Members:
+        head, value_head = _heads(attention)
+        return {
+            "Element": DTYPES[attention.query.dtype].cuda,
+            "Bias": DTYPES[(attention.bias or attention.query).dtype].cuda,
+            "kBiasKind": f"BiasKind::k{attention.bias_kind}",
+            "kCausal": f"Causal::k{attention.causal}",
+            "kHead": head,
+            "kValueHead": value_head,
+            "kQueries": self.queries,
+            "kKeys": self.keys,
+            "kBlocksPerSm": self.blocks_per_sm,
+        }
+
+
+@dataclass(frozen=True)
+class AttentionConfig(_AttentionTile):
+    products: str  # "ampere" or "scalar".
 
     @classmethod
     def candidates(cls, attention: Attention, options: Options) -> Iterator[Self]:
@@ -41,14 +61,11 @@ class AttentionConfig(Config[Attention]):
                 shared_memory(options.sm) // (needed + 1024), 32768 // queries // registers
             )
             if needed <= shared_memory(options.sm) and (registers <= 255 or keys == 32):
-                yield cls(products, queries, keys, 1 if products == "scalar" else max(blocks, 1))
+                yield cls(queries, keys, 1 if products == "scalar" else max(blocks, 1), products)
 
     @property
     def template(self) -> tuple[str, ...]:
         return f"{self.products.title()}Attention", f"kernels/attention/{self.products}.cuh"
-
-    def members(self, attention: Attention) -> Members:
-        return _members(self, attention)
 
     def always_takes(self, attention: Attention) -> bool:
         return True
@@ -59,13 +76,8 @@ class AttentionConfig(Config[Attention]):
 
 
 @dataclass(frozen=True)
-class HopperAttention(Config[Attention]):
-    queries: int
-    keys: int
-    blocks_per_sm: int
+class HopperAttention(_AttentionTile):
     stages: int
-
-    serves = Attention
 
     @classmethod
     def candidates(cls, attention: Attention, options: Options) -> Iterator[Self]:
@@ -90,7 +102,7 @@ class HopperAttention(Config[Attention]):
         types = "F32F16F16" if attention.query.dtype == "float16" else "F32BF16BF16"
         along, across = "gmma::Major::K", "gmma::Major::MN"
         return {
-            **_members(self, attention),
+            **super().members(attention),
             "kStages": self.stages,
             "ScoreAtom": f"gmma::MMA_64x{self.keys}x16_{types}_SS<{along}, {along}>",
             "BlendAtom": f"gmma::MMA_64x64x16_{types}_RS<{along}, {across}>",
@@ -101,21 +113,6 @@ class HopperAttention(Config[Attention]):
 
     def __str__(self) -> str:
         return f"wgmma {self.queries}x{self.keys} stages={self.stages} blocks={self.blocks_per_sm}"
-
-
-def _members(config: AttentionConfig | HopperAttention, attention: Attention) -> Members:
-    head, value_head = _heads(attention)
-    return {
-        "Element": DTYPES[attention.query.dtype].cuda,
-        "Bias": DTYPES[(attention.bias or attention.query).dtype].cuda,
-        "kBiasKind": f"BiasKind::k{attention.bias_kind}",
-        "kCausal": f"Causal::k{attention.causal}",
-        "kHead": head,
-        "kValueHead": value_head,
-        "kQueries": config.queries,
-        "kKeys": config.keys,
-        "kBlocksPerSm": config.blocks_per_sm,
-    }
 
 
 def _heads(attention: Attention) -> tuple[int, int]:

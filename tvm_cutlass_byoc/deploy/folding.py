@@ -15,6 +15,7 @@ import tvm
 from tvm import relax
 from tvm.relax import op
 
+from ..patterns import ir
 from ..rewrites import ops
 from ..rewrites.ir import HALVES, Graph, Node, map_regions
 from ..rewrites.linear import is_dense
@@ -25,7 +26,7 @@ _LONGEST_EPILOGUE = 8
 
 def fold_norms(mod: tvm.IRModule) -> tvm.IRModule:
     main = mod["main"]
-    weights = set(main.params[main.attrs["num_input"] :])
+    weights = set(ir.weights(main))
     mod = mod.clone()
     mod["main"] = map_regions(main, lambda graph: _fold(graph, weights), skip=lambda _: False)
     return mod

@@ -1,6 +1,7 @@
 """The clocks that Hopper's GEMM should take.
 
-`python -m benchmarks.cost_model fit` prints the constants, from a sweep.
+`python -m benchmarks.cost_model fit` prints the constants, from a sweep. That has no moments, whose
+constants were fitted on the timings of BERT's folded layers.
 """
 
 import functools

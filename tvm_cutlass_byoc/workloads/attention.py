@@ -27,7 +27,7 @@ class Attention(Workload):
 
     @property
     def bias_kind(self) -> str:
-        """Its enumerator in kernels/attention/attention.cuh."""
+        """Its enumerator in kernels/attention/softmax.cuh."""
         if self.bias is None:
             return "None"
         return "PerKey" if self.bias.strides[ROW] == ZERO else "Full"
