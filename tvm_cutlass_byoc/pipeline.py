@@ -18,6 +18,7 @@ from .codegen import hook, library, locate
 from .deploy import signature
 from .deploy.folder import replacing
 from .deploy.folding import fold_norms
+from .deploy.joining import join_projections
 from .deploy.lifting import lift_weights
 from .deploy.padding import without_padding
 from .errors import CutlassError
@@ -118,6 +119,8 @@ def compile_model(
     }
     if drop_padding:
         stages["drop padding"] = without_padding
+    else:
+        stages["join projections"] = lambda mod: join_projections(mod, parsed)
     with (
         replacing(folder) as draft,
         ThreadPoolExecutor(1) as background,

@@ -12,8 +12,10 @@ from tvm import relax
 from tvm_cutlass_byoc import patterns
 from tvm_cutlass_byoc.codegen.reference import serve_with_numpy
 from tvm_cutlass_byoc.deploy.folding import fold_norms
+from tvm_cutlass_byoc.deploy.joining import join_projections
 from tvm_cutlass_byoc.deploy.lifting import lift_weights
 from tvm_cutlass_byoc.deploy.padding import without_padding
+from tvm_cutlass_byoc.options import Options
 from tvm_cutlass_byoc.pipeline import partition_as_served
 from tvm_cutlass_byoc.rewrites import rewrite, widen
 
@@ -118,7 +120,8 @@ def serve_on_cpu(mod, params, drop_padding=False):
     """Like a loaded model, from named inputs to outputs, with NumPy in place of each kernel."""
     main = mod["main"]
     served = patterns.partition(lift_weights(fold_norms(rewrite(mod))))
-    served = serve_with_numpy(without_padding(served) if drop_padding else served)
+    served = without_padding(served) if drop_padding else join_projections(served, Options(90))
+    served = serve_with_numpy(served)
     machine = relax.VirtualMachine(tvm.compile(served, "llvm"), tvm.cpu())
     inputs, weights = main.params[: main.attrs["num_input"]], main.params[main.attrs["num_input"] :]
     prepared = machine["prepare_weights"](*(tvm.runtime.tensor(params[p.name]) for p in weights))

@@ -8,10 +8,13 @@ import numpy as np
 import torch
 import tvm
 
+from ..configs import HopperProjectedAttention
+from ..deploy.joining import join_projections
+from ..options import Options
 from ..patterns import partitions, read_workload
 from ..pipeline import partition_as_served
 from ..profiler.chain import chain_of
-from ..workloads import View, Workload
+from ..workloads import ProjectedAttention, View, Workload
 from ..workloads.dtypes import DTYPES
 from ..workloads.sizes import ZERO
 
@@ -39,6 +42,8 @@ class Peaks:
         buffers = workload.signature.buffers
         tables = {s.view for tree in workload.trees for s in tree.sources if s.indices}
         views = set(workload.operands) - tables
+        if isinstance(workload, ProjectedAttention):
+            views = {*workload.inputs, *workload.outputs}
         weights = sum(_bytes(view) for view in views if buffers[view.buffer].constant)
         spilled = max(sum(map(_bytes, views)) - weights - self.l2_bytes, 0)
         rate = self.flops * 2 / DTYPES[workload.inputs[0].dtype].bytes
@@ -49,12 +54,19 @@ def calls_of(
     mod: tvm.IRModule, params: Mapping[str, np.ndarray], sizes: Mapping[str, int]
 ) -> list[Workload]:
     """What a compiled model launches, in order, when its dynamic dimensions have these sizes."""
-    served = partition_as_served(mod, params)
+    served = join_projections(partition_as_served(mod, params), Options.parse({}))
     workloads = {name: read_workload(function) for name, function in partitions(served)}
     calls = [link.workload for link in chain_of(served, workloads)]
     if any(symbol.name not in sizes for call in calls for symbol in call.signature.symbols):
         return []  # A size such as `n + 1` has no value here.
-    return [call.at([sizes[symbol.name] for symbol in call.signature.symbols]) for call in calls]
+    statics = (call.at([sizes[s.name] for s in call.signature.symbols]) for call in calls)
+    return [launch for static in statics for launch in _launches(static)]
+
+
+def _launches(call: Workload) -> list[Workload]:
+    if isinstance(call, ProjectedAttention) and not HopperProjectedAttention.may_win(call):
+        return [call.projection, call.attention]
+    return [call]
 
 
 def _bytes(view: View) -> int:

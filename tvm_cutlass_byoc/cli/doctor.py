@@ -67,14 +67,14 @@ def _tvm() -> str:
 
 
 def _nvcc() -> str:
-    from ..codegen import locate, toolchain
+    from ..codegen import cache, locate, toolchain
 
     nvcc = locate.find_nvcc()
     probe = "#include <cutlass/version.h>\n__global__ void probe() {}\n"
     with tempfile.TemporaryDirectory() as scratch:
         toolchain.link_object(toolchain.compile_objects([probe], 90), Path(scratch, "probe.o"))
     version = ".".join(map(str, nvcc.version))
-    return f"{version} at {nvcc.path} builds a kernel; the cache is {toolchain.cache_dir()}"
+    return f"{version} at {nvcc.path} builds a kernel; the cache is {cache.cache_dir()}"
 
 
 def _gpu() -> str:

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import tvm_ffi
 
-from ..configs import Config, Plan, fallback
-from ..workloads import Buffer, Size, View, Workload
+from ..configs import Config, HopperProjectedAttention, Plan, fallback
+from ..options import Options
+from ..workloads import Buffer, ProjectedAttention, Signature, Size, View, Workload
 from ..workloads.dtypes import DTYPES
 from .trees import float_literal
 from .units import Unit, unit_for
@@ -27,37 +28,77 @@ class Entry:
     units: tuple[Unit, ...]
 
 
-def entry_for(symbol: str, workload: Workload, plan: Plan) -> Entry:
-    signature = workload.signature
-    names = [f"size{number}" for number in range(len(signature.symbols))]
-    units: list[Unit] = []
-
-    def choice(config: Config) -> str:
-        units.append(unit_for(workload, config, plan.options))
-        return f"{{{units[-1].function}, {config.knob}}}"
-
-    lines = [f"Arguments arguments(values, count, {len(signature.buffers)});"]
-    for number, known in enumerate(signature.symbols):
-        high = "INT64_MAX" if known.high is None else known.high
-        place = "{}, {}".format(*signature.locate(number))
-        read = f"arguments.symbol({place}, {string_literal(known.name)}, {known.low}, {high})"
-        lines.append(f"int64_t const {names[number]} = {read};")
-    lines += [_expectation(n, buffer, names) for n, buffer in enumerate(signature.buffers)]
-    lines.append("Operand const operands[] = {")
-    lines += [f"    {_operand(view, signature.buffers, names)}," for view in workload.operands]
-    lines += ["};", *_call(workload)]
-    for config, limit in zip(plan.configs, (*plan.limits, None), strict=True):
-        spare = [] if config.always_takes(workload) else [fallback(workload, plan.options)]
-        choices = ", ".join(map(choice, dict.fromkeys([config, *spare])))
-        condition = "" if limit is None else f"if ({workload.work.spell(names)} <= {limit}) "
-        lines += [
-            f"// {config}",
-            f"{condition}return arguments.launch(operands, call, {{{choices}}});",
-        ]
-
-    body = "\n".join(f"    {line}" for line in lines)
+def entry_for(symbol: str, workload: Workload, *plans: Plan) -> Entry:
+    """A joined workload has a plan for each of its parts."""
+    writer = _Writer(workload.signature)
+    lines = list(writer.checks())
+    if isinstance(workload, ProjectedAttention):
+        lines += writer.joined(workload, plans)
+    else:
+        lines += writer.dispatch(workload, *plans)
     label = string_literal(f"cutlass.{workload.describe()}")
-    return Entry(_ENTRY.format(symbol=symbol, label=label, body=body), tuple(units))
+    body = "\n".join(_indented(lines, 4))
+    return Entry(_ENTRY.format(symbol=symbol, label=label, body=body), tuple(writer.units))
+
+
+class _Writer:
+    """Writes the lines of one entry point, and gathers the kernels that they launch."""
+
+    def __init__(self, signature: Signature) -> None:
+        self._signature = signature
+        self._names = [f"size{number}" for number in range(len(signature.symbols))]
+        self.units: list[Unit] = []
+
+    def checks(self) -> Iterator[str]:
+        signature = self._signature
+        yield f"Arguments arguments(values, count, {len(signature.buffers)});"
+        for number, known in enumerate(signature.symbols):
+            high = "INT64_MAX" if known.high is None else known.high
+            place = "{}, {}".format(*signature.locate(number))
+            read = f"arguments.symbol({place}, {string_literal(known.name)}, {known.low}, {high})"
+            yield f"int64_t const {self._names[number]} = {read};"
+        for number, buffer in enumerate(signature.buffers):
+            yield _expectation(number, buffer, self._names)
+
+    def dispatch(self, workload: Workload, plan: Plan) -> Iterator[str]:
+        yield from self._call(workload)
+        work = workload.work.spell(self._names)
+        for config, limit in zip(plan.configs, (*plan.limits, None), strict=True):
+            spare = [] if config.always_takes(workload) else [fallback(workload, plan.options)]
+            condition = "" if limit is None else f"if ({work} <= {limit}) "
+            yield f"// {config}"
+            yield condition + self._launch(workload, [config, *spare], plan.options)
+
+    def joined(self, workload: ProjectedAttention, plans: Sequence[Plan]) -> Iterator[str]:
+        config = HopperProjectedAttention()
+        alone = [*self._call(workload), self._launch(workload, [config], plans[0].options)]
+        if not workload.signature.symbols:
+            yield from alone
+            return
+        condition = config.condition(workload, self._names)
+        yield from (f"if ({condition}) {{", *_indented(alone, 2), "}")
+        for part, plan in zip((workload.projection, workload.attention), plans, strict=True):
+            yield from ("[&] {", *_indented(self.dispatch(part, plan), 2), "}();")
+
+    def _call(self, workload: Workload) -> Iterator[str]:
+        signature = self._signature
+        yield "Operand const operands[] = {"
+        for view in workload.operands:
+            yield f"    {_operand(view, signature.buffers, self._names)},"
+        yield from ("};", "Call call{};")
+        if workload.scalar:
+            yield f"call.scalar = {float_literal(workload.scalar)};"
+        if signature.packing is not None:
+            yield f"call.packing = static_cast<int const*>(arguments.data({signature.packing}));"
+        if signature.has_workspace:
+            yield f"call.workspace = arguments.data({len(signature.buffers) - 1});"
+            yield f"call.workspace_bytes = {signature.workspace_bytes};"
+
+    def _launch(self, workload: Workload, configs: Sequence[Config], options: Options) -> str:
+        units = {config: unit_for(workload, config, options) for config in configs}
+        self.units += units.values()
+        choices = ", ".join(f"{{{unit.function}, {c.knob}}}" for c, unit in units.items())
+        return f"return arguments.launch(operands, call, {{{choices}}});"
 
 
 def host_source(entries: Sequence[Entry]) -> str:
@@ -105,13 +146,5 @@ def _operand(view: View, buffers: Sequence[Buffer], names: Sequence[str]) -> str
     return f"{{{', '.join(fields)}}}"
 
 
-def _call(workload: Workload) -> Iterator[str]:
-    signature = workload.signature
-    yield "Call call{};"
-    if workload.scalar:
-        yield f"call.scalar = {float_literal(workload.scalar)};"
-    if signature.packing is not None:
-        yield f"call.packing = static_cast<int const*>(arguments.data({signature.packing}));"
-    if signature.has_workspace:
-        yield f"call.workspace = arguments.data({len(signature.buffers) - 1});"
-        yield f"call.workspace_bytes = {signature.workspace_bytes};"
+def _indented(lines: Iterable[str], spaces: int) -> Iterator[str]:
+    return (" " * spaces + line for line in lines)

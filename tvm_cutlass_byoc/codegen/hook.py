@@ -14,11 +14,11 @@ from tvm import relax
 from ..configs import Plan
 from ..errors import CutlassError
 from ..options import Options
-from ..patterns.partitions import CONFIG, read_workload
+from ..patterns.partitions import CONFIG, parts_of, read_workload
 from ..profiler.search import plan_all
 from ..workloads import Declined, Workload
 from .entries import entry_for, host_source
-from .toolchain import compile_objects, link_object
+from .toolchain import bundled, compile_objects, link_object
 
 NAME = "relax.ext.cutlass"
 
@@ -35,12 +35,13 @@ def generate(
     asks_to_profile = any(given.get(name) for name in ("profile_all", "profile_all_alignments"))
     parsed = Options.parse({"tune": asks_to_profile, **given})
     symbols = [_symbol(function) for function in functions]
-    workloads = [_workload(function) for function in functions]
-    plans = [_stored_plan(function, parsed) for function in functions]
-    fresh = plan_all([w for w, plan in zip(workloads, plans, strict=True) if not plan], parsed)
+    stored = {part: _stored_plan(part, parsed) for each in functions for part in parts_of(each)}
+    unplanned = {part: _workload(part) for part, plan in stored.items() if not plan}
+    fresh = plan_all(list(unplanned.values()), parsed)
+    plans = {part: plan or fresh[unplanned[part]] for part, plan in stored.items()}
     entries = [
-        entry_for(symbol, workload, plan or fresh[workload])
-        for symbol, workload, plan in zip(symbols, workloads, plans, strict=True)
+        entry_for(symbol, _workload(function), *map(plans.__getitem__, parts_of(function)))
+        for symbol, function in zip(symbols, functions, strict=True)
     ]
 
     sources = {f"{unit.function}.cu": unit.source for entry in entries for unit in entry.units}
@@ -50,7 +51,8 @@ def generate(
         folder.mkdir(parents=True, exist_ok=True)
         for name, source in {**sources, "entries.cc": host}.items():
             (folder / name).write_text(source)
-    objects = compile_objects(list(sources.values()), parsed.sm, threads=parsed.threads)
+    files = bundled(sorted(sources.values()), parsed.threads)
+    objects = compile_objects(files, parsed.sm, threads=parsed.threads)
     objects += compile_objects([host], parsed.sm, flags=["--x=c++"])
     with tempfile.TemporaryDirectory() as scratch:
         merged = link_object(objects, Path(scratch) / "cutlass.o")

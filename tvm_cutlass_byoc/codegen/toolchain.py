@@ -1,6 +1,7 @@
 """Compiles CUDA C++ in parallel through the cache, and links the objects."""
 
 import functools
+import math
 import os
 import re
 import subprocess
@@ -14,10 +15,10 @@ from tqdm import tqdm
 
 from ..errors import CutlassError
 from . import cache
-from .cache import cache_dir
 from .locate import PACKAGE_ROOT, find_host_tool, find_nvcc, include_dirs
 
-__all__ = ["cache_dir", "compile_fatbin", "compile_objects", "link_object", "link_shared"]
+# Reading CUTLASS's headers takes five times as long as compiling one kernel.
+KERNELS_A_FILE = 12
 
 _COMMON_FLAGS = ("-std=c++17", "-O3", "-DNDEBUG", "--expt-relaxed-constexpr")
 # Without -fno-gnu-unique, the static variables of templates are shared among all the libraries of
@@ -26,6 +27,17 @@ _OBJECT_FLAGS = ("-c", "-Xcompiler=-fPIC,-fno-gnu-unique", "-DCUTLASS_ENABLE_GDC
 _HEADER_DISTRIBUTIONS = ("nvidia-cutlass", "apache-tvm-ffi", "apache-tvm")
 _INCLUDE = re.compile(r'^\s*#\s*include\s*["<]([^">]+)[">]', re.MULTILINE)
 _ERROR = re.compile(r"\b(error|fatal)\b[^:\n]*:", re.IGNORECASE)
+
+
+def thread_count(threads: int | None) -> int:
+    return threads or len(os.sched_getaffinity(0))
+
+
+def bundled(kernels: Sequence[str], threads: int | None) -> list[str]:
+    """The sources of some kernels, in as few files as keep every thread busy."""
+    threads = thread_count(threads)
+    count = min(threads * math.ceil(len(kernels) / (threads * KERNELS_A_FILE)), len(kernels))
+    return ["\n".join(kernels[first::count]) for first in range(count)]
 
 
 def compile_objects(
@@ -37,7 +49,7 @@ def compile_objects(
     found = {source: cache.lookup(entry) for source, entry in entries.items()}
     objects = {source: path for source, path in found.items() if path}
     if missing := [source for source in entries if source not in objects]:
-        pool = ThreadPoolExecutor(threads or len(os.sched_getaffinity(0)))
+        pool = ThreadPoolExecutor(thread_count(threads))
         try:
             jobs = {pool.submit(_compile, source, all_flags, ".o"): source for source in missing}
             with tqdm(desc="nvcc", total=len(jobs), unit="file", leave=False, disable=None) as bar:

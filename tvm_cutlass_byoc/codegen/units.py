@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ..configs import Config
 from ..configs.base import Members
 from ..options import Options
-from ..workloads import Gemm, Norm, Tree, Workload
+from ..workloads import Gemm, Norm, ProjectedAttention, Tree, Workload
 from .trees import tree_struct
 
 _UNIT = """\
@@ -63,6 +63,8 @@ def _constant(value: int | str) -> str:
 
 
 def _tree_structs(workload: Workload, options: Options) -> dict[str, str]:
+    if isinstance(workload, ProjectedAttention):
+        return _tree_structs(workload.projection, options)
     if not isinstance(workload, Gemm | Norm):
         return {}
 

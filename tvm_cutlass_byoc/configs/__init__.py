@@ -5,6 +5,7 @@ from .base import Config
 from .hopper_gemm import HopperGemm
 from .norm import NormConfig
 from .plan import Plan, candidates, config_from_json, fallback
+from .projected import HopperProjectedAttention
 from .tiled_gemm import AmpereGemm, AnyGemm
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "Config",
     "HopperAttention",
     "HopperGemm",
+    "HopperProjectedAttention",
     "NormConfig",
     "Plan",
     "candidates",

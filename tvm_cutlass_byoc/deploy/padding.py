@@ -17,7 +17,7 @@ from tvm import relax
 
 from ..errors import CutlassError
 from ..patterns import ir, partitions, read_workload
-from ..patterns.partitions import PACKING, UPPER_BOUNDS
+from ..patterns.partitions import PACKING, UPPER_BOUNDS, without_uncalled
 from ..workloads import Attention, Gemm, Norm, View, Workload
 from ..workloads.sizes import ONE, ZERO, Size, product
 from ..workloads.views import COLUMN, INNER, OUTER, ROW
@@ -56,11 +56,7 @@ def without_padding(mod: tvm.IRModule) -> tvm.IRModule:
     # The first call to be packed comes before the first attention, and needs the mask already.
     mod["main"] = _Packer(mod, calls, bias, most).visit_expr(_with_first(main, bias, values))
     mod["main"] = relax.analysis.remove_all_unused(mod["main"])
-    called = {v for f in mod.functions.values() for v in relax.analysis.all_global_vars(f)}
-    for name, _ in partitions(mod):
-        if name not in called:
-            del mod[name]
-    return mod
+    return without_uncalled(mod)
 
 
 def _with_first(

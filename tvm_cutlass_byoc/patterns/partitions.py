@@ -5,7 +5,7 @@ from dataclasses import replace
 import tvm
 from tvm import relax
 
-from ..workloads import Buffer, Declined, Signature, Symbol, Workload
+from ..workloads import Buffer, Declined, ProjectedAttention, Signature, Symbol, Workload
 from . import ir
 from .anchors import ANCHORS
 from .body import RESHAPES, Body
@@ -14,6 +14,7 @@ from .body import RESHAPES, Body
 CONSTANTS = "cutlass.constants"  # The numbers of the parameters that no kernel writes.
 WORKSPACE = "cutlass.workspace"  # Present if the last result is scratch memory.
 PACKING = "cutlass.packing"  # Present if the last parameter says which rows hold tokens.
+JOINED = "cutlass.joined"  # Present if it calls a dense layer's partition, then an attention's.
 CONFIG = "cutlass.config"  # The profiler's choice.
 LOWER_BOUNDS, UPPER_BOUNDS = "tir_var_lower_bound", "tir_var_upper_bound"
 # An attribute of the function that calls partitions: what was left to TVM, and why.
@@ -31,8 +32,26 @@ def partitions(mod: tvm.IRModule) -> list[tuple[relax.GlobalVar, relax.Function]
     return [item for item in ir.relax_functions(mod) if is_partition(item[1])]
 
 
+def without_uncalled(mod: tvm.IRModule) -> tvm.IRModule:
+    mod = mod.clone()
+    called = {v for f in mod.functions.values() for v in relax.analysis.all_global_vars(f)}
+    for name, _ in partitions(mod):
+        if name not in called:
+            del mod[name]
+    return mod
+
+
+def parts_of(function: relax.Function) -> list[relax.Function]:
+    """The partitions that a joined one holds. Any other is its own one part."""
+    if JOINED not in function.attrs:
+        return [function]
+    return [b.value for b in ir.bindings(function.body) if isinstance(b.value, relax.Function)]
+
+
 def read_workload(function: relax.Function) -> Workload:
     """What a partition computes. Raises Declined if no kernel can."""
+    if JOINED in function.attrs:
+        return ProjectedAttention.of(*map(read_workload, parts_of(function)))  # type: ignore[arg-type]
     body = Body(function)
     anchors = [value for value in body.definitions.values() if ir.op_name(value) in ANCHORS]
     if len(anchors) != 1:

@@ -1,17 +1,12 @@
 """Compiles the kernels that the profiler times, from the same sources as a build."""
 
-import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from ..codegen import cache
-from ..codegen.toolchain import compile_objects, link_shared
+from ..codegen.toolchain import KERNELS_A_FILE, bundled, compile_objects, link_shared, thread_count
 from ..codegen.units import Unit
-from ..configs.base import ceil_div
 from ..options import Options
-
-# Reading CUTLASS's headers takes five times as long as compiling one kernel.
-_KERNELS_A_FILE = 12
 
 
 class Libraries:
@@ -19,13 +14,13 @@ class Libraries:
 
     def __init__(self, options: Options) -> None:
         self._sm = options.sm
-        self._threads = options.threads or len(os.sched_getaffinity(0))
+        self._threads = thread_count(options.threads)
         self._paths: dict[Unit, Path] = {}
 
     @property
     def appetite(self) -> int:
         """How many kernels keep every core busy."""
-        return self._threads * _KERNELS_A_FILE
+        return self._threads * KERNELS_A_FILE
 
     def __getitem__(self, unit: Unit) -> Path:
         return self._paths[unit]
@@ -35,8 +30,7 @@ class Libraries:
 
     def add(self, units: Iterable[Unit]) -> None:
         if missing := self.missing(units):
-            count = min(self._threads * ceil_div(len(missing), self.appetite), len(missing))
-            files = ["\n".join(unit.source for unit in missing[i::count]) for i in range(count)]
+            files = bundled([unit.source for unit in missing], self._threads)
             self._paths |= dict.fromkeys(missing, self._link(files))
 
     def harness(self) -> Path:

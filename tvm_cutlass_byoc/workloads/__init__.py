@@ -4,6 +4,7 @@ from .attention import Attention
 from .base import Buffer, Declined, Signature, Symbol, Workload
 from .gemm import Gemm, Moments
 from .norm import Norm
+from .projected import ProjectedAttention
 from .sizes import Size
 from .trees import ELEMENTWISE, Source, Step, Tree
 from .views import View
@@ -16,6 +17,7 @@ __all__ = [
     "Gemm",
     "Moments",
     "Norm",
+    "ProjectedAttention",
     "Signature",
     "Size",
     "Source",

@@ -1,9 +1,9 @@
 """What every workload has: a signature, operands, and a NumPy reference."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, is_dataclass, replace
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -12,7 +12,9 @@ from .sizes import Shape, Size
 from .trees import Tree
 from .views import Declined, View
 
-__all__ = ["Buffer", "Declined", "Signature", "Symbol", "Workload"]
+__all__ = ["Buffer", "Declined", "Signature", "Symbol", "Workload", "mapped"]
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -105,7 +107,7 @@ class Workload(ABC):
 
     def at(self, values: Sequence[int]) -> Self:
         """The static workload that these values of the symbols give."""
-        static = _substituted(self, values)
+        static = mapped(self, Size, lambda size: Size(size.at(values)))
         return replace(static, signature=replace(static.signature, symbols=()))
 
     def describe(self) -> str:
@@ -120,11 +122,12 @@ class Workload(ABC):
                 view.of(arrays, values)[...] = rounded(result, view.dtype)
 
 
-def _substituted(part: Any, values: Sequence[int]) -> Any:
-    if isinstance(part, Size):
-        return Size(part.at(values))
+def mapped(part: Any, kind: type[T], change: Callable[[T], T]) -> Any:
+    """A copy of a workload, or of a part of one, with each value of this kind changed."""
+    if isinstance(part, kind):
+        return change(part)
     if isinstance(part, tuple):
-        return tuple(_substituted(item, values) for item in part)
+        return tuple(mapped(item, kind, change) for item in part)
     if is_dataclass(part) and not isinstance(part, type):
-        return replace(part, **{name: _substituted(v, values) for name, v in vars(part).items()})
+        return replace(part, **{name: mapped(v, kind, change) for name, v in vars(part).items()})
     return part

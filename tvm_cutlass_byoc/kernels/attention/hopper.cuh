@@ -43,10 +43,16 @@ struct HopperAttention : Config {
     TensorMap maps[3];
   };
 
-  // Rotated in each round, so that no thread block always gets the short end of a sequence.
-  __device__ static Block block_at(Params const& params, unsigned work) {
-    unsigned const blocks = params.query_blocks, pair = work / blocks;
-    return Block(params, pair, (work + pair * blocks / gridDim.x) % blocks);
+  // Visits this thread block's share of the blocks of queries. It is rotated in each round, so that
+  // no thread block always gets the short end of a sequence.
+  template <class Visit>
+  __device__ static void for_each_block(Params const& params, Visit visit) {
+    for (unsigned work = blockIdx.x; work < params.count; work += gridDim.x) {
+      unsigned const blocks = params.query_blocks, pair = work / blocks;
+      Block const block(params, pair, (work + pair * blocks / gridDim.x) % blocks);
+      if (work == blockIdx.x) wait_for_previous_kernel();
+      if (block.first < block.queries) visit(block);
+    }
   }
 
   // The rows after the last packed sequence hold anything, even NaN, which a weight of zero would
@@ -67,10 +73,7 @@ struct HopperAttention : Config {
     int const lane = threadIdx.x % 32;
     Cursor<2> slot;
     Cursor<kStages> cursor;
-    for (unsigned work = blockIdx.x; work < params.count; work += gridDim.x) {
-      Block const block = block_at(params, work);
-      if (work == blockIdx.x) wait_for_previous_kernel();
-      if (block.first >= block.queries) continue;
+    for_each_block(params, [&](Block const& block) {
       if (lane == 0) {
         Barrier& landed = shared.queries_full[slot.stage];
         shared.queries_empty[slot.stage].wait(slot.phase ^ 1);
@@ -107,7 +110,7 @@ struct HopperAttention : Config {
         __syncwarp();
         if (lane == 0) shared.full[stage].arrive();
       }
-    }
+    });
   }
 
   __device__ static void score(float (&scores)[kKeys / 2], uint64_t q, uint64_t k) {
@@ -149,10 +152,7 @@ struct HopperAttention : Config {
     int const lane = threadIdx.x % 32;
     Cursor<2> slot;
     Cursor<kStages> cursor;
-    for (unsigned work = blockIdx.x; work < params.count; work += gridDim.x) {
-      Block const block = block_at(params, work);
-      if (work == blockIdx.x) wait_for_previous_kernel();
-      if (block.first >= block.queries) continue;
+    for_each_block(params, [&](Block const& block) {
       int const first_query = block.first + group * kAtomRows;
       Queries& queries = shared.queries[slot.stage];
       uint64_t const q = tile_descriptor(queries.bytes + group * kAtomRows * kTileRowBytes);
@@ -187,7 +187,7 @@ struct HopperAttention : Config {
       __syncwarp();
       if (lane == 0) shared.queries_empty[slot.stage].arrive();
       slot.advance();
-    }
+    });
   }
 
   __device__ static void run(Params const& params, Shared& shared) {

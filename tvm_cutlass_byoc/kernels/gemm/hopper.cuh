@@ -15,7 +15,8 @@
 
 namespace tvm_cutlass {
 
-template <class Config, class Tree>
+template <class Config, class Tree,
+          template <class, class, int, int> class AnyEpilogue = HopperEpilogue>
 struct HopperGemm : Config {
   using Config::kClusterM, Config::kClusterN, Config::kSplitK, Config::kConsumers;
   using Config::kPingPong, Config::kStages, Config::kTileM, Config::kTileN;
@@ -31,9 +32,11 @@ struct HopperGemm : Config {
   static constexpr int kClusterSize = kClusterM * kClusterN * kSplitK;
   static constexpr int kPeers = kClusterM + kClusterN - 1;  // Blocks that load into a stage.
   static constexpr int kConsumerThreads = kConsumers * kWarpgroupThreads;
+  using Epilogue = AnyEpilogue<Config, Tree, kAtoms, kWidth>;
+  static constexpr int kPanels = Epilogue::kPanels;
   // Past 168 registers a thread, consumers need those of a whole producer warpgroup.
   static constexpr bool kMovesRegisters =
-      kConsumers == 2 && kAtoms * kTileN * (Config::kPromotes ? 2 : 1) >= 256;
+      kConsumers == 2 && (kAtoms * kTileN * (Config::kPromotes ? 2 : 1) >= 256 || kPanels > 1);
   // wgmma reads a 32-bit operand only along K. Two more warps turn any other.
   static constexpr bool kTurnsA = Config::kTransposedA && kElementBytes == 4;
   static constexpr bool kTurnsB = Config::kTransposedB && kElementBytes == 4;
@@ -41,10 +44,10 @@ struct HopperGemm : Config {
   static constexpr int kThreads =
       kConsumerThreads + (kMovesRegisters || kTurners ? kWarpgroupThreads : 64);
   static_assert(kSplitK == 1 || !(kPingPong || Config::kFusesMoments));
+  static_assert(kPanels == 1 || (kClusterSize == 1 && !Config::kTransposedB));
 
   using Sums = Register[kAtoms][kTileN / 2];
-  using Epilogue = HopperEpilogue<Config, Tree, kAtoms, kWidth>;
-  using Tiles = Raster<kTileM * kClusterM, kTileN * kClusterN>;
+  using Tiles = Raster<kTileM * kClusterM, kTileN / kPanels * kClusterN>;
   using Cursor = tvm_cutlass::Cursor<kStages>;
   using Quad = Pack<Register, 4>;                     // A thread's share of 8 columns.
   static constexpr int kQuads = kAtoms * kWidth / 8;  // That a thread finishes.
@@ -55,7 +58,7 @@ struct HopperGemm : Config {
 
   struct Shared {
     Stage stages[kStages];
-    typename Epilogue::Staging staging[kConsumerThreads / 32];
+    typename Epilogue::Staging staging;
     Quad partials[kSplitK > 1 ? (kSplitK - 1) * kQuads * kConsumerThreads : 1];
     Barrier full[kStages], turned[kStages], empty[kStages];
     Barrier source_landed[kConsumerThreads / 32], partials_landed;
@@ -93,6 +96,13 @@ struct HopperGemm : Config {
 
     __device__ Position corner(unsigned work) const {
       unsigned const per_batch = tiles.tiles();
+      if constexpr (kPanels > 1) {
+        // A tile is as tall as its matrix, so a band is made of matrices, which then share B.
+        Tiles stacked = tiles;
+        stacked.down = count / per_batch;
+        Position const at = stacked.corner(work, 0, 1);
+        return {at.row / kTileM, 0, 0, at.column};
+      }
       Position at = tiles.corner(work % per_batch, work / per_batch, inner);
       at.row += m_rank * kTileM;
       at.column += n_rank * kTileN;
@@ -139,6 +149,10 @@ struct HopperGemm : Config {
 #pragma unroll
           for (int panel = 0; panel < kRows; panel += kTileK)
             load(panel + skipped, {tile.outer, tile.inner, k + skipped, row + panel});
+        } else if constexpr (!kIsA && kPanels > 1) {
+#pragma unroll
+          for (int panel = 0; panel < kPanels; ++panel)
+            load(panel * (kRows / kPanels), {tile.outer, panel, row, k});
         } else {
           int const skipped = part * (kRows / kParts);
           load(skipped, {tile.outer, tile.inner, row + skipped, k});
@@ -254,8 +268,8 @@ struct HopperGemm : Config {
         shared.empty[stage].arrive();
       }
     };
-    Epilogue epilogue{params.epilogue, shared.staging[warp], shared.source_landed[warp], share.rows,
-                      params.problem.n};
+    Epilogue epilogue(params.epilogue, shared.staging, warp, shared.source_landed[warp], share.rows,
+                      params.problem.n);
 
     Cursor cursor;
     unsigned work = share.first;
@@ -384,8 +398,8 @@ struct HopperGemm : Config {
     };
     TVM_CUTLASS_TRY(describe(params.maps[kA], call.operands[kA], Config::kTransposedA,
                              loaded_rows(problem), kClusterN));
-    TVM_CUTLASS_TRY(
-        describe(params.maps[kB], call.operands[kB], Config::kTransposedB, kTileN, kClusterM));
+    TVM_CUTLASS_TRY(describe(params.maps[kB], call.operands[kB], Config::kTransposedB,
+                             kTileN / kPanels, kClusterM));
     TVM_CUTLASS_TRY(params.epilogue.describe());
 
     if constexpr (!Config::kFusesMoments) TVM_CUTLASS_TRY(launch_moments<Config>(call));

@@ -1,0 +1,115 @@
+// Attention as the epilogue of the GEMM that projects its queries, keys and values.
+//
+// A tile of 128x192 is one head's Q, K and V for a whole short sequence, so they never leave the
+// multiprocessor. The GEMM's outer axis counts sequences, and its inner axis counts Q, K and V. Its
+// operands come first in a call, and attention's follow.
+#pragma once
+
+#include "kernels/attention/hopper.cuh"
+#include "kernels/gemm/hopper.cuh"
+
+namespace tvm_cutlass {
+
+template <class Config, class Tree, int Atoms, int Width>
+struct AttendingEpilogue : HopperTree<Config, Tree, Atoms, Width, 3, true> {
+  using Base = HopperTree<Config, Tree, Atoms, Width, 3, true>;
+  using T = typename Config::Element;
+
+  struct AttentionConfig : Config {
+    static constexpr int kOperands = Config::kBiasKind == BiasKind::kNone ? 4 : 5;
+  };
+  using Attend = HopperAttention<AttentionConfig>;
+  static constexpr int kKeys = Config::kKeys, kHead = Config::kHead, kThreads = kKeys * 2;
+  static_assert(Atoms == 1 && Config::kTileM == kKeys && Config::kQueries == kKeys);
+
+  struct Staging {
+    Tile<T, kKeys, kHead> tiles[3];  // The queries make way for the output.
+    float key_bias[kKeys];
+  };
+
+  struct Params {
+    Operands<Config::kOperands - AttentionConfig::kOperands> operands;
+    AttentionParams<AttentionConfig> attention;
+
+    explicit Params(Call const& call) : operands(call), attention(attention_part(call)) {}
+
+    cudaError_t describe() const {
+      Operand const& output = attention.operands.all[Attend::kOutput];
+      bool const fits = output.size[kRow] <= kKeys && is_aligned(output, kColumn, sizeof(T), 16);
+      return fits && Base::Evaluate::allows(operands.all, 2) ? cudaSuccess : kDeclined;
+    }
+
+    __device__ void prefetch_descriptions() const {}
+
+    static Call attention_part(Call call) {
+      call.operands += Config::kOperands - AttentionConfig::kOperands;
+      call.scalar = Config::kScoreScale;
+      return call;
+    }
+  };
+
+  AttentionParams<AttentionConfig> const& attention;
+  Staging& staging;
+  float own_bias = 0;  // Of the key that has this thread's number.
+
+  __device__ AttendingEpilogue(Params const& params, Staging& staging, int, Barrier&, int m, int n)
+      : Base{params.operands.all, m, n}, attention(params.attention), staging(staging) {}
+
+  __device__ auto load_vectors(Position at) {
+    auto const vectors = Base::load_vectors(at);
+    own_bias = block_at(at).key_bias(threadIdx.x);
+    return vectors;
+  }
+
+  __device__ void request_source(Position) const {}
+
+  template <class Sums, class Vectors>
+  __device__ void finish(Sums const& sums, Vectors const& vectors, Position at) {
+    meet();  // The other warpgroup may still be reading the previous head.
+    stage(sums[0], vectors, at.row);
+    if (threadIdx.x < kKeys) staging.key_bias[threadIdx.x] = own_bias;
+    cutlass::arch::fence_view_async_shared();
+    meet();
+
+    auto& [queries, keys, values] = staging.tiles;
+    auto const block = block_at(at);
+    float scores[kKeys / 2];
+    Softmax<kKeys, kHead> softmax;
+    Attend::score(scores, tile_descriptor(queries.at(at.row / kAtomRows * kAtomRows, 0)),
+                  tile_descriptor(keys.bytes));
+    block.mask(scores, 0, staging.key_bias);
+    softmax.update(scores);
+    Attend::blend(softmax.sums, scores, tile_descriptor(values.bytes));
+    softmax.template write<kHead>(queries);
+    queries.template store_own_rows<kHead>(block.start(Attend::kOutput, 0),
+                                           attention.operands.all[Attend::kOutput].stride[kRow],
+                                           this->m, true);
+  }
+
+  __device__ void drain() const {}
+
+ private:
+  __device__ static void meet() { cutlass::arch::NamedBarrier::sync(kThreads, 0); }
+
+  __device__ QueryBlock<AttentionConfig> block_at(Position at) const {
+    return {attention, at.outer * attention.heads + at.column / kHead, 0};
+  }
+
+  // Rows past the sequence hold anything, even NaN, which a weight of zero would not cancel.
+  template <class Registers, class Vectors>
+  __device__ void stage(Registers const& sums, Vectors const& vectors, int first_row) const {
+#pragma unroll
+    for (int i = 0; i < Width / 4; ++i) {
+      int const column = i / 2 * 8, row = first_row + i % 2 * 8 + this->lane / 4;
+      auto const results = this->apply(sums, vectors, 0, column, i % 2, [](auto) {});
+      auto const pair = convert<T>(get<0>(results));
+      store_pack(staging.tiles[column / kHead].at(row, column % kHead + this->lane % 4 * 2),
+                 bit_cast<Pack<T, 2>>(row < this->m ? bit_cast<uint32_t>(pair) : 0u));
+    }
+  }
+};
+
+template <class Config, class Tree>
+using ProjectedAttention = HopperGemm<Config, Tree, AttendingEpilogue>;
+
+}  // namespace tvm_cutlass
