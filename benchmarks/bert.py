@@ -22,6 +22,7 @@ from tvm_cutlass_byoc.runtime.device import gpu_info
 ROWS = {
     "torch-compile": "speed over torch.compile",
     "tvm": "speed over stock TVM, BERT-large at 8x128",
+    "tvm-tuned": "the same, after 512 trials of MetaSchedule; the first run takes 10 minutes",
     "dynamic": "one dynamic build of BERT-large: error, speed, the first call at a new shape",
     "soak": "memory over 5,000 calls of that build at random shapes",
     "host": "time that a call adds to the bare graph's replay",
@@ -46,7 +47,7 @@ def parse_arguments():
     parser.add_argument("--work", type=Path, default=Path("out/bert"), help="holds every build")
     parser.add_argument("--json", type=Path, default=Path("out/bert.json"))
     parser.add_argument("--plot", type=Path, help="draw BERT-large's latencies, as in the README")
-    parser.add_argument("--timeout", type=float, default=240, help="seconds to prepare everything")
+    parser.add_argument("--timeout", type=float, default=1200, help="seconds to prepare")
     parser.add_argument("--case-timeout", type=float, default=60, help="seconds for one case")
     return parser.parse_args()
 
@@ -60,6 +61,8 @@ def plan(settings):
             cases[f"{size} {shape}"] = "static_case", size, shape
     if "large 8x128" in cases and "tvm" in rows:
         builds["build stock TVM"] = "build_tvm", "large", "8x128"
+    if "large 8x128" in cases and "tvm-tuned" in rows:
+        builds["build tuned TVM"] = "build_tuned_tvm", "large", "8x128"
     if "large 32x384" in cases and "padding" in rows:
         builds["build large unpadded"] = "build_ours", "large", "32x384", True
     if "large" in settings.models and {"dynamic", "soak"} & set(rows):
@@ -99,7 +102,7 @@ def draw(rows, gpu, path):
     panels = {}
     for row in rows:
         size, _, shape = row["case"].partition(" ")
-        if size == "large" and row["name"] in ("ours", "torch.compile", "stock TVM"):
+        if size == "large" and row["name"] in ("ours", "torch.compile", "tuned TVM", "stock TVM"):
             label = "tvm_cutlass_byoc" if row["name"] == "ours" else row["name"]
             panels.setdefault(shape, {})[label] = row["value"]
     draw_latencies(panels, f"BERT-large in fp16 on {gpu}", path)
@@ -123,7 +126,9 @@ def main():
         return [t for t in jobs if report.collect(t, workers[t], deadline - time.monotonic())]
 
     builds, cases = plan(settings)
-    tuned = {t: job for t, job in builds.items() if settings.tune and job[0] == "build_ours"}
+    # Whatever times kernels needs a quiet GPU.
+    timing = ["build_tuned_tvm", *["build_ours"] * settings.tune]
+    tuned = {title: job for title, job in builds.items() if job[0] in timing}
     try:
         ready = prepare({t: job for t, job in (builds | cases).items() if t not in tuned})
         for title, job in tuned.items():

@@ -14,7 +14,7 @@ import torch
 
 from benchmarks.random_bert import random_bert, request
 from tvm_cutlass_byoc import compile_model, explain, load
-from tvm_cutlass_byoc.bench import engines, floor, kernels, stock
+from tvm_cutlass_byoc.bench import engines, floor, kernels, stock, tuned
 from tvm_cutlass_byoc.bench.measure import relative_errors, time_interleaved, time_once
 from tvm_cutlass_byoc.frontend import from_huggingface
 from tvm_cutlass_byoc.options import Options
@@ -26,6 +26,7 @@ MAX_ERROR = 3.5e-3
 SPEED_BARS = {("large", "1x128"): 1.3, ("large", "8x128"): 1.15}
 OTHER_SPEED_BAR = 1.1
 SOAK_CALLS = 5000
+TRIALS = 512
 
 
 def row(name, value, unit="", at_least=None, at_most=None, **details):
@@ -86,17 +87,27 @@ def build_tvm(settings, size, shape):
         yield row("compile", time.perf_counter() - start, "s")
 
 
+def build_tuned_tvm(settings, size, shape):
+    path = path_of(settings, size, shape, "tvm-tuned.so")
+    if not path.exists() and not settings.build_only:
+        mod, _ = from_huggingface(random_bert(size, settings.layers), *extents(shape))
+        sm, database = Options.parse(settings.options).sm, settings.work / "meta_schedule"
+        yield {"name": "search", "text": str(tuned.build_tuned(mod, sm, path, database, TRIALS))}
+
+
 def static_case(settings, size, shape):
     case = StaticCase(settings, size, shape)
     if "torch-compile" in settings.rows:
         yield from guarded(case.prepare_torch_compile())
     yield None
     yield from case.check_ours()
+    is_headline = (size, shape) == ("large", "8x128")
     groups = [
         (True, case.speed),
         ("host" in settings.rows, case.host_time),
         ("dynamic" in settings.rows and size == "large", case.against_dynamic),
-        ("tvm" in settings.rows and (size, shape) == ("large", "8x128"), case.against_tvm),
+        ("tvm" in settings.rows and is_headline, case.against_tvm),
+        ("tvm-tuned" in settings.rows and is_headline, case.against_tuned_tvm),
         ("padding" in settings.rows and (size, shape) == ("large", "32x384"), case.unpadded),
         ("profile" in settings.rows, case.profile),  # Last, since CUPTI slows all later launches.
     ]
@@ -160,8 +171,8 @@ class StaticCase:
 
     def host_time(self):
         ours, bare = medians(self.ours, self.on_plain_vm(self.path(self.shape) / "model.so"))
-        # Larger calls vary by more than the bar, and much of what they add is the outputs' copy.
-        limit = 40 if ours < 5 else None
+        # Longer calls vary by more than the bar. `--layers 1` shows what is added at their shapes.
+        limit = 40 if ours < 2 else None
         yield row("added to the bare graph's replay", 1e3 * (ours - bare), "us", at_most=limit)
 
     def against_dynamic(self):
@@ -171,11 +182,17 @@ class StaticCase:
         yield row("time of the dynamic build over the static", theirs / ours, "x", at_most=1.07)
 
     def against_tvm(self):
-        peer = self.on_plain_vm(self.path(self.shape, "tvm.so"))
-        yield self.error_row("stock TVM", peer())
+        yield from self.against_library("stock TVM", "tvm.so", 7)
+
+    def against_tuned_tvm(self):
+        yield from self.against_library("tuned TVM", "tvm-tuned.so", 3)
+
+    def against_library(self, name, file, bar):
+        peer = self.on_plain_vm(self.path(self.shape, file))
+        yield self.error_row(name, peer())
         ours, theirs = medians(self.ours, peer)
-        yield row("stock TVM", theirs, "ms")
-        yield row("speed over stock TVM", theirs / ours, "x", at_least=7)
+        yield row(name, theirs, "ms")
+        yield row(f"speed over {name}", theirs / ours, "x", at_least=bar)
 
     def unpadded(self):
         ours, mask = self.engine(self.shape, "unpadded"), self.inputs["attention_mask"]
