@@ -1,6 +1,8 @@
 """A static model as TVM builds it with no CUTLASS, at the precision that our kernels have."""
 
+import importlib
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import tvm
@@ -18,8 +20,15 @@ _SWAP_HEADS = [0, 2, 1, 3]
 
 def build_stock(mod: tvm.IRModule, sm: int, path: Path) -> None:
     """With TVM's default pipeline, and so DLight's schedules. Work on weights runs at load."""
+    register_tensor_cores()
     mod = lift_weights(with_wide_sums(mod), transpose=False)
     library.export(library.build_executable(mod, sm, stock=True), path)
+
+
+def register_tensor_cores() -> None:
+    # TVM's parser seeks the module of every stack frame, for minutes once PyTorch is loaded.
+    with mock.patch("inspect.getmodule", lambda *_: None):
+        importlib.import_module("tvm.s_tir.tensor_intrin.cuda")
 
 
 def with_wide_sums(mod: tvm.IRModule) -> tvm.IRModule:

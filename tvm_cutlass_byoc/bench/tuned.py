@@ -1,7 +1,6 @@
 """A static model as TVM builds it with MetaSchedule, and with DLight wherever that is faster."""
 
 import functools
-import importlib
 import math
 import os
 import tempfile
@@ -23,7 +22,7 @@ from ..codegen.tvm_kernels import as_machine_code
 from ..deploy.lifting import lift_weights
 from ..runtime.device import load_tvm_cuda
 from .learned_cost import learned_cost_model
-from .stock import with_wide_sums
+from .stock import register_tensor_cores, with_wide_sums
 
 _TRIALS_A_ROUND, _POPULATION = 32, 256
 _FAILED = 1e9  # MetaSchedule records a failure as more seconds than this.
@@ -50,7 +49,7 @@ class Tuning:
 def build_tuned(mod: tvm.IRModule, sm: int, path: Path, database: Path, trials: int) -> Tuning:
     """Tunes until the folder `database` holds `trials`. Equal layers are one task."""
     start, target = time.monotonic(), library.cuda_target(sm)
-    importlib.import_module("tvm.s_tir.tensor_intrin.cuda")  # Registers the tensor cores.
+    register_tensor_cores()
     *fuse, dlight = legalize_passes(target)
     with target:
         mod = tvm.transform.Sequential(fuse)(lift_weights(with_wide_sums(mod), transpose=False))
@@ -92,16 +91,19 @@ def build_tuned(mod: tvm.IRModule, sm: int, path: Path, database: Path, trials: 
             winners.commit_tuning_record(best)
     with target, winners:
         mod = tvm.relax.transform.MetaScheduleApplyDatabase()(mod)
-    with _merging_shared_memory():
+    with _without_storage_rewrite():
         library.export(library.build_executable(mod, sm, stock=True), path)
     ran = sum(_mean(record) < _FAILED for record in records.get_all_tuning_records())
     minutes = (time.monotonic() - start) / 60
     return Tuning(len(records), ran, minutes, name, len(tasks), len(winners))
 
 
-def _merging_shared_memory() -> tvm.transform.PassContext:
-    """Without this, a tensor-core schedule that sums fp16 in fp32 fails to lower."""
-    return tvm.transform.PassContext(opt_level=3, config={"tirx.merge_static_smem": True})
+def _without_storage_rewrite() -> tvm.transform.PassContext:
+    """That pass gives an fp16 tile's memory to fp32 sums, and the schedule then fails to lower.
+
+    A later pass still shares the memory. `tirx.merge_static_smem` would break every reduction.
+    """
+    return tvm.transform.PassContext(opt_level=3, config={"tirx.disable_storage_rewrite": True})
 
 
 def _without(mod: tvm.IRModule, name: str) -> tvm.IRModule:
@@ -130,7 +132,7 @@ class _Builder(ms.builder.PyBuilder):
         def build_one(given: Any) -> Any:
             local = ms.builder.local_builder
             try:
-                with _merging_shared_memory():
+                with _without_storage_rewrite():
                     built = local.default_build(given.mod, given.target, None)
                 # Linked here, in parallel, and not by the runner. MetaSchedule removes the folder.
                 built.export_library(path := f"{tempfile.mkdtemp()}/trial.so")
