@@ -5,7 +5,9 @@ from tvm.relax import op
 
 from tests.support.programs import program, workloads_of
 from tvm_cutlass_byoc.bench import kernels, plot
+from tvm_cutlass_byoc.bench.comparison import Result, format_results
 from tvm_cutlass_byoc.bench.floor import Peaks
+from tvm_cutlass_byoc.bench.measure import Timing
 
 PEAKS = Peaks(flops=1e15, bytes=1e12, l2_bytes=50 << 20)
 GEMM = "void tvm_cutlass::kernel<tvm_cutlass::HopperGemm<tvm_cutlass::gemm_0123456789ab::Config"
@@ -38,6 +40,16 @@ def test_a_gemms_kernel_of_moments_is_listed_beside_it():
     events = [{"name": name, "ts": n, "dur": 1} for n, name in enumerate(names)]
     _, gemm = kernels.summarize(events, [dense(1)], PEAKS)
     assert gemm.name == dense(1).describe()
+
+
+@pytest.mark.parametrize("error", [0.43, float("nan")])
+def test_a_wrong_engine_fails_and_has_no_time(error):
+    right, wrong = (Result("any", 1, Timing(7.5, 0), each).checked() for each in (3e-3, error))
+    assert (right.failure, wrong.timing) == (None, None)
+    for results in ([right, wrong], [wrong, right]):
+        report = format_results(results)
+        assert f"failed: its outputs have an error of {error:.1e}" in report
+        assert report.count("7.500") == 1
 
 
 def test_a_models_name_stays_text_in_the_plot(tmp_path):

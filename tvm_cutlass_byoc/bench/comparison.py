@@ -3,7 +3,7 @@
 import functools
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,8 @@ from .measure import Timing, relative_errors, time_interleaved
 from .tuned import Tuning, build_tuned
 
 OURS = "cutlass"
+# Rounding leaves a deep model in bfloat16 an error of a few per cent.
+MAX_ERROR = 0.1
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,12 @@ class Result:
     error: float | None = None
     failure: str | None = None
     tuning: Tuning | None = None
+
+    def checked(self) -> "Result":
+        """A wrong engine fails, and its time does not count. A NaN is wrong too."""
+        if self.error is None or self.error <= MAX_ERROR:
+            return self
+        return replace(self, timing=None, failure=f"its outputs have an error of {self.error:.1e}")
 
 
 class Comparison:
@@ -89,7 +97,8 @@ class Comparison:
             Result(name, seconds[name], timings[name], float(error), None, self._tunings.get(name))
             for name, error in errors.items()
         ]
-        return results + [Result(name, failure=failure) for name, failure in failures.items()]
+        results += [Result(name, failure=failure) for name, failure in failures.items()]
+        return [result.checked() for result in results]
 
     def profile(self) -> list[KernelTime]:
         return profile_kernels(self.engines[OURS], calls_of(self._mod, self._params, self._sizes))
@@ -125,13 +134,13 @@ def format_results(results: Sequence[Result]) -> str:
     ours = results[0].timing
     lines = [f"{'engine':14} median ms  spread ms  time/ours     error  build s"]
     for result in results:
-        if ours is None or (timing := result.timing) is None:
+        if (timing := result.timing) is None:
             lines.append(f"{result.engine:14} failed: {result.failure}")
             continue
+        ratio = f"{timing.median_ms / ours.median_ms:.2f}" if ours else ""
         lines.append(
             f"{result.engine:14} {timing.median_ms:9.3f} {timing.spread_ms:10.3f} "
-            f"{timing.median_ms / ours.median_ms:10.2f} {result.error:9.1e} "
-            f"{result.build_seconds:8.1f}"
+            f"{ratio:>10} {result.error:9.1e} {result.build_seconds:8.1f}"
         )
     lines += [f"{result.engine}: {result.tuning}" for result in results if result.tuning]
     return "\n".join(lines)

@@ -53,7 +53,7 @@ def run(arguments: argparse.Namespace) -> int:
         report = {"version": JSON_VERSION, "model": arguments.model, "gpu": gpu.name}
         report |= {"inputs": shapes, "engines": results, "kernels": by_kernel}
         arguments.json.write_text(json.dumps(report, indent=1, default=dataclasses.asdict) + "\n")
-    if arguments.plot:
+    if arguments.plot and results[0].timing:
         medians = {result.engine: result.timing.median_ms for result in results if result.timing}
         size = "x".join(map(str, next(iter(shapes.values()), ())))
         plot.draw_latencies({size: medians}, title, arguments.plot)
