@@ -50,6 +50,6 @@ def test_a_schedule_with_other_results_is_caught():
         (function,) = (f for f in mod.functions.values() if not isinstance(f, relax.Function))
         return tvm.IRModule({"main": function.with_attr("global_symbol", "main")})
 
-    right, wrong = kernel(op.matmul), kernel(op.linear)
+    right, wrong = kernel(op.add), kernel(op.subtract)
     assert trials.agree(right, right, target, trials.Builder(sm))
     assert not trials.agree(wrong, right, target, trials.Builder(sm))
