@@ -91,7 +91,7 @@ class Comparison:
                     raise
                 failures[name] = f"{type(error).__name__}: {error}".partition("\n")[0]
             seconds[name] = time.perf_counter() - start
-        expected, timings = self._reference()(), time_interleaved(self.engines)
+        expected, timings = self._reference()(), time_interleaved(self.engines, rehearse=True)
         errors = {n: np.max(relative_errors(run(), expected)) for n, run in self.engines.items()}
         results = [
             Result(name, seconds[name], timings[name], float(error), None, self._tunings.get(name))

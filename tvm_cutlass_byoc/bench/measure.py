@@ -28,12 +28,20 @@ def time_once(engine: Engine) -> float:
     return 1e3 * (time.perf_counter() - start)
 
 
-def time_interleaved(engines: Mapping[str, Engine], rounds: int = 50) -> dict[str, Timing]:
-    """The engines take turns, so that a drift of the GPU's clock touches all alike."""
+def time_interleaved(
+    engines: Mapping[str, Engine], rounds: int = 50, *, rehearse: bool = False
+) -> dict[str, Timing]:
+    """The engines take turns, so that a drift of the GPU's clock touches all alike.
+
+    With `rehearse`, an untimed call opens each turn. Eager PyTorch slows the next call of any other
+    engine, by tens of microseconds.
+    """
     torch.cuda.synchronize()
     samples: dict[str, list[float]] = {name: [] for name in engines}
     for _ in range(WARM_UP_ROUNDS + rounds):
         for name, engine in engines.items():
+            if rehearse:
+                time_once(engine)
             samples[name].append(time_once(engine))
     quartiles = {
         name: np.percentile(times[WARM_UP_ROUNDS:], (25, 50, 75)) for name, times in samples.items()

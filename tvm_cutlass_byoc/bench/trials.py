@@ -15,6 +15,7 @@ from tvm.s_tir import meta_schedule as ms
 
 from ..codegen.tvm_kernels import as_machine_code
 from ..runtime.device import load_tvm_cuda
+from .stock import register_tensor_cores
 
 _TOLERANCE = 2e-2  # Relative, in the L2 norm. Sums in another order stay well within it.
 
@@ -33,6 +34,7 @@ class Builder(ms.builder.PyBuilder):
 
     def __init__(self, sm: int) -> None:
         super().__init__()
+        register_tensor_cores()
         self._sm = sm
 
     def build(self, inputs: Sequence[Any]) -> list[Any]:

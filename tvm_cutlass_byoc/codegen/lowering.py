@@ -1,5 +1,7 @@
 """TVM's own CUDA pipeline, for whatever is not offloaded."""
 
+from typing import Any
+
 import tvm
 from tvm.relax.backend.cuda import pipeline
 from tvm.s_tir import dlight
@@ -11,7 +13,7 @@ def without_gemv(target: tvm.target.Target) -> tvm.transform.Pass:
     It writes past the end of a result whose rows do not fill a block, and crashes on a running sum.
     """
     *fusion, scheduling = pipeline.legalize_passes(target)
-    rules = (rule for rule in scheduling.rules if not isinstance(rule, dlight.gpu.GEMV))
+    rules = (_Yielding(r) for r in scheduling.rules if not isinstance(r, dlight.gpu.GEMV))
     return tvm.transform.Sequential(
         [
             *pipeline.library_dispatch_passes(target),
@@ -21,3 +23,16 @@ def without_gemv(target: tvm.target.Target) -> tvm.transform.Pass:
             *pipeline.finalize_passes(target),
         ]
     )
+
+
+class _Yielding(dlight.ScheduleRule):
+    """DLight's rules assert on loops that they do not expect. The next rule then takes those."""
+
+    def __init__(self, rule: dlight.ScheduleRule) -> None:
+        self._rule = rule
+
+    def apply(self, function: Any, target: tvm.target.Target, tunable: bool) -> Any:
+        try:
+            return self._rule.apply(function, target, tunable)
+        except (AssertionError, tvm.s_tir.ScheduleError):
+            return None
