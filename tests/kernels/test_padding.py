@@ -22,9 +22,12 @@ def with_kernels(mod, params, folder):
     return load(compile_model(mod, params, folder, tune=False, drop_padding=True))
 
 
-@pytest.mark.parametrize(
+each_build = pytest.mark.parametrize(
     "build", [with_references, pytest.param(with_kernels, marks=pytest.mark.gpu)]
 )
+
+
+@each_build
 @pytest.mark.parametrize("is_dynamic", [False, True])
 def test_holes_left_padding_and_empty_rows(build, is_dynamic, tmp_path):
     model = models.tiny_model(hidden=128)
@@ -40,6 +43,18 @@ def test_holes_left_padding_and_empty_rows(build, is_dynamic, tmp_path):
             models.relative_error(pooled[kept[:, 0]], expected["pooler_output"][kept[:, 0]]) < 3e-3
         )
         assert not hidden[~kept].any()
+
+
+@each_build
+@pytest.mark.parametrize("family", ["bert-choice", "bert-masked-lm", "roberta", "albert", "gpt2"])
+def test_other_families_keep_their_kept_positions(build, family, tmp_path):
+    model = models.tiny_model(family, hidden=128)
+    run = build(*from_huggingface(model, (1, 4), (1, 64)), tmp_path)
+    for sizes in ((4, 64), (3, 17)):
+        inputs = models.sample_inputs(model, *sizes)
+        found, expected = run(**inputs)[0], next(iter(models.run_torch(model, inputs).values()))
+        kept = inputs["attention_mask"] == 1 if found.ndim == 3 else ...
+        assert models.relative_error(found[kept], expected[kept]) < 5e-3
 
 
 @pytest.mark.parametrize("family", ["vit", "mpnet"])

@@ -39,10 +39,7 @@ def without_padding(mod: tvm.IRModule) -> tvm.IRModule:
         raise _refusal("its main function is not a single block")
     values = {binding.var: binding.value for binding in ir.bindings(main.body)}
     calls, bias = _encoder(values, _sampled_workloads(mod))
-    batch = bias.ty.shape.values[0]
-    most = int(
-        batch if isinstance(batch, tvm.tirx.IntImm) else main.attrs[UPPER_BOUNDS][batch.name]
-    )
+    most = _at_upper_bounds(bias.ty.shape.values[0], main)
 
     builder = relax.BlockBuilder(mod.clone())
     for name in dict.fromkeys(call.value.op for call in calls.values()):
@@ -57,6 +54,14 @@ def without_padding(mod: tvm.IRModule) -> tvm.IRModule:
     mod["main"] = _Packer(mod, calls, bias, most).visit_expr(_with_first(main, bias, values))
     mod["main"] = relax.analysis.remove_all_unused(mod["main"])
     return without_uncalled(mod)
+
+
+def _at_upper_bounds(size: tvm.ir.Expr, main: relax.Function) -> int:
+    """The size may be a product: multiple choice runs a sequence for each choice of a question."""
+    analyzer = tvm.sym.Analyzer()
+    for symbol in tvm.tirx.analysis.undefined_vars(size):
+        analyzer.bind(symbol, tvm.tirx.IntImm("int64", int(main.attrs[UPPER_BOUNDS][symbol.name])))
+    return int(analyzer.simplify(size))
 
 
 def _with_first(
