@@ -49,8 +49,10 @@ def test_holes_left_padding_and_empty_rows(build, is_dynamic, tmp_path):
 @pytest.mark.parametrize("family", ["bert-choice", "bert-masked-lm", "roberta", "albert", "gpt2"])
 def test_other_families_keep_their_kept_positions(build, family, tmp_path):
     model = models.tiny_model(family, hidden=128)
-    run = build(*from_huggingface(model, (1, 4), (1, 64)), tmp_path)
-    for sizes in ((4, 64), (3, 17)):
+    # PyTorch 2.11 cannot export multiple choice with a dynamic length.
+    seq, short = (64, 64) if family == "bert-choice" else ((1, 64), 17)
+    run = build(*from_huggingface(model, (1, 4), seq), tmp_path)
+    for sizes in ((4, 64), (3, short)):
         inputs = models.sample_inputs(model, *sizes)
         found, expected = run(**inputs)[0], next(iter(models.run_torch(model, inputs).values()))
         kept = inputs["attention_mask"] == 1 if found.ndim == 3 else ...
