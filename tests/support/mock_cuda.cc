@@ -8,7 +8,8 @@
 #include <map>
 
 static uint3 blockIdx, threadIdx;
-static dim3 blockDim, gridDim;
+static dim3 blockDim;
+static uint4 __ldcs(const uint4* address) { return *address; }
 #include "runtime/native/session.cu"
 
 namespace ffi = tvm::ffi;
@@ -40,11 +41,10 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyK
 }
 
 cudaError_t cudaLaunchKernel(const void*, dim3 grid, dim3 block, void** arg, size_t, cudaStream_t) {
-  gridDim = grid, blockDim = block;
-  for (blockIdx.y = 0; blockIdx.y < grid.y; ++blockIdx.y)
-    for (blockIdx.x = 0; blockIdx.x < grid.x; ++blockIdx.x)
-      for (threadIdx.x = 0; threadIdx.x < block.x; ++threadIdx.x)
-        serving::copy_tensors(*(serving::Batch*)arg[0], *(serving::Fault**)arg[1]);
+  blockDim = block;
+  for (blockIdx.x = 0; blockIdx.x < grid.x; ++blockIdx.x)
+    for (threadIdx.x = 0; threadIdx.x < block.x; ++threadIdx.x)
+      serving::copy_tensors(*(serving::Batch*)arg[0], *(serving::Fault**)arg[1]);
   return cudaSuccess;
 }
 

@@ -10,7 +10,7 @@ import torch
 import tvm
 from tvm import relax
 
-from tvm_cutlass_byoc import CutlassError, load
+from tvm_cutlass_byoc import CutlassError, compile_model, load
 
 VOCABULARY, WIDTH, MAX_BATCH, MAX_SEQ = 100, 64, 6, 48
 
@@ -123,6 +123,32 @@ class ServingContract:
             outputs = model(attention_mask=read_only, input_ids=ids)
             assert isinstance(outputs.hidden, kind)
             assert_right(outputs, IDS, read_only)
+
+    def test_torch_tensors_take_the_last_calls_graph_only_where_it_fits(self, model):
+        for seed, shape in enumerate([(2, 5), (2, 5), (5, 2), (5, 2), (2, 5), (1, 10)]):
+            inputs = request(*shape, seed)
+            assert_right(model(*map(torch.from_numpy, inputs)), *inputs)
+        ids, mask = map(torch.from_numpy, inputs)
+        for message, bad in {
+            "Input input_ids is a Tensor, not": ids.to_sparse(),
+            r"shape \(1, 10, 1\)": ids[..., None],
+            r"input_ids\[0, \d\] is -1,": torch.full_like(ids, -1),
+        }.items():
+            with pytest.raises(CutlassError, match=message):
+                model(bad, mask)
+            assert_right(model(ids, mask), *inputs)
+
+    def test_many_tensors_of_uneven_sizes_arrive_whole(self, folder, on_gpu, tmp_path):
+        counts = [4099, 1, 2048, 7, 70_001, 8]
+        inputs = [relax.Var(f"x{n}", relax.TensorType((n,), "int16")) for n in counts]
+        builder = relax.BlockBuilder()
+        with builder.function("main", inputs):
+            builder.emit_func_output([builder.emit(-x) for x in inputs])
+        model = load(compile_model(builder.get(), {}, tmp_path, load(folder).manifest.sm))
+        arrays = [np.random.default_rng(n).integers(-999, 999, n, "int16") for n in counts]
+        outputs = model(*(on_gpu(torch.from_numpy(array)) for array in arrays))
+        for output, array in zip(outputs, arrays, strict=True):
+            np.testing.assert_array_equal(to_numpy(output), -array)
 
     @pytest.mark.parametrize("dtypes", ["int32 bool", "uint8 float32", "int16 float16"])
     def test_other_dtypes_and_strides_simply_work(self, model, place, dtypes):

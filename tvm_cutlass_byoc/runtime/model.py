@@ -6,7 +6,7 @@ import os
 import re
 import threading
 from collections import namedtuple
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,6 +34,13 @@ class _Graph(NamedTuple):
     launch: tvm_ffi.Function
     collect: tvm_ffi.Function
     outputs: list[tuple[tuple[int, ...], str]]
+
+    def try_launch(self, values: Sequence[Any]) -> bool:
+        """Whether the graph took these as they are. If not, the checked way names any fault."""
+        try:
+            return not self.launch(*values)
+        except (BufferError, RuntimeError):
+            return False
 
 
 class Model:
@@ -63,15 +70,20 @@ class Model:
         )
         # These allocate all the memory and load most kernels, so that a new shape starts quickly.
         self._graph_for(highest)
-        self._graph_for(lowest)
+        self._last_graph = self._graph_for(lowest)
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
         values = arguments.bind(self._input_names, positional, named)
-        inputs = list(map(tensors.as_tensor, self._input_names, values))
-        shapes = tuple([tensor.shape for tensor in inputs])
         with self._lock:
-            graph = self._graph_for(shapes)
-            graph.launch(*inputs)
+            # The GPU idles until the launch, so the usual call starts before Python looks at it.
+            started = tensors.are_torch(values) and self._last_graph.try_launch(values)
+            inputs = list(map(tensors.as_tensor, self._input_names, values))
+            shapes = tuple([tensor.shape for tensor in inputs])
+            if not started:
+                self._last_graph = self._graph_for(shapes)
+                declined = self._last_graph.launch(*inputs)
+                assert not declined
+            graph = self._last_graph
             # From here on the GPU is at work, and the host's time is hidden.
             allocate = tensors.allocator_for(inputs, self._device)
             try:

@@ -15,6 +15,11 @@ from ..errors import CutlassError
 Allocate = Callable[[tuple[int, ...], str], tuple[Any, Any]]
 
 
+def are_torch(values: Sequence[Any]) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and {torch.Tensor}.issuperset(map(type, values))
+
+
 def as_tensor(name: str, value: Any) -> Any:
     """What the session can read: any tensor on a GPU, or a dense one on the host."""
     if _is_torch(value) and value.layout == sys.modules["torch"].strided:

@@ -106,24 +106,35 @@ __device__ inline bool copy_element(const Copy& copy, int64_t position) {
   return passed;
 }
 
+constexpr int kVectorBits = 8 * sizeof(uint4);
+
+__host__ __device__ inline int64_t vectors_of(const Copy& copy) {
+  return copy.verbatim ? copy.count * copy.to.bits / kVectorBits : 0;
+}
+
 struct Batch {
   static constexpr int kSize = 4;
   Copy copies[kSize];
+  unsigned starts[kSize + 1];  // Each copy's first block, and the end of the last one's.
   int first;
 };
 
 __global__ void copy_tensors(const __grid_constant__ Batch batch, Fault* fault) {
-  const Copy& copy = batch.copies[blockIdx.y];
-  const int64_t start = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
-  const int64_t step = int64_t(gridDim.x) * blockDim.x;
-  const int64_t per_vector = sizeof(uint4) / (copy.to.bits / 8);
-  const int64_t vectors = copy.verbatim ? copy.count / per_vector : 0;
+  int number = 0;
+  while (blockIdx.x >= batch.starts[number + 1]) ++number;
+  const Copy& copy = batch.copies[number];
+  const int64_t start = int64_t(blockIdx.x - batch.starts[number]) * blockDim.x + threadIdx.x;
+  const int64_t step = int64_t(batch.starts[number + 1] - batch.starts[number]) * blockDim.x;
+  const int64_t vectors = vectors_of(copy);
   for (int64_t i = start; i < vectors; i += step) {
-    reinterpret_cast<uint4*>(copy.target)[i] = reinterpret_cast<const uint4*>(copy.source)[i];
+    // The source is read once, so it yields its place in L2 to the target.
+    const uint4 vector = __ldcs(reinterpret_cast<const uint4*>(copy.source) + i);
+    reinterpret_cast<uint4*>(copy.target)[i] = vector;
   }
-  for (int64_t i = vectors * per_vector + start; i < copy.count; i += step) {
+  if (vectors * kVectorBits == copy.count * copy.to.bits) return;
+  for (int64_t i = vectors * kVectorBits / copy.to.bits + start; i < copy.count; i += step) {
     if (copy_element(copy, i)) continue;
-    Fault found{1, uint64_t(batch.first + blockIdx.y), uint64_t(i)};
+    Fault found{1, uint64_t(batch.first + number), uint64_t(i)};
     uint64_t word;
     memcpy(&word, &found, sizeof(word));
     *reinterpret_cast<volatile uint64_t*>(fault) = word;
@@ -131,16 +142,16 @@ __global__ void copy_tensors(const __grid_constant__ Batch batch, Fault* fault) 
 }
 
 inline void launch_copies(const std::vector<Copy>& copies, Fault* fault, cudaStream_t stream) {
-  constexpr int64_t kThreads = 256, kMaxBlocks = 2048;
+  constexpr int64_t kThreads = 256, kMaxBlocks = 1 << 20;
   for (size_t first = 0; first < copies.size(); first += Batch::kSize) {
     const size_t size = std::min<size_t>(Batch::kSize, copies.size() - first);
-    Batch batch{{}, int(first)};
-    int64_t work = 0;
+    Batch batch{{}, {}, int(first)};
     for (size_t i = 0; i < size; ++i) {
       const Copy& copy = batch.copies[i] = copies[first + i];
-      work = std::max(work, copy.verbatim ? copy.count * copy.to.bits / 128 : copy.count);
+      const int64_t work = copy.verbatim ? vectors_of(copy) : copy.count;
+      batch.starts[i + 1] = batch.starts[i] + std::min(work / kThreads + 1, kMaxBlocks);
     }
-    dim3 grid(std::clamp<int64_t>((work + kThreads - 1) / kThreads, 1, kMaxBlocks), size);
+    const dim3 grid(batch.starts[size]);
     void* arguments[] = {&batch, &fault};
     check(cudaLaunchKernel((const void*)copy_tensors, grid, dim3(kThreads), arguments, 0, stream));
   }

@@ -80,7 +80,6 @@ class Input {
   // Where the GPU can read the tensor.
   const char* reach(const DLTensor& tensor, cudaStream_t stream) {
     if (tensor.device.device_type == kDLCPU) {
-      TVM_FFI_ICHECK(ffi::IsContiguous(tensor));
       if (tensor.dtype.bits > upload_bits_) {
         upload_ = allocate(ffi::GetDataSize(capacity_, tensor.dtype));
         upload_bits_ = tensor.dtype.bits;

@@ -21,6 +21,19 @@ struct Replay {
   std::vector<ffi::Shape> input_shapes;
   std::vector<ffi::Shape> output_shapes;
   std::vector<DLTensor> outputs;
+
+  // Whether the tensors have this graph's shapes, and those on the host are dense.
+  bool takes(ffi::PackedArgs tensors) const {
+    for (size_t i = 0; i < input_shapes.size(); ++i) {
+      const DLTensor& tensor = *tensors[i].cast<DLTensor*>();
+      const ffi::Shape& shape = input_shapes[i];
+      if (!std::equal(shape.begin(), shape.end(), tensor.shape, tensor.shape + tensor.ndim) ||
+          (tensor.device.device_type == kDLCPU && !ffi::IsContiguous(tensor))) {
+        return false;
+      }
+    }
+    return true;
+  }
 };
 
 // The input, the position in it and the value that failed a check.
@@ -72,9 +85,6 @@ class Session {
     checks_ = uploads_ = false;
     for (size_t i = 0; i < inputs_.size(); ++i) {
       const DLTensor& tensor = *tensors[i].cast<DLTensor*>();
-      const ffi::Shape& shape = replay.input_shapes[i];
-      TVM_FFI_ICHECK(
-          std::equal(shape.begin(), shape.end(), tensor.shape, tensor.shape + tensor.ndim));
       checks_ |= staging_.emplace_back(inputs_[i].stage(tensor, stream)).checked;
       uploads_ |= tensor.device.device_type == kDLCPU;
     }
@@ -180,7 +190,11 @@ ffi::Function open_session(ffi::Function main, DLDevice device, ffi::Array<ffi::
   auto session = std::make_shared<Session>(main, device, weights, inputs);
   return ffi::Function::FromTyped([session](ffi::Array<ffi::Shape> shapes) {
     auto replay = std::make_shared<Replay>(session->capture(shapes));
-    auto launch = [=](ffi::PackedArgs inputs, ffi::Any*) { session->launch(*replay, inputs); };
+    auto launch = [=](ffi::PackedArgs inputs, ffi::Any* declined) {
+      const bool takes = replay->takes(inputs);
+      if (takes) session->launch(*replay, inputs);
+      *declined = !takes;
+    };
     auto collect = [=](ffi::PackedArgs outputs, ffi::Any* refusal) {
       *refusal = session->collect(*replay, outputs);
     };
