@@ -48,7 +48,7 @@ def parse_arguments():
     parser.add_argument("--json", type=Path, default=Path("out/bert.json"))
     parser.add_argument("--plot", type=Path, help="draw BERT-large's latencies, as in the README")
     parser.add_argument("--timeout", type=float, default=1200, help="seconds to prepare")
-    parser.add_argument("--case-timeout", type=float, default=60, help="seconds for one case")
+    parser.add_argument("--case-timeout", type=float, default=150, help="seconds for one case")
     return parser.parse_args()
 
 

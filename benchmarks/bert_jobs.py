@@ -26,6 +26,7 @@ MAX_ERROR = 3.5e-3
 SPEED_BARS = {("large", "1x128"): 1.3, ("large", "8x128"): 1.15}
 OTHER_SPEED_BAR = 1.1
 SOAK_CALLS = 5000
+HOST_TIME_LOADS = 5
 TRIALS = 512
 
 
@@ -170,10 +171,20 @@ class StaticCase:
             )
 
     def host_time(self):
-        ours, bare = medians(self.ours, self.on_plain_vm(self.path(self.shape) / "model.so"))
-        # Longer calls vary by more than the bar. `--layers 1` shows what is added at their shapes.
-        limit = 40 if ours < 2 else None
-        yield row("added to the bare graph's replay", 1e3 * (ours - bare), "us", at_most=limit)
+        # Two loads of one model differ by up to 20 us, with where their memory lies.
+        loads = {}
+        for number in range(HOST_TIME_LOADS):
+            loads["ours", number] = self.engine(self.shape)
+            loads["bare", number] = self.on_plain_vm(self.path(self.shape) / "model.so")
+        rest_s = 4e-3 * medians(self.ours)[0]
+        times = time_interleaved(loads, rehearse=True, rest_s=rest_s)
+        added = [
+            1e3 * (times["ours", number].median_ms - times["bare", number].median_ms)
+            for number in range(HOST_TIME_LOADS)
+        ]
+        yield row(
+            "added to the bare graph's replay", np.mean(added), "us", at_most=40, by_load=added
+        )
 
     def against_dynamic(self):
         dynamic = self.engine("dynamic")

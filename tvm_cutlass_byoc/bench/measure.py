@@ -29,17 +29,20 @@ def time_once(engine: Engine) -> float:
 
 
 def time_interleaved(
-    engines: Mapping[str, Engine], rounds: int = 50, *, rehearse: bool = False
+    engines: Mapping[str, Engine], rounds: int = 50, *, rehearse: bool = False, rest_s: float = 0
 ) -> dict[str, Timing]:
     """The engines take turns, so that a drift of the GPU's clock touches all alike.
 
     With `rehearse`, an untimed call opens each turn. Eager PyTorch slows the next call of any other
-    engine, by tens of microseconds.
+    engine, by tens of microseconds. A rest before each turn keeps the GPU under its power limit,
+    where long calls vary a tenth as much.
     """
     torch.cuda.synchronize()
     samples: dict[str, list[float]] = {name: [] for name in engines}
     for _ in range(WARM_UP_ROUNDS + rounds):
         for name, engine in engines.items():
+            if rest_s:
+                time.sleep(rest_s)
             if rehearse:
                 time_once(engine)
             samples[name].append(time_once(engine))
