@@ -72,6 +72,14 @@ class TestOnGpu(serving.ServingContract):
             ids.copy_(late)
             assert_right(model(ids, mask), IDS, MASK)
 
+    def test_a_bad_value_is_refused_though_the_stream_is_busy(self, model):
+        good, bad, mask = cuda(IDS, serving.with_value(IDS, -1), MASK)
+        for _ in range(3):
+            assert_right(model(good, mask), IDS, MASK)
+            torch.cuda._sleep(50_000_000)
+            with pytest.raises(CutlassError, match="is -1"):
+                model(bad, mask)
+
     def test_calls_on_two_streams_do_not_overlap(self, model):
         requests = [serving.request(serving.MAX_BATCH, 40, seed) for seed in range(40)]
         inputs, streams, results = (
@@ -115,6 +123,22 @@ class TestOnGpu(serving.ServingContract):
             finally:
                 torch.cuda.set_per_process_memory_fraction(1.0)
         assert_right(model(*inputs), IDS, MASK)
+
+
+def test_queued_calls_keep_their_own_inputs(tmp_path, sm):
+    x, w = (relax.Var(name, relax.TensorType((64, 64), "float16")) for name in "xw")
+    builder = relax.BlockBuilder()
+    with builder.function("main", [x, w]):
+        with builder.dataflow():
+            product = builder.emit_output(relax.op.matmul(x, w))
+        builder.emit_func_output(product)
+    model = load(compile_model(builder.get(), {}, tmp_path, sm=sm, tune=False))
+    pairs = np.random.default_rng(0).integers(-2, 3, (20, 2, 64, 64)).astype("float16")
+    requests = [cuda(*pair) for pair in pairs]
+    # No value of these needs a check, so no call waits for the GPU.
+    torch.cuda._sleep(200_000_000)
+    results = [model(*tensors)[0] for tensors in requests]
+    np.testing.assert_array_equal(torch.stack(results).cpu().numpy(), pairs[:, 0] @ pairs[:, 1])
 
 
 def test_a_model_too_large_for_the_gpu_is_refused(folder, tmp_path, sm):

@@ -17,7 +17,10 @@ namespace ffi = tvm::ffi;
 struct CUgraph_st {
   std::vector<std::pair<ffi::Function, std::vector<ffi::Any>>> calls;
 };
-struct CUgraphExec_st : CUgraph_st {};
+struct CUgraphExec_st : CUgraph_st {
+  dim3 grid, block;
+  serving::Batch root;
+};
 
 static CUgraph_st* capturing;
 static std::map<void*, size_t> allocations;
@@ -41,10 +44,11 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyK
 }
 
 cudaError_t cudaLaunchKernel(const void*, dim3 grid, dim3 block, void** arg, size_t, cudaStream_t) {
+  if (capturing) return cudaSuccess;  // The graph's root, which every call replaces.
   blockDim = block;
   for (blockIdx.x = 0; blockIdx.x < grid.x; ++blockIdx.x)
     for (threadIdx.x = 0; threadIdx.x < block.x; ++threadIdx.x)
-      serving::copy_tensors(*(serving::Batch*)arg[0], *(serving::Fault**)arg[1]);
+      serving::copy_tensors(*(serving::Batch*)arg[0]);
   return cudaSuccess;
 }
 
@@ -60,7 +64,15 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status)
 cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* to, cudaGraph_t in, unsigned long long) {
   return ++live_graphs, *to = new CUgraphExec_st{*in}, cudaSuccess;
 }
-cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t) {
+cudaError_t cudaGraphGetRootNodes(cudaGraph_t, cudaGraphNode_t*, size_t*) { return cudaSuccess; }
+cudaError_t cudaGraphExecKernelNodeSetParams(cudaGraphExec_t graph, cudaGraphNode_t,
+                                             const cudaKernelNodeParams* launch) {
+  graph->grid = launch->gridDim, graph->block = launch->blockDim;
+  return graph->root = *(serving::Batch*)launch->kernelParams[0], cudaSuccess;
+}
+cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t stream) {
+  void* root = &graph->root;
+  cudaLaunchKernel(nullptr, graph->grid, graph->block, &root, 0, stream);
   for (auto& [function, arguments] : graph->calls) {
     std::vector<ffi::AnyView> views(arguments.begin(), arguments.end());
     ffi::Any result;
@@ -77,6 +89,7 @@ cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
 cudaError_t cudaSetDevice(int) { return cudaSuccess; }
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t*, unsigned) { return cudaSuccess; }
 cudaError_t cudaEventRecord(cudaEvent_t, cudaStream_t) { return cudaSuccess; }
+cudaError_t cudaEventRecordWithFlags(cudaEvent_t, cudaStream_t, unsigned) { return cudaSuccess; }
 cudaError_t cudaEventSynchronize(cudaEvent_t) { return cudaSuccess; }
 cudaError_t cudaEventDestroy(cudaEvent_t) { return cudaSuccess; }
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t*, unsigned) { return cudaSuccess; }

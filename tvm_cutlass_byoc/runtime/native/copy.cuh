@@ -113,13 +113,14 @@ __host__ __device__ inline int64_t vectors_of(const Copy& copy) {
 }
 
 struct Batch {
-  static constexpr int kSize = 4;
+  static constexpr int kSize = 4, kThreads = 256;
   Copy copies[kSize];
   unsigned starts[kSize + 1];  // Each copy's first block, and the end of the last one's.
   int first;
+  Fault* fault;
 };
 
-__global__ void copy_tensors(const __grid_constant__ Batch batch, Fault* fault) {
+__global__ void copy_tensors(const __grid_constant__ Batch batch) {
   int number = 0;
   while (blockIdx.x >= batch.starts[number + 1]) ++number;
   const Copy& copy = batch.copies[number];
@@ -137,24 +138,41 @@ __global__ void copy_tensors(const __grid_constant__ Batch batch, Fault* fault) 
     Fault found{1, uint64_t(batch.first + number), uint64_t(i)};
     uint64_t word;
     memcpy(&word, &found, sizeof(word));
-    *reinterpret_cast<volatile uint64_t*>(fault) = word;
+    *reinterpret_cast<volatile uint64_t*>(batch.fault) = word;
   }
 }
 
-inline void launch_copies(const std::vector<Copy>& copies, Fault* fault, cudaStream_t stream) {
-  constexpr int64_t kThreads = 256, kMaxBlocks = 1 << 20;
-  for (size_t first = 0; first < copies.size(); first += Batch::kSize) {
-    const size_t size = std::min<size_t>(Batch::kSize, copies.size() - first);
-    Batch batch{{}, {}, int(first)};
-    for (size_t i = 0; i < size; ++i) {
-      const Copy& copy = batch.copies[i] = copies[first + i];
-      const int64_t work = copy.verbatim ? vectors_of(copy) : copy.count;
-      batch.starts[i + 1] = batch.starts[i] + std::min(work / kThreads + 1, kMaxBlocks);
-    }
-    const dim3 grid(batch.starts[size]);
-    void* arguments[] = {&batch, &fault};
-    check(cudaLaunchKernel((const void*)copy_tensors, grid, dim3(kThreads), arguments, 0, stream));
+// The copies from `first` on, as many as one launch takes.
+inline Batch batch_from(const std::vector<Copy>& copies, size_t first, Fault* fault) {
+  constexpr int64_t kMaxBlocks = 1 << 20;
+  Batch batch{{}, {}, int(first), fault};
+  for (size_t i = 0; i < Batch::kSize; ++i) {
+    const Copy& copy = batch.copies[i] = first + i < copies.size() ? copies[first + i] : Copy{};
+    const int64_t work = copy.verbatim ? vectors_of(copy) : copy.count;
+    batch.starts[i + 1] = batch.starts[i] + std::min(work / Batch::kThreads + 1, kMaxBlocks);
   }
+  return batch;
+}
+
+inline void launch_batch(Batch batch, cudaStream_t stream) {
+  void* argument = &batch;
+  check(cudaLaunchKernel((const void*)copy_tensors, batch.starts[Batch::kSize], Batch::kThreads,
+                         &argument, 0, stream));
+}
+
+inline void launch_copies(const std::vector<Copy>& copies, size_t first, Fault* fault,
+                          cudaStream_t stream) {
+  for (; first < copies.size(); first += Batch::kSize) {
+    launch_batch(batch_from(copies, first, fault), stream);
+  }
+}
+
+// Gives a captured launch other work. Launches of the graph that are already queued keep theirs.
+inline void replace_batch(cudaGraphExec_t graph, cudaGraphNode_t node, Batch batch) {
+  void* argument = &batch;
+  const cudaKernelNodeParams launch{(void*)copy_tensors, batch.starts[Batch::kSize],
+                                    Batch::kThreads, 0, &argument};
+  check(cudaGraphExecKernelNodeSetParams(graph, node, &launch));
 }
 
 }  // namespace serving

@@ -17,6 +17,9 @@ namespace serving {
 
 // One shape's graph, and the tensors that it reads and writes. Their memory is the session's.
 struct Replay {
+  Graph captured;
+  // The root of `captured`. It fills the inputs' buffers, which saves a launch before the graph's.
+  cudaGraphNode_t staging;
   GraphExec graph;
   std::vector<ffi::Shape> input_shapes;
   std::vector<ffi::Shape> output_shapes;
@@ -64,9 +67,17 @@ class Session {
     arguments.insert(arguments.end(), weights_.begin(), weights_.end());
 
     ffi::Any result;
-    Graph graph = record({arguments.begin(), arguments.end()}, &result);
-    Replay replay{create<GraphExec>(cudaGraphInstantiateWithFlags, graph.get(), 0),
-                  {shapes.begin(), shapes.end()}};
+    Replay replay;
+    replay.captured = record([&](cudaStream_t stream) {
+      launch_batch(batch_from({}, 0, fault()), stream);
+      check(cudaEventRecordWithFlags(staged_.get(), stream, cudaEventRecordExternal));
+      const std::vector<ffi::AnyView> views(arguments.begin(), arguments.end());
+      main_.CallPacked(views.data(), views.size(), &result);
+    });
+    size_t roots = 1;
+    check(cudaGraphGetRootNodes(replay.captured.get(), &replay.staging, &roots));
+    replay.graph = create<GraphExec>(cudaGraphInstantiateWithFlags, replay.captured.get(), 0);
+    replay.input_shapes.assign(shapes.begin(), shapes.end());
     auto outputs = result.as<ffi::Tensor>() ? ffi::Array<ffi::Tensor>{result.cast<ffi::Tensor>()}
                                             : result.cast<ffi::Array<ffi::Tensor>>();
     for (const ffi::Tensor& output : outputs) {
@@ -89,8 +100,8 @@ class Session {
       uploads_ |= tensor.device.device_type == kDLCPU;
     }
     *fault() = {};
-    launch_copies(staging_, fault(), stream);
-    if (checks_ || uploads_) check(cudaEventRecord(staged_.get(), stream));
+    replace_batch(replay.graph.get(), replay.staging, batch_from(staging_, 0, fault()));
+    launch_copies(staging_, Batch::kSize, fault(), stream);
     check(cudaGraphLaunch(replay.graph.get(), stream));
   }
 
@@ -110,11 +121,11 @@ class Session {
         copies.push_back(describe_copy(from, address_of(from), address_of(to), from.dtype));
       }
     }
-    launch_copies(copies, fault(), stream);
+    launch_copies(copies, 0, fault(), stream);
     check(cudaEventRecord(finished_.get(), stream));
     open_call_.reset();
-    // Waiting for the staging kernel does not idle the GPU: the graph is already queued behind it.
     if (copies.empty()) check(cudaEventSynchronize(finished_.get()));
+    // Waiting for the staging does not idle the GPU: the model is already queued behind it.
     if (checks_ || uploads_) check(cudaEventSynchronize(staged_.get()));
     return refusal(stream);
   }
@@ -122,7 +133,8 @@ class Session {
  private:
   Fault* fault() const { return static_cast<Fault*>(fault_.get()); }
 
-  Graph record(const std::vector<ffi::AnyView>& arguments, ffi::Any* result) {
+  template <typename Work>
+  Graph record(Work work) {
     cudaStream_t stream = capture_stream_.get();
     // Relaxed, so that the pool may grow and kernels may load during the capture.
     check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed));
@@ -131,7 +143,7 @@ class Session {
     std::exception_ptr failure;
     try {
       Pool::Scope scope(pool_.get());
-      main_.CallPacked(arguments.data(), arguments.size(), result);
+      work(stream);
     } catch (...) {
       failure = std::current_exception();
     }
@@ -154,7 +166,10 @@ class Session {
     }
     // A call that was cut short recorded no event, and may yet report a fault.
     if (auto earlier = std::exchange(open_call_, stream)) check(cudaStreamSynchronize(*earlier));
-    check(cudaStreamWaitEvent(stream, finished_.get(), 0));
+    // The default stream orders its own calls. Another handle may name two streams in turn.
+    if (std::exchange(last_stream_, stream) || stream) {
+      check(cudaStreamWaitEvent(stream, finished_.get(), 0));
+    }
     return stream;
   }
 
@@ -178,6 +193,7 @@ class Session {
   Stream capture_stream_;
   Event staged_, finished_;
   MappedMemory fault_;
+  cudaStream_t last_stream_ = nullptr;
   // The call in progress.
   std::optional<cudaStream_t> open_call_;
   std::vector<Copy> staging_;
