@@ -1,6 +1,7 @@
 """What tuning costs, and whether its times hold in deployment. Needs a Hopper GPU.
 
-It tunes BERT-large at 8x128 from an empty kernel cache, and then again with the log.
+It tunes BERT-large at 8x128 from an empty kernel cache, and then again with the log. Then it times
+that model beside the builds of the cost model alone and of the shipped log.
 """
 
 import functools
@@ -24,14 +25,14 @@ from tvm_cutlass_byoc.options import Options
 from tvm_cutlass_byoc.pipeline import partition_as_served
 from tvm_cutlass_byoc.profiler import search, tune_with_outcomes
 from tvm_cutlass_byoc.profiler.libraries import Libraries
+from tvm_cutlass_byoc.profiler.log import SHIPPED
 from tvm_cutlass_byoc.profiler.rig import Rig
 
 DEPLOYED = ("fp64 128x128x16384", "8x4096x4096", "128 x 128x128x64", "4096^3")
+LOADS = 6
 
 
-def tune_bert(work):
-    mod, params = from_huggingface(random_bert("large"), 8, 128)
-    served, log = partition_as_served(mod, params), work / "bert.jsonl"
+def tune_twice(served, log, work):
     for title in ("from an empty cache", "again with the log"):
         before, start = set(work.rglob("product-*")), time.perf_counter()
         entries = len(log.read_text().splitlines()) if log.exists() else 0
@@ -40,12 +41,30 @@ def tune_bert(work):
         entries = len(log.read_text().splitlines()) - entries
         print(f"tuning {title}: {seconds:.0f} s, {len(built)} files built, {entries} entries timed")
 
-    inputs, engines = on_gpu(request(8, 128)), {}
-    for name, source in (("tuned", log), ("untuned", work / "empty.jsonl")):
-        folder = compile_model(mod, params, work / name, tune=False, log=source)
-        engines[name] = functools.partial(load(folder), **inputs)
-    for name, timing in time_interleaved(engines, 200).items():
-        print(f"{name}: {timing.median_ms:.3f} ms")
+
+def compare_logs(mod, params, logs, work):
+    folders = {
+        name: compile_model(mod, params, work / name, tune=False, log=log)
+        for name, log in logs.items()
+    }
+    inputs = on_gpu(request(8, 128))
+    # Two loads of one model differ by as much as tuning gains, with where their memory lies.
+    engines = {
+        (name, number): functools.partial(load(folder), **inputs)
+        for number in range(LOADS)
+        for name, folder in folders.items()
+    }
+    times = time_interleaved(engines, 100, rehearse=True, rest_s=5e-3)
+    for name in folders:
+        loads = [times[name, number].median_ms for number in range(LOADS)]
+        print(f"{name}: {np.mean(loads):.3f} ms; its loads, {min(loads):.3f} to {max(loads):.3f}")
+
+
+def tune_bert(work):
+    mod, params = from_huggingface(random_bert("large"), 8, 128)
+    logs = {"tuned": work / "bert.jsonl", "untuned": work / "empty.jsonl", "shipped": SHIPPED}
+    tune_twice(partition_as_served(mod, params), logs["tuned"], work)
+    compare_logs(mod, params, logs, work)
 
 
 def compare_deployed(log):
@@ -63,7 +82,8 @@ def compare_deployed(log):
                 rounds.append([1e6 * seconds, *gemm.microseconds([engine])])
             again, deployed = np.median(rounds, axis=0)
             print(
-                f"{case.name}: logged {best.us:.2f} us, again {again:.2f}, deployed {deployed:.2f}"
+                f"{case.name}: deployed {deployed:.2f} us, {deployed / best.us - 1:+.1%} from the"
+                f" log's {best.us:.2f}, {deployed / again - 1:+.1%} from {again:.2f} in turns"
             )
 
 
