@@ -30,6 +30,7 @@ from tvm_cutlass_byoc.profiler.rig import Rig
 
 DEPLOYED = ("fp64 128x128x16384", "8x4096x4096", "128 x 128x128x64", "4096^3")
 LOADS = 6
+REST_S = 0.5  # Brings a throttled GPU back to its full clock, which the profiler keeps it at.
 
 
 def tune_twice(served, log, work):
@@ -76,9 +77,10 @@ def compare_deployed(log):
             (best,) = tune_with_outcomes(partition_for_cutlass(gemm.module_of(case)), options)[1]
             libraries.add([unit_for(best.workload, best.config, options)])
             engine, rounds = (functions[case.name], gemm.cold_sets(case)), []
-            # A search heats the GPU, so the profiler also times its choice again, in turns.
             for _ in range(5):
+                time.sleep(REST_S)
                 (seconds,) = rig.time_alone(best.workload, (), [best.config]).values()
+                time.sleep(REST_S)
                 rounds.append([1e6 * seconds, *gemm.microseconds([engine])])
             again, deployed = np.median(rounds, axis=0)
             print(

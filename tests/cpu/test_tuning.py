@@ -60,6 +60,15 @@ def test_the_fastest_is_chosen_and_the_log_spares_a_second_search(gpu, plans):
     assert not gpu.calls
 
 
+def test_a_gpu_that_throttles_under_load_is_timed_at_its_full_clock(gpu, plans, log):
+    gpu.burst = 0.02
+    gpu.alone[ranked(dense())[0][5]] = 8
+    plans(dense())
+    best, *others = Entry.from_line(log.read_text()).timings
+    assert best.us == 8
+    assert max(timing.us for timing in others) <= 11
+
+
 @pytest.mark.parametrize("options", [{"tune": False}, {"budget": 0}])
 def test_without_timing_the_cost_model_decides(gpu, plans, options):
     assert plans(dense(), **options)[0].configs == (ranked(dense())[1][0],)

@@ -1,5 +1,6 @@
 """Stands in for profiler/native/harness.cu and for nvcc, so that the search runs with no GPU."""
 
+import math
 import struct
 import zlib
 from collections import Counter
@@ -17,11 +18,15 @@ def kernel_of(workload, config):
 
 
 class MockHarness:
-    """A kernel takes 10 to 11 us, unless `alone` or `in_model` gives it another time."""
+    """A kernel takes 10 to 11 us, unless `alone` or `in_model` gives it another time.
+
+    It takes a fifth more once the GPU has worked `burst` seconds longer than it has rested.
+    """
 
     def __init__(self):
         self.name, self.calls, self.graphs = "Mock GPU", Counter(), []
         self.alone, self.in_model, self.wrong, self.crashing = {}, {}, set(), set()
+        self.burst, self.busy = math.inf, 0
 
     def install(self, patch):
         def link(_, sources):
@@ -30,6 +35,7 @@ class MockHarness:
 
         patch.setattr(libraries.Libraries, "_link", link)
         patch.setattr(rig, "LocalConnection", lambda _: self)
+        patch.setattr(rig, "sleep", self.rest)
         patch.setattr(search, "gpu_info", lambda: GpuInfo(self.name, 90, 132))
         return self
 
@@ -61,10 +67,15 @@ class MockHarness:
         self.graphs.append(list(_kernels(steps)))
         return len(self.graphs) - 1
 
-    def replay(self, graph, _):
+    def replay(self, graph, repeats):
         kernels = self.graphs[graph]
         known = self.alone | (self.in_model if len(set(kernels)) > 1 else {})
-        return 1e-6 * sum(known.get(kernel, 10 + kernel / 2**32) for kernel in kernels)
+        seconds = 1e-6 * sum(known.get(kernel, 10 + kernel / 2**32) for kernel in kernels)
+        self.busy += (repeats + 1) * seconds
+        return seconds * (1.2 if self.busy > self.burst else 1)
+
+    def rest(self, seconds):
+        self.busy = max(self.busy - seconds, 0)
 
 
 def _kernels(steps):

@@ -6,6 +6,7 @@ import struct
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
+from time import sleep
 from typing import Any
 
 from ..codegen.units import unit_for
@@ -25,6 +26,8 @@ _MOST_COPIES = 64
 _GLIMPSED_CALLS = 4  # Enough to see that a config has no chance.
 _SECONDS_A_SAMPLE = 1e-3
 _WITHIN_REACH = 1.5  # Of the best. A slower graph is timed only once.
+# After 60 ms of heavy work an H100 meets its power limit, and its speed swings by a quarter.
+_REST = 1.0  # For each second of work.
 
 
 class Rig:
@@ -81,11 +84,12 @@ class Rig:
     def time_alone(
         self, workload: Workload, values: Values, configs: Sequence[Config]
     ) -> dict[Config, float]:
-        """Seconds a call. Calls rotate over copies of the weights or, with none, of everything."""
+        """Seconds a call. Calls rotate over copies of the weights or, with none, all tensors."""
         self._call("release")
         static = workload.at(values)
         buffers = static.signature.buffers
-        cold = [n for n, buffer in enumerate(buffers) if buffer.constant] or range(len(buffers))
+        tensors = range(len(buffers) - static.signature.has_workspace)
+        cold = [number for number in tensors if buffers[number].constant] or tensors
         cold_bytes = sum(_bytes(buffers[number]) for number in cold)
         sets = [[self._operand(static, number) for number in range(len(buffers))]]
         # Large activations push the weights out of L2 by themselves.
@@ -99,7 +103,7 @@ class Rig:
         def seconds(configs: Sequence[Config], count: int, rounds: int) -> dict[Config, float]:
             heads = [self._head(workload, config) for config in configs]
             steps = [b"".join(head + call for call in calls[:count]) for head in heads]
-            times = zip(configs, self._time(steps, rounds), strict=True)
+            times = zip(configs, self._time(steps, rounds, _REST), strict=True)
             return {config: time / len(calls[:count]) for config, time in times}
 
         glimpses = seconds(configs, _GLIMPSED_CALLS, 0)
@@ -140,18 +144,25 @@ class Rig:
             heads = {workload: self._head(workload, config) for workload, config in choice.items()}
             return b"".join(heads[workload] + call for workload, call in calls)
 
-        return lambda choices: self._time([steps(choice) for choice in choices], 7)
+        # A busy server gives the GPU no rest either.
+        return lambda choices: self._time([steps(choice) for choice in choices], 7, rest=0)
 
-    def _time(self, sequences: Sequence[bytes], rounds: int) -> list[float]:
+    def _time(self, sequences: Sequence[bytes], rounds: int, rest: float) -> list[float]:
         """Medians over rounds that visit every graph, so that a drifting clock favours none."""
+
+        def replay(graph: int, repeats: int) -> float:
+            seconds: float = self._call("replay", graph, repeats)
+            sleep(rest * seconds * (repeats + 1))  # The harness adds a replay that warms up.
+            return seconds
+
         graphs = [self._call("record", steps) for steps in sequences]
-        samples = [[min(self._call("replay", graph, 1) for _ in range(2))] for graph in graphs]
+        samples = [[min(replay(graph, 1) for _ in range(2))] for graph in graphs]
         within_reach = _WITHIN_REACH * min(times[0] for times in samples)
         for _ in range(rounds):
             for graph, times in zip(graphs, samples, strict=True):
                 if times[0] <= within_reach:
                     repeats = math.ceil(_SECONDS_A_SAMPLE / max(times[0], 1e-5))
-                    times.append(self._call("replay", graph, repeats))
+                    times.append(replay(graph, repeats))
         return [statistics.median(times[1:] or times) for times in samples]
 
     def _operand(self, static: Workload, number: int) -> int:
