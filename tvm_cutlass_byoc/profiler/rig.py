@@ -20,6 +20,7 @@ from .chain import Link
 from .connections import Connection, HarnessError, LocalConnection, RemoteConnection
 from .dispatch import Values
 from .libraries import Libraries
+from .servers import Servers
 
 _COLD_BYTES = 128 << 20  # Well past any L2 cache.
 _MOST_COPIES = 64
@@ -34,11 +35,13 @@ class Rig:
     def __init__(self, options: Options, libraries: Libraries) -> None:
         self._options, self._libraries = options, libraries
         self._connection: Connection | None = None
+        self._servers = Servers(options.tracker) if options.tracker else None
         try:
             sm, self.gpu = self._call("gpu").split(" ", 1)
         except HarnessError as error:
+            advice = f" {self._servers.advice}" if self._servers else ""
             raise CutlassError(
-                f"Cannot time kernels on {options.tracker or 'the GPU'}: {error}."
+                f"Cannot time kernels on {options.tracker or 'the GPU'}: {error}.{advice}"
             ) from None
         self.sm = int(sm)
 
@@ -196,9 +199,9 @@ class Rig:
 
     def _connected(self) -> Connection:
         if self._connection is None:
-            harness, tracker = self._libraries.harness(), self._options.tracker
+            harness, servers = self._libraries.harness(), self._servers
             self._connection = (
-                RemoteConnection(harness, tracker) if tracker else LocalConnection(harness)
+                RemoteConnection(harness, servers) if servers else LocalConnection(harness)
             )
             self._uploaded: dict[Path, str] = {}
             self._kernels: dict[tuple[Workload, Config], int] = {}

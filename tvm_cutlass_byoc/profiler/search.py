@@ -21,12 +21,13 @@ from ..runtime.device import gpu_info
 from ..workloads import Workload
 from . import dispatch
 from .chain import Link
-from .connections import HarnessError, count_servers
+from .connections import HarnessError
 from .cost import estimates
 from .dispatch import Slowdowns, Values
 from .libraries import Libraries
 from .log import SHIPPED, Entry, Timing, TuningLog, key_of, path_of
 from .rig import Rig
+from .servers import Servers
 
 _SHORTLIST = 20  # Configs that are timed alone.
 _FINALISTS = 8  # Configs that are timed in the model.
@@ -69,7 +70,7 @@ class Search:
         if not options.tune or not (options.tracker or (self._gpu and self._has_work(links))):
             return
         with ExitStack() as stack:
-            count = count_servers(options.tracker) if options.tracker else 1
+            count = Servers(options.tracker).count if options.tracker else 1
             rigs = [
                 stack.enter_context(closing(Rig(options, self._libraries))) for _ in range(count)
             ]

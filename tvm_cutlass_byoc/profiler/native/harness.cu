@@ -3,13 +3,13 @@
 #include <dlfcn.h>
 #include <tvm/ffi/function.h>
 #include <tvm/ffi/string.h>
-#include <unistd.h>
 
 #include <chrono>
 #include <vector>
 
 #include "kernels/common/call.h"
 #include "kernels/common/numeric.cuh"
+#include "profiler/native/ending.h"
 
 namespace tvm_cutlass {
 namespace {
@@ -48,7 +48,7 @@ void finish() {
   auto const deadline = std::chrono::steady_clock::now() + kPatience;
   cudaError_t status;
   while ((status = cudaStreamQuery(stream())) == cudaErrorNotReady)
-    if (std::chrono::steady_clock::now() > deadline) _exit(1);
+    if (std::chrono::steady_clock::now() > deadline) end_process();
   check(status);
 }
 
