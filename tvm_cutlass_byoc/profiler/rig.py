@@ -32,14 +32,15 @@ _REST = 1.0  # For each second of work.
 
 
 class Rig:
-    def __init__(self, options: Options, libraries: Libraries) -> None:
-        self._options, self._libraries = options, libraries
+    def __init__(
+        self, options: Options, libraries: Libraries, servers: Servers | None = None
+    ) -> None:
+        self._options, self._libraries, self._servers = options, libraries, servers
         self._connection: Connection | None = None
-        self._servers = Servers(options.tracker) if options.tracker else None
         try:
             sm, self.gpu = self._call("gpu").split(" ", 1)
         except HarnessError as error:
-            advice = f" {self._servers.advice}" if self._servers else ""
+            advice = f" {servers.advice}" if servers else ""
             raise CutlassError(
                 f"Cannot time kernels on {options.tracker or 'the GPU'}: {error}.{advice}"
             ) from None

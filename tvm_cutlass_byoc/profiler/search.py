@@ -70,9 +70,10 @@ class Search:
         if not options.tune or not (options.tracker or (self._gpu and self._has_work(links))):
             return
         with ExitStack() as stack:
-            count = Servers(options.tracker).count if options.tracker else 1
+            servers = Servers(options.tracker) if options.tracker else None
             rigs = [
-                stack.enter_context(closing(Rig(options, self._libraries))) for _ in range(count)
+                stack.enter_context(closing(Rig(options, self._libraries, servers)))
+                for _ in range(servers.count if servers else 1)
             ]
             if {(rig.gpu, rig.sm) for rig in rigs} != {(rigs[0].gpu, options.sm)}:
                 found = ", ".join(f"{rig.gpu} (sm {rig.sm})" for rig in rigs)
