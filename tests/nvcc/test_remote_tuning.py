@@ -1,6 +1,7 @@
 """Tuning through a real tracker and real servers on loopback."""
 
 import json
+import threading
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from tests.support.rpc import tracker_with_servers
 from tvm_cutlass_byoc import CutlassError, partition_for_cutlass, tune_cutlass_kernels
 from tvm_cutlass_byoc.codegen import locate, toolchain
 from tvm_cutlass_byoc.profiler.libraries import Libraries
+from tvm_cutlass_byoc.profiler.servers import Servers
 from tvm_cutlass_byoc.runtime.device import gpu_info
 
 MODEL = program(lambda x, a, b: op.linear(op.linear(x, a), b), (64, 64), (128, 64), (64, 128))
@@ -71,6 +73,27 @@ def test_the_search_and_the_servers_outlive_a_faulty_kernel(
 def test_a_server_that_stops_is_reported_and_not_waited_for(tune_with_mock_gpu):
     with tracker_with_servers(2) as tracker, pytest.raises(CutlassError, match="has stopped"):
         tune_with_mock_gpu(tracker, "raise(SIGKILL)")
+
+
+def test_tuning_goes_on_without_a_server_that_another_client_holds(tracker, tune_with_mock_gpu):
+    held = [Servers(tracker).request()]
+    # Ends the wait that this test guards against.
+    giving_up = threading.Timer(300, held.clear)
+    giving_up.start()
+    try:
+        assert len(tune_with_mock_gpu(tracker)) == 2
+        assert held
+    finally:
+        giving_up.cancel()
+        held.clear()
+
+
+def test_tuning_takes_every_free_server(tune_with_mock_gpu, monkeypatch):
+    request, requests = Servers.request, []
+    monkeypatch.setattr(Servers, "request", lambda self: requests.append(self) or request(self))
+    with tracker_with_servers(2) as tracker:
+        tune_with_mock_gpu(tracker)
+    assert len(requests) == 2
 
 
 def test_a_key_that_no_server_has_is_named(tracker):

@@ -22,7 +22,8 @@ def tracker_with_servers(count):
             )
             stack.callback(server.terminate)
         deadline = time.monotonic() + 60
-        while len(rpc.connect_tracker(*place).summary()["server_info"]) < count:
+        session = rpc.connect_tracker(*place)
+        while session.summary()["queue_info"].get("gpus", {}).get("free") != count:
             assert time.monotonic() < deadline
             time.sleep(0.1)
         yield f"{LOOPBACK}:{tracker.port}/gpus"

@@ -71,10 +71,10 @@ class Search:
             return
         with ExitStack() as stack:
             servers = Servers(options.tracker) if options.tracker else None
-            rigs = [
-                stack.enter_context(closing(Rig(options, self._libraries, servers)))
-                for _ in range(servers.count if servers else 1)
-            ]
+            rigs: list[Rig] = []
+            # Two clients that each queued for every server could wait for each other for ever.
+            while not rigs or (servers and servers.any_free()):
+                rigs.append(stack.enter_context(closing(Rig(options, self._libraries, servers))))
             if {(rig.gpu, rig.sm) for rig in rigs} != {(rigs[0].gpu, options.sm)}:
                 found = ", ".join(f"{rig.gpu} (sm {rig.sm})" for rig in rigs)
                 raise CutlassError(

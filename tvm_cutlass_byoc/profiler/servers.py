@@ -16,8 +16,8 @@ class Servers:
         if not (parts := re.fullmatch(r"(.+):(\d+)/(.+)", tracker)):
             raise CutlassError(f"Option tracker is {tracker!r}; it must be 'host:port/key'.")
         self._tracker, self._address, self._key = tracker, (parts[1], int(parts[2])), parts[3]
-        self.count, _ = self._listed_and_free()
-        if not self.count:
+        self._count, _ = self._listed_and_free()
+        if not self._count:
             raise CutlassError(
                 f"The tracker {tracker} has no server with the key {self._key!r}. {self.advice}"
             )
@@ -30,11 +30,15 @@ class Servers:
             f"python -m tvm.exec.rpc_server --no-fork --tracker HOST:PORT --key {self._key}"
         )
 
+    def any_free(self) -> bool:
+        _, free = self._listed_and_free()
+        return free > 0
+
     def request(self) -> rpc.RPCSession:
         """Queues for a server that is busy, but not for one that is gone."""
         for _ in range(_POLLS):
             listed, free = self._listed_and_free()
-            if listed < self.count:
+            if listed < self._count:
                 raise CutlassError(
                     f"A server of the tracker {self._tracker} has stopped. The log keeps what was "
                     f"timed, so tuning again resumes. {self.advice}"
