@@ -59,6 +59,7 @@ CASES = {
         20,
     ),
     "moments": (lambda: with_moments(300, 328, 264), 3),
+    "moments in runs": (lambda: with_moments(5000, 72, 2600), 3),
     "fp8": (lambda: alone(in_fp8, (200, 528, "float8_e4m3fn"), (264, 528, "float8_e5m2")), 2),
     "transposed A": (
         lambda: alone(lambda a, b: op.matmul(swapped(a), swapped(b)), (2, 264, 136), (2, 72, 264)),
@@ -83,6 +84,8 @@ def sweep(case, part):
     make, parts = CASES[case]
     workload, options = make(), Options.parse({"threads": 1})
     configs = candidates(workload, options)
+    if case == "moments in runs":
+        configs = [c for c in configs if "swizzle=1 moments" in str(c)]
     sample = np.unique(np.linspace(0, len(configs) - 1, parts * A_TEST).round().astype(int))
     return workload, [configs[index] for index in sample[part::parts]], options
 

@@ -82,6 +82,8 @@ def compare(
         weights = read_weights(folder / WEIGHTS)
         if {k: v.shape for k, v in weights.items()} != {k: v.shape for k, v in params.items()}:
             raise CutlassError(f"{folder} has other weights than this model. Name its own source.")
+        # Where the folder's weights are the source's, one copy serves both.
+        weights = {k: params[k] if _same(x, params[k]) else x for k, x in weights.items()}
         options = Options(manifest.sm, tune=False)
         found = simulate(mod, weights, options, manifest.drops_padding)(**inputs)
 
@@ -105,6 +107,10 @@ def is_quick_enough(manifest: Manifest, inputs: Arrays) -> bool:
     tokens = first.size if first.dtype.kind in "iub" else first.size / 768
     weights = sum(math.prod(map(int, spec.shape)) for spec in manifest.weights)
     return tokens * weights <= _QUICK_ON_A_CPU
+
+
+def _same(a: np.ndarray, b: np.ndarray) -> bool:
+    return a.dtype == b.dtype and a.tobytes() == b.tobytes()
 
 
 def _has_gpu_for(manifest: Manifest) -> bool:

@@ -227,14 +227,15 @@ class HopperGemm(Config[Gemm]):
     def _variants(self, gemm: Gemm) -> Iterator[Self]:
         is_tall = ceil_div(gemm.m.coefficient, self.tile_m * self.cluster_m) > 2 * self.swizzle_size
         sees_rows = self.split_k == 1 and contiguous_axis(gemm.a) == COLUMN
-        for fuses in (False, True) if gemm.moments and sees_rows else (False,):
-            for swizzle_size in (self.swizzle_size, 1) if is_tall else (self.swizzle_size,):
-                is_usual = swizzle_size == self.swizzle_size and not fuses
-                yield (
-                    self
-                    if is_usual
-                    else replace(self, swizzle_size=swizzle_size, fuses_moments=fuses)
-                )
+        # In row-major order, a block finds the moments once for a run of tiles.
+        has_runs = gemm.m.coefficient > 2 * self.tile_m
+        yield self
+        if is_tall:
+            yield replace(self, swizzle_size=1)
+        if gemm.moments and sees_rows:
+            yield replace(self, fuses_moments=True)
+            if has_runs:
+                yield replace(self, fuses_moments=True, swizzle_size=1)
 
 
 def _is_tma_aligned(view: View, axis: int) -> bool:

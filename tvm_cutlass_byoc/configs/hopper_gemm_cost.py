@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 ROW_BYTES = 128  # The depth of a pipeline stage.
 # A cluster cannot span two GPCs, so those of four or eight blocks leave one in eleven idle.
 _FILLED_BY_LARGE_CLUSTERS = 10 / 11
+_MOMENTS_RUN = 6  # As kMomentsRun in kernels/gemm/hopper.cuh.
 _LIGHT_OPS = ("bias", "residual", "relu", "astype", "add", "subtract", "multiply")
 # Times are in clocks, and bandwidths in bytes a clock.
 FITTED = {
@@ -81,9 +82,10 @@ def clocks(config: "HopperGemm", p: Problem, gpu: Gpu) -> float:
     through_l2 = (rows / config.cluster_n + config.tile_n / config.cluster_m) * ROW_BYTES
     # A wgmma waits for shared memory where its tile is under 64 wide.
     products = config.tile_m / 16 * max(config.tile_n / 2, 16 + config.tile_n / 4)
+    summing = _share_with_moments(config, p, waves)
     step = longest(
-        products + c.step + config.fuses_moments * config.tile_m * c.moments_row,
-        (c.shortest_step + config.fuses_moments * config.atoms * c.moments_step) / together,
+        products + c.step + summing * config.tile_m * c.moments_row,
+        (c.shortest_step + summing * config.atoms * c.moments_step) / together,
         filled / c.sm_bandwidth,
         through_l2 * blocks / waves / c.l2_bandwidth,
         c.load_latency / (config.stages - 1) / together,
@@ -114,3 +116,13 @@ def clocks(config: "HopperGemm", p: Problem, gpu: Gpu) -> float:
     if starts_early:
         return longest(c.launch + busy, weights)
     return c.launch + start + longest(busy, weights)
+
+
+def _share_with_moments(config: "HopperGemm", p: Problem, waves: int) -> float:
+    """The share of a block's tiles whose main loop sums their rows."""
+    if not config.fuses_moments or config.swizzle_size > 1 or p.batch > 1:
+        return config.fuses_moments
+    run = min(ceil_div(waves, config.blocks_per_sm), _MOMENTS_RUN)
+    run = ceil_div(run, 2) if config.schedule == "pingpong" else run
+    across = ceil_div(p.n, config.tile_n * config.cluster_n)
+    return (1 + (run - 1) / across) / run

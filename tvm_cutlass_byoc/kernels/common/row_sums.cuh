@@ -19,12 +19,12 @@ struct RowSums {
     sum += part, squares += part_squares;
   }
 
-  // Adds up the `Lanes` neighbours that share the row.
-  template <int Lanes>
+  // Adds up the `Lanes` neighbours that share the row. A sum that is not wanted then costs nothing.
+  template <int Lanes, bool WantsSum = false>
   __device__ void reduce() {
 #pragma unroll
     for (int distance = 1; distance < Lanes; distance *= 2) {
-      sum += __shfl_xor_sync(~0u, sum, distance);
+      if constexpr (WantsSum) sum += __shfl_xor_sync(~0u, sum, distance);
       squares += __shfl_xor_sync(~0u, squares, distance);
     }
   }

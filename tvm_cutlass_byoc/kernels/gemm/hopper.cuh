@@ -15,6 +15,9 @@
 
 namespace tvm_cutlass {
 
+// Longer runs would spread the blocks over more rows of A than L2 holds.
+constexpr int kMomentsRun = 6;
+
 template <class Config, class Tree,
           template <class, class, int, int> class AnyEpilogue = HopperEpilogue>
 struct HopperGemm : Config {
@@ -100,8 +103,17 @@ struct HopperGemm : Config {
 
     __device__ int rank(int m, int n, int k) const { return (k * kClusterN + n) * kClusterM + m; }
 
+    // Numbers the tiles so that a block takes kMomentsRun neighbours, one after the other.
+    __device__ unsigned in_runs(unsigned work) const {
+      unsigned const wave = work / stride, start = wave / kMomentsRun * kMomentsRun * stride;
+      unsigned const left = min(count - start, kMomentsRun * stride);
+      return start + first * (left / stride) + min(first, left % stride) + wave % kMomentsRun;
+    }
+
     __device__ Position corner(unsigned work) const {
       unsigned const per_batch = tiles.tiles();
+      // In row-major order such neighbours share their rows, whose moments are then found once.
+      if (Config::kFusesMoments && kPanels == 1 && tiles.swizzle_size == 1) work = in_runs(work);
       if constexpr (kPanels > 1) {
         // A tile is as tall as its matrix, so a raster group is made of matrices, which then share
         // B.
@@ -285,13 +297,19 @@ struct HopperGemm : Config {
     if (kPingPong && group == 1) work += work_list.stride, state.skip(work_list.depth);
     // A block's first tile is located while the previous kernel is still running.
     Position at = work_list.corner(work);
+    Moments<Config> moments[kAtoms * 2];
+    bool has_new_rows = true;
     grid_dependency_wait();
 
     while (work < work_list.count) {
+      int const top = at.row;
       at.row += first_row + warp % 4 * kWarpRows;
       at.column = unsigned(at.column + work_list.k_rank * kWidth) / kSumsPerResult;
       auto vectors = epilogue.load_vectors(at);
-      Moments<Config> moments[kAtoms * 2];
+      if (has_new_rows) {
+#pragma unroll
+        for (auto& row : moments) row = {};
+      }
       if (kPingPong && work != work_list.first)
         cutlass::arch::NamedBarrier::sync(kConsumerThreads, group);
 
@@ -307,7 +325,7 @@ struct HopperGemm : Config {
         if constexpr (Config::kFusesMoments) {
           // TMA can overtake a read in flight. These have landed by the next step, which releases.
           int const row = first_row + warp % 4 * kWarpRows;
-          add_rows(moments, shared.stages[state.stage].a + row * kTileRowBytes);
+          if (has_new_rows) add_rows(moments, shared.stages[state.stage].a + row * kTileRowBytes);
         }
         if constexpr (Config::kPromotes) {
           // Tensor cores keep only about 14 bits of an fp8 sum, so each stage's is added in fp32.
@@ -329,8 +347,10 @@ struct HopperGemm : Config {
           cutlass::arch::NamedBarrier::arrive(kConsumerThreads, 1 - group);
         state.skip(work_list.depth);
       }
-      if constexpr (Config::kFusesMoments)
-        epilogue.take_moments(moments, params.problem, at, vectors);
+      if constexpr (Config::kFusesMoments) {
+        if (has_new_rows) epilogue.finish_moments(moments, params.problem, at);
+        epilogue.take_moments(moments, vectors);
+      }
       if constexpr (!Config::kPromotes) {
         cute::warpgroup_wait<0>();
         fence_registers(sums);
@@ -342,6 +362,7 @@ struct HopperGemm : Config {
       epilogue.finish(results, vectors, at);
       if (kSplitK > 1 || (work += work_list.stride * (kPingPong ? 2 : 1)) >= work_list.count) break;
       at = work_list.corner(work);
+      has_new_rows = kPanels > 1 || params.problem.batch > 1 || at.row != top;
     }
     epilogue.drain();
   }

@@ -64,16 +64,20 @@ struct HopperTree {
     });
   }
 
-  // Moments that this kernel finds take the place of those that `load_vectors` would have read.
-  template <class Vectors>
-  __device__ void take_moments(Moments<Config> (&moments)[Atoms * 2], Problem const& problem,
-                               Position at, Vectors& vectors) const {
+  __device__ void finish_moments(Moments<Config> (&moments)[Atoms * 2], Problem const& problem,
+                                 Position at) const {
 #pragma unroll
     for (int i = 0; i < Atoms * 2; ++i) {
       Position const row = moved(at, i / 2 * 64 + lane_row(i % 2), 0);
       moments[i].template finish<4>(problem, operands[kA], row, row.row < m);
       if (at.column == 0 && lane % 4 == 0 && row.row < m) moments[i].store(operands, row);
     }
+  }
+
+  // Moments that this kernel finds take the place of those that `load_vectors` would have read.
+  template <class Vectors>
+  __device__ void take_moments(Moments<Config> const (&moments)[Atoms * 2],
+                               Vectors& vectors) const {
     auto const replace = [&](auto source, auto vector) {
       constexpr int kNumber = decltype(source)::kNumber;
       if constexpr (kNumber == Config::kScale || kNumber == Config::kMean) {

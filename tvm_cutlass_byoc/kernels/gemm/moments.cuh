@@ -41,7 +41,7 @@ struct Moments : RowSums {
   // Sets the mean too.
   template <int Lanes>
   __device__ float variance_over(Problem const& problem) {
-    reduce<Lanes>();
+    reduce<Lanes, Config::kSubtractsMean>();
     mean = Config::kSubtractsMean ? sum * problem.one_over_k : 0;
     return squares * problem.one_over_k - mean * mean;
   }
