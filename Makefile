@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 # Without a CUDA toolkit on PATH, nvcc comes from pip.
 NVCC_EXTRA := ,nvcc
-EXTRAS := huggingface,onnx,dev$(if $(shell command -v nvcc),,$(NVCC_EXTRA))
+EXTRAS := huggingface,onnx,ray,dev$(if $(shell command -v nvcc),,$(NVCC_EXTRA))
 QUICK := tests/cpu/test_huggingface.py tests/nvcc/test_readme.py::test_the_shell_example \
 	tests/cpu/test_families.py::test_a_layer_in_float16_is_five_kernels
 
@@ -36,5 +36,6 @@ check-wheel:
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet torch==2.13.0 transformers==5.17.0 --editable ".[$(EXTRAS)]"
+	$(BIN)/python -m pip install --quiet torch==2.13.0 transformers==5.17.0 sentence-transformers==6.0.1 \
+		--editable ".[$(EXTRAS)]"
 	touch $@

@@ -3,10 +3,13 @@
 Those in kernels/ run on both sides: by NumPy references on a CPU, and by kernels on a GPU.
 """
 
+import types
 from pathlib import Path
 
 import pytest
 import tvm
+
+from tvm_cutlass_byoc.toolchain import cache
 
 TESTS = Path(__file__).parent
 
@@ -20,3 +23,26 @@ def pytest_collection_modifyitems(items):
             item.add_marker(folder)
         if item.get_closest_marker("gpu") and not has_gpu:
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+@pytest.fixture(scope="module", params=["mock", pytest.param("real", marks=pytest.mark.gpu)])
+def device(request, tmp_path_factory):
+    """Where PyTorch's tensors are, while models compile and load on a mock of CUDA or on a GPU."""
+    if request.param == "real":
+        yield "cuda"
+        return
+    import torch
+
+    from tests.support.mock_gpu import mock_gpu
+    from tvm_cutlass_byoc.integrations import builds
+
+    with mock_gpu(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.cuda, "is_available", lambda: False)
+        # A mock's build must never be taken for a real one, nor outlive its references.
+        patch.setattr(builds, "cache", types.SimpleNamespace(entry_for=_under(tmp_path_factory)))
+        yield "cpu"
+
+
+def _under(tmp_path_factory):
+    root = tmp_path_factory.mktemp("builds")
+    return lambda ingredients: root / cache.entry_for(ingredients).name

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from .errors import CutlassError
 
 if TYPE_CHECKING:
+    from .integrations import optimize
     from .pipeline import (
         build_cutlass_kernels,
         compile_model,
@@ -29,10 +30,11 @@ __all__ = [
     "has_cutlass",
     "load",
     "num_cutlass_partitions",
+    "optimize",
     "partition_for_cutlass",
     "tune_cutlass_kernels",
 ]
-_HOMES = {"load": ".runtime.model", "explain": ".report"}
+_HOMES = {"load": ".runtime.model", "explain": ".report", "optimize": ".integrations"}
 
 
 def __getattr__(name: str) -> Any:

@@ -28,6 +28,7 @@ from .patterns.partitions import CONFIG
 from .program import Program
 from .program.outlining import from_partitions, num_cutlass_partitions, with_partitions
 from .report import report_on
+from .runtime import embedding
 from .runtime.library import open_library, sha256_of
 from .runtime.manifest import LIBRARY, WEIGHTS
 from .runtime.weights import write_weights
@@ -128,8 +129,11 @@ def compile_model(
     manifest = signature.describe(main, params, parsed.sm)
     locate.find_nvcc()
 
+    carried = mod.get_attr(embedding.FILES) or {}
+    files = {str(name): data.numpy().tobytes() for name, data in carried.items()}
+
     with (
-        replacing(folder, _extra_files) as draft,
+        replacing(folder, {**files, **(_extra_files or {})}) as draft,
         ThreadPoolExecutor(1) as background,
     ):
         session = background.submit(library.compile_session, parsed.sm)
@@ -155,11 +159,15 @@ def as_compiled(
     before: str | None = None,
 ) -> Program:
     """The program that `compile_model` builds, or what it is before a named stage."""
-    mod = mod.clone()
+    # Pooling reads no padded token, so where nothing else is returned, none need be computed.
+    names = list(mod["main"].attrs.get("output_names", ()))
+    may_pack = mod.get_attr(embedding.FILES) is not None and names == [embedding.OUTPUT]
+    mod = mod.clone().without_attr(embedding.FILES)
     # Sized at the upper bounds, the outputs too, one set of buffers serves every shape.
     main = signature.inputs_first(mod["main"], params)
     mod["main"] = main.with_attr("relax.memory_plan_dynamic_func_output", 1)
-    return run_stages(Program(mod, options, is_loaded=True, packs=drop_padding), before)
+    program = Program(mod, options, is_loaded=True, packs=drop_padding, may_pack=may_pack)
+    return run_stages(program, before)
 
 
 def _build(program: Program) -> relax.VMExecutable:

@@ -63,7 +63,7 @@ def _converted(module: torch.nn.Module, inputs: Inputs, dtype: str) -> tuple[Any
 
 def _forward(module: Any, inputs: Inputs) -> Sequence[Any]:
     with torch.no_grad():
-        return torch.utils._pytree.tree_leaves(module(**inputs, return_dict=True).to_tuple())
+        return torch.utils._pytree.tree_leaves(module(**inputs, return_dict=True))
 
 
 def in_cuda_graph(run: Engine) -> Engine:

@@ -76,7 +76,8 @@ def compare(
     inputs = _conforming(manifest, inputs)
     if _has_gpu_for(manifest):
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-            engine, found = "the compiled model on the GPU", load(folder)(**inputs)
+            engine = "the compiled model on the GPU"
+            found = list(load(folder)(**inputs)._asdict().values())
     else:
         engine = "the kernels' NumPy references, since no GPU here runs this build"
         weights = read_weights(folder / WEIGHTS)
@@ -143,11 +144,12 @@ def coarsest_dtype(manifest: Manifest) -> str:
 def from_pytorch(module: Any, inputs: Arrays) -> Expected:
     import torch
 
+    from ..frontend.torch.calls import named_outputs
+
     tensors = {name: torch.from_numpy(_widened(array)) for name, array in inputs.items()}
     with torch.no_grad():
-        outputs = module.float()(**tensors, return_dict=True).to_tuple()
-    leaves = torch.utils._pytree.tree_leaves(outputs)
-    return Expected("PyTorch in float32", [x.numpy() for x in leaves if torch.is_tensor(x)])
+        outputs = named_outputs(module.float()(**tensors, return_dict=True))
+    return Expected("PyTorch in float32", [x.numpy() for x in outputs.values()])
 
 
 def from_onnxruntime(path: Path, inputs: Arrays) -> Expected | None:

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from importlib import metadata
 
 from ..errors import CutlassError
-from . import bench, check, compile, doctor, explain, run, tune
+from . import bench, check, compile, doctor, embed, explain, run, tune
 
-_COMMANDS = (compile, check, tune, run, bench, explain, doctor)
+_COMMANDS = (compile, check, tune, run, embed, bench, explain, doctor)
 _INTERRUPTED = 130
 
 

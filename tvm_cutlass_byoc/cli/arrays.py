@@ -1,7 +1,8 @@
-"""The .npz files that hold a model's inputs and outputs."""
+"""The .npz and .npy files that hold a model's inputs and outputs."""
 
+import os
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,25 @@ def write(arrays: Mapping[str, Any], path: Path) -> None:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array)
+
+
+def write_rows(chunks: Iterable[Any], path: Path) -> tuple[int, int]:
+    """One .npy file of float32 from one or more matrices, as they come. Returns its shape."""
+    from numpy.lib import format as npy
+
+    count = 0
+    with replacing_file(path) as draft, draft.open("wb") as file:
+        for chunk in chunks:
+            count += len(chunk)
+            # NumPy pads a header so that its first axis can grow in place.
+            file.seek(0)
+            shape = count, chunk.shape[1]
+            npy.write_array_header_1_0(
+                file, {**npy.header_data_from_array_1_0(chunk), "shape": shape}
+            )
+            file.seek(0, os.SEEK_END)
+            file.write(chunk.data)
+    return shape
 
 
 def read(path: Path) -> dict[str, Any]:

@@ -64,11 +64,23 @@ def _import_as_compiled(arguments: argparse.Namespace, manifest: Manifest) -> so
 
     ranges: Any = manifest.dimensions
     shapes = {s.name: [ranges.get(size, size) for size in s.shape] for s in manifest.inputs}
-    first = next(iter(shapes.values()), [])
-    if source.kind_of(arguments.model) == source.HUGGINGFACE:
-        known = {"batch": first[0], "seq": first[-1]} if first else {}
+    known: dict[str, Any]
+    if source.kind_of(arguments) == source.HUGGINGFACE:
+        known = {"outputs": [spec.name for spec in manifest.outputs], **_sizes_of(shapes)}
     else:
         known = {"shape": list(shapes.items())}
     known["dtype"] = coarsest_dtype(manifest)
     given = {name: value for name, value in vars(arguments).items() if value is not None}
     return source.import_model(argparse.Namespace(**(vars(arguments) | known | given)))
+
+
+def _sizes_of(shapes: dict[str, list[Any]]) -> dict[str, Any]:
+    """The arguments of `from_huggingface` that give its inputs these shapes."""
+    sizes = {"batch": first[0]} if (first := next(iter(shapes.values()), [])) else {}
+    if tokens := shapes.get("input_ids") or shapes.get("input_values"):
+        sizes |= {"seq": tokens[-1], "choices": tokens[1] if len(tokens) == 3 else None}
+    if image := shapes.get("pixel_values"):
+        sizes["image_size"] = tuple(image[2:])
+    if decoded := shapes.get("decoder_input_ids"):
+        sizes["decoder_seq"] = decoded[-1]
+    return sizes

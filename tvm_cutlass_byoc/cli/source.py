@@ -9,17 +9,19 @@ from typing import Any
 
 from .. import frontend
 from ..errors import CutlassError
+from ..frontend.onnx import hub
 from ..runtime.manifest import LIBRARY, MANIFEST
 
 MODEL_HELP = "a HuggingFace hub name or folder, a .onnx file, or a Relay .json file"
-HUGGINGFACE = "a HuggingFace model"
+HUGGINGFACE, ONNX, RELAY = "a HuggingFace model", "an ONNX file", "a Relay file"
 _OPTION_FLAGS = ("sm", "log", "budget", "tracker", "sizes")
 _HUB_FLAGS = ("revision", "token", "subfolder")
+_IMPORT_FLAGS = ("outputs", "image_size", "choices", "decoder_seq")
 # The flags that each kind of model has no use for.
 _FOREIGN_FLAGS = {
     HUGGINGFACE: ("shape", "params"),
-    "an ONNX file": ("batch", "seq", "params", *_HUB_FLAGS),
-    "a Relay file": ("batch", "seq", *_HUB_FLAGS),
+    ONNX: ("batch", "seq", "params", *_IMPORT_FLAGS, *_HUB_FLAGS),
+    RELAY: ("batch", "seq", *_IMPORT_FLAGS, *_HUB_FLAGS),
 }
 
 
@@ -38,8 +40,17 @@ def add_model_arguments(
     named: Any = {"dest": "model", "required": True} if flag else {}
     parser.add_argument(flag or "model", metavar="MODEL", help=help, **named)
     add = parser.add_argument_group("model").add_argument
-    add("--batch", type=_extent, metavar="N|LOW:HIGH", help="HuggingFace; default 1")
-    add("--seq", type=_extent, metavar="N|LOW:HIGH", help="HuggingFace; default 128")
+    add(
+        "--batch",
+        type=_extent,
+        metavar="N|LOW:HIGH",
+        help="HuggingFace; default 1, or a range for an embedding model",
+    )
+    add("--seq", type=_extent, metavar="N|LOW:HIGH", help="HuggingFace; default 128, or likewise")
+    add("--decoder-seq", type=_extent, metavar="N|LOW:HIGH", help="HuggingFace; default --seq")
+    add("--choices", type=_extent, metavar="N|LOW:HIGH", help="HuggingFace; default 2")
+    add("--image-size", type=_image_size, metavar="N|HEIGHTxWIDTH", help="HuggingFace")
+    add("--outputs", type=_names, metavar="NAME,NAME", help="HuggingFace: the outputs to keep")
     add("--revision", metavar="NAME", help="HuggingFace: a branch, tag or commit on the hub")
     add("--token", help="HuggingFace: for a private model; default: your login, or $HF_TOKEN")
     add("--subfolder", metavar="PATH", help="HuggingFace: where the model is in its repository")
@@ -88,22 +99,27 @@ def build_options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def import_model(arguments: argparse.Namespace) -> ImportedModel:
-    path, kind = Path(arguments.model).expanduser(), kind_of(arguments.model)
+    path, kind = Path(arguments.model).expanduser(), kind_of(arguments)
+    is_on_the_hub = kind == ONNX and hub.is_hub_name(arguments.model)
     for flag in _FOREIGN_FLAGS[kind]:
-        if getattr(arguments, flag):
+        if getattr(arguments, flag) and not (is_on_the_hub and flag in ("batch", "seq")):
+            flag = flag.replace("_", "-")
             raise CutlassError(f"--{flag} does not apply to {kind}. See --help for what does.")
-    shapes = dict(arguments.shape) if arguments.shape else None
-    if kind == "an ONNX file":
+    shapes: Any = dict(arguments.shape) if arguments.shape else None
+    if is_on_the_hub:
+        path = Path(hub.local_path(arguments.model))
+        shapes = shapes or {"input_ids": [arguments.batch or 1, arguments.seq or 128]}
+    if kind == ONNX:
         return ImportedModel(*frontend.from_onnx(path, shapes, arguments.dtype), onnx=path)
-    if kind == "a Relay file":
+    if kind == RELAY:
         return ImportedModel(*frontend.from_relay(path, arguments.params, shapes, arguments.dtype))
     frontend._require_extra("huggingface", "torch", "transformers")
-    from ..frontend.huggingface import load_model
+    from ..frontend.huggingface import import_module, load_model
 
     module = load_model(arguments.model, "float32", **hub_options(arguments))
-    given = {name: getattr(arguments, name) for name in ("batch", "seq", "dtype")}
+    given = {name: getattr(arguments, name) for name in ("batch", "seq", "dtype", *_IMPORT_FLAGS)}
     options = {name: value for name, value in given.items() if value is not None}
-    return ImportedModel(*frontend.from_huggingface(module, **options), module)
+    return ImportedModel(*import_module(module, **options), module)
 
 
 def hub_options(arguments: argparse.Namespace) -> dict[str, str]:
@@ -115,13 +131,24 @@ def is_compiled(folder: Path) -> bool:
     return any((folder / name).exists() for name in (MANIFEST, LIBRARY))
 
 
-def kind_of(model: str) -> str:
+def kind_of(arguments: argparse.Namespace) -> str:
+    model = arguments.model
     if Path(model).is_dir():
         return HUGGINGFACE
-    if model.lower().endswith(".onnx"):
-        return "an ONNX file"
-    is_relay = model.lower().endswith((".json", ".json.gz"))
-    return "a Relay file" if is_relay else HUGGINGFACE
+    if model.lower().endswith((".json", ".json.gz")):
+        return RELAY
+    is_on_the_hub = hub.is_hub_name(model) and not hub_options(arguments)
+    is_onnx = model.lower().endswith(".onnx") or (is_on_the_hub and hub.holds_only_onnx(model))
+    return ONNX if is_onnx else HUGGINGFACE
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
+
+
+def _image_size(text: str) -> tuple[Any, Any]:
+    height, _, width = text.lower().partition("x")
+    return _extent(height), _extent(width or height)
 
 
 def _extent(text: str) -> int | tuple[int, int]:

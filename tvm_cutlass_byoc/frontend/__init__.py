@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from ..errors import CutlassError
 
 if TYPE_CHECKING:
-    from collections.abc import Mapping
+    from collections.abc import Mapping, Sequence
 
     import numpy as np
     from tvm import IRModule
@@ -34,32 +34,37 @@ def from_huggingface(
 
 
 def from_torch(
-    module: Any, example_inputs: Any, shapes: Shapes | None = None, dtype: str | None = None
+    module: Any,
+    example_inputs: Any,
+    shapes: Shapes | None = None,
+    dtype: str | None = None,
+    *,
+    outputs: Sequence[str] | None = None,
 ) -> tuple[IRModule, dict[str, np.ndarray]]:
     """Import a `torch.nn.Module`, as it runs in eval mode.
 
     `example_inputs` is a tuple of arguments, or a dict of keywords. Its tensors become the inputs,
     named as `forward` names them, and anything else is fixed. `shapes` and `dtype` are as for
-    `from_onnx`, with the examples' sizes where `shapes` is silent.
+    `from_onnx`, with the examples' sizes where `shapes` is silent. `outputs` names those to keep.
     """
     _require_extra("huggingface", "torch")
     frontend = importlib.import_module(f"{__name__}.torch")
-    return frontend.from_torch(module, example_inputs, shapes, dtype)
+    return frontend.from_torch(module, example_inputs, shapes, dtype, outputs)
 
 
 def from_onnx(
     path: PathLike, shapes: Shapes | None = None, dtype: str | None = None
 ) -> tuple[IRModule, dict[str, np.ndarray]]:
-    """Import an ONNX file, with any external data beside it.
+    """Import an ONNX file, with any external data beside it, or a repository on the hub.
 
     `shapes` maps an input's name to its dimensions: each a size, a `(low, high)` range, or None
     for what the file says. `dtype`, "float16" or "bfloat16", converts an fp32 model.
     """
     _require_extra("onnx", "onnx")
     from .builder.source import import_model
-    from .onnx import ops, reader
+    from .onnx import hub, ops, reader
 
-    return import_model(reader.read_model(path), ops.CONVERTERS, shapes, dtype)
+    return import_model(reader.read_model(hub.local_path(path)), ops.CONVERTERS, shapes, dtype)
 
 
 def from_relay(

@@ -32,7 +32,7 @@ def drop_padding(program: Program) -> None:
                 "Compile it without drop_padding."
             ) from None
         return _decline(program, str(declined))
-    if not program.packs:
+    if not (program.packs or program.may_pack):
         return _decline(program, "it could be dropped, but drop_padding was not asked for")
     packing = Packing(graph, bias, _at_upper_bounds(bias.shape[0], graph))
     packed: dict[Node, Node] = {}

@@ -29,9 +29,18 @@ class Program:
     """Each Relax function as graphs. Once it is partitioned, each `kernel` node is a call."""
 
     def __init__(
-        self, mod: tvm.IRModule, options: Options, is_loaded: bool = False, packs: bool = False
+        self,
+        mod: tvm.IRModule,
+        options: Options,
+        is_loaded: bool = False,
+        packs: bool = False,
+        may_pack: bool = False,
     ) -> None:
-        """`is_loaded` says that `load` will run it, and `packs` that it is to drop its padding."""
+        """`is_loaded` says that `load` will run it.
+
+        With `packs` it must drop its padding, and with `may_pack` it does so if it can.
+        """
+        self.may_pack = may_pack
         self.source, self.options, self.is_loaded, self.packs = mod, options, is_loaded, packs
         self.functions = {
             str(name.name_hint): Function(function)

@@ -54,6 +54,7 @@ class Manifest:
     files: dict[str, str] = dataclasses.field(default_factory=dict)
     drops_padding: bool = False
     explanation: str = ""  # What `explain` said of the build.
+    unpacked_outputs: int | None = None  # How many outputs a call's tuple holds, if not all.
 
     def input_shapes(self, sizes: dict[str, int]) -> tuple[tuple[int, ...], ...]:
         """The inputs' shapes when the dynamic dimensions have these sizes."""
@@ -126,6 +127,7 @@ def _parse(fields: dict[str, Any]) -> Manifest:
     tensors = specs("inputs"), specs("outputs"), specs("weights")
     digest, files = str(fields["library_sha256"]), dict(fields.get("files", {}))
     build = bool(fields.get("drops_padding")), str(fields.get("explanation", ""))
-    manifest = Manifest(int(fields["sm"]), digest, dimensions, *tensors, files, *build)
+    unpacked = fields.get("unpacked_outputs") and int(fields["unpacked_outputs"])
+    manifest = Manifest(int(fields["sm"]), digest, dimensions, *tensors, files, *build, unpacked)
     manifest.input_shapes(dict.fromkeys(dimensions, 1))  # Every dimension must have its range.
     return manifest

@@ -1,12 +1,11 @@
 """A compiled model, ready to call."""
 
+import functools
 import os
-import re
 import shlex
 import threading
 import warnings
-from collections import namedtuple
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +14,12 @@ import tvm
 import tvm_ffi
 
 from ..errors import CutlassError
-from . import arguments, tensors
+from . import arguments, embedding, tensors
 from .context import Context, is_capturing
 from .device import load_tvm_cuda, raise_if_out_of_memory, require_gpu
 from .library import check_library, open_library
 from .manifest import LIBRARY, WEIGHTS, Manifest
+from .outputs import outputs_type
 from .session import CapturedGraph, Session, Shapes
 from .weights import fit_weights, read_weights
 
@@ -38,12 +38,16 @@ class Model:
         library: tvm.runtime.Module,
         weights: Weights,
         device: int,
+        source: Path | None,
     ) -> None:
         self.manifest = manifest
         self._folder, self._device = folder, tvm.cuda(device)
         self._input_names = tuple(spec.name for spec in manifest.inputs)
-        fields = [re.sub(r"\W", "_", spec.name, flags=re.ASCII) for spec in manifest.outputs]
-        self._outputs: Any = namedtuple("Outputs", fields, rename=True)  # type: ignore[misc]
+        names = tuple(spec.name for spec in manifest.outputs)
+        self._output_names = names
+        self._outputs = outputs_type(names, manifest.unpacked_outputs or len(names))
+        self._embedding_files = embedding.read_files(folder, manifest)
+        self._weights_file = source  # None if they came as arrays.
         self._lock, self._context = threading.Lock(), Context(device)
         self._graphs: dict[Shapes, CapturedGraph] = {}  # The most recently used is last.
         with self._context:
@@ -56,6 +60,55 @@ class Model:
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
         values = arguments.bind(self.manifest, self._input_names, positional, named)
+        return self._outputs._make(self._run(values))
+
+    def encode(
+        self,
+        texts: str | Iterable[str],
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+        *,
+        normalize_embeddings: bool = False,
+    ) -> np.ndarray:
+        """A float32 vector for each text, in order, as sentence-transformers' `encode` gives.
+
+        The model must have been compiled from one of its checkpoints.
+        """
+        is_one = isinstance(texts, str) or not isinstance(texts, Iterable)
+        chunks = self._encode_in_chunks([texts] if is_one else texts, prompt_name, prompt)
+        vectors = np.concatenate(list(chunks))
+        if normalize_embeddings:
+            vectors /= np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
+        return vectors[0] if is_one else vectors
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process loads the same folder."""
+        if self._weights_file is None:
+            raise CutlassError(
+                "A model pickles as its folder, and this one's weights came as arrays. "
+                "Save them as a safetensors file, and load it with that."
+            )
+        place = self._folder, self._weights_file, self._device.index
+        return _reload, (*place, self.manifest.library_sha256)
+
+    @functools.cached_property
+    def _embedder(self) -> embedding.Embedder:
+        return embedding.Embedder(self._folder, self.manifest, self._embedding_files)
+
+    def _encode_in_chunks(
+        self, texts: Iterable[Any], prompt_name: str | None, prompt: str | None
+    ) -> Iterator[np.ndarray]:
+        """The first has no rows, so that even no texts give the vectors' width."""
+        embedder = self._embedder
+        prompt, only = (
+            embedder.prompt(prompt_name, prompt),
+            self._output_names.index(embedding.OUTPUT),
+        )
+        yield np.empty((0, int(embedder.width)), np.float32)
+        yield from embedder.stream(lambda *inputs: self._run(inputs, only)[only], texts, prompt)
+
+    def _run(self, values: Sequence[Any], only: int | None = None) -> Sequence[Any]:
+        """With `only`, the other outputs are not copied, and are None."""
         with self._lock, self._context:
             # The GPU idles until the launch, so the usual call starts before Python looks at it.
             started = tensors.are_torch(values) and self._graph.try_launch(values)
@@ -65,7 +118,11 @@ class Model:
             graph = self._graph
             # From here on the GPU is at work, and the host's time is hidden.
             try:
-                outputs, views = zip(*[caller.empty(*each) for each in graph.outputs], strict=True)
+                made = [
+                    caller.empty(*each) if only in (None, number) else (None, None)
+                    for number, each in enumerate(graph.outputs)
+                ]
+                outputs, views = zip(*made, strict=True)
             except (RuntimeError, MemoryError) as error:
                 raise_if_out_of_memory(error)
                 raise
@@ -77,7 +134,7 @@ class Model:
             index, position, value = refusal
             spec, shape = self.manifest.inputs[index], graph.input_shapes[index]
             raise arguments.refuse_value(spec, shape, graph.value_ranges[index], position, value)
-        return self._outputs._make(results)
+        return results
 
     def __del__(self) -> None:
         if hasattr(self, "_graph"):
@@ -117,7 +174,7 @@ class Model:
                 f"`tvm-cutlass check {shlex.quote(str(self._folder))} --against MODEL` names the "
                 'tensor that overflows, and a build with dtype="bfloat16" has the range for it.',
                 RuntimeWarning,
-                stacklevel=3,
+                stacklevel=4,
             )
 
 
@@ -131,7 +188,10 @@ def load(
 
     `weights`, a frontend's `params` or a safetensors file, replaces the folder's own.
     """
-    folder = Path(folder).expanduser()
+    folder = Path(folder).expanduser().absolute()
+    file = None
+    if not isinstance(weights, Mapping):
+        file = weights = Path(weights).expanduser().absolute() if weights else folder / WEIGHTS
     # A compile may replace the model while it is read. Its manifest then changes too.
     while True:
         manifest = Manifest.read(folder)
@@ -144,21 +204,34 @@ def load(
             if Manifest.read(folder) == manifest:
                 break
     try:
-        return Model(folder, manifest, library, arrays, device)
+        return Model(folder, manifest, library, arrays, device, file)
     except RuntimeError as error:
         raise_if_out_of_memory(error)
         raise
 
 
+def _reload(folder: Path, weights: Path, device: int, library_sha256: str) -> Model:
+    model = load(folder, weights=weights, device=device)
+    if model.manifest.library_sha256 != library_sha256:
+        raise CutlassError(f"{folder} holds another model than the one that was pickled. Load it.")
+    return model
+
+
 def _read(
-    folder: Path, manifest: Manifest, weights: Weights | str | os.PathLike[str] | None, device: int
+    folder: Path, manifest: Manifest, weights: Weights | Path, device: int
 ) -> tuple[tvm.runtime.Module, Weights]:
     check_library(folder / LIBRARY, manifest.library_sha256)
     require_gpu(device, manifest.sm)
-    source: object = "the `weights` argument"
-    if not isinstance(weights, Mapping):
-        source = Path(weights).expanduser() if weights else folder / WEIGHTS
-        weights = read_weights(source)
-    weights = fit_weights(manifest.weights, weights, source)
+    source = weights if isinstance(weights, Path) else "the `weights` argument"
+    weights = read_weights(weights) if isinstance(weights, Path) else weights
+    # A transformer's own file never holds the layers that sentence-transformers puts after it.
+    head = [spec for spec in manifest.weights if spec.name.startswith(f"{embedding.HEAD}.")]
+    kept = {}
+    if head and not any(spec.name in weights for spec in head):
+        warnings.warn(f"{source} has no {head[0].name}, so the folder's own stays.", stacklevel=3)
+        own = read_weights(folder / WEIGHTS)
+        kept = {spec.name: own[spec.name] for spec in head}
+    specs = [spec for spec in manifest.weights if spec.name not in kept]
+    weights = fit_weights(specs, weights, source) | kept
     load_tvm_cuda()
     return open_library(folder / LIBRARY), weights

@@ -2,46 +2,108 @@
 
 import os
 import re
+from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 import torch
+import tvm
 
+from ...runtime import embedding
 from .. import precision
 from ..torch import Imported, import_call
-from .inputs import Extent, describe_call
+from ..torch.calls import choose_outputs
+from .inputs import Extent, Sizes, describe_call, max_length, set_keywords
 from .loading import load_model
 
-__all__ = ["from_huggingface", "load_model"]
+__all__ = ["from_huggingface", "import_module", "load_model", "usual_batch"]
+
+_USUAL_SEQ = 128
+# An embedding model's default batch holds about this many tokens, within these many texts.
+_TOKENS_A_BATCH, _FEWEST_TEXTS, _MOST_TEXTS = 1 << 17, 4, 256
 
 
 def from_huggingface(
     model: str | os.PathLike[str] | torch.nn.Module,
-    batch: Extent = 1,
-    seq: Extent = 128,
+    batch: Extent | None = None,
+    seq: Extent | None = None,
     dtype: str | None = "float16",
     *,
+    outputs: Sequence[str] | None = None,
+    image_size: int | tuple[Extent, Extent] | None = None,
+    choices: Extent | None = None,
+    decoder_seq: Extent | None = None,
     revision: str | None = None,
     token: str | bool | None = None,
     subfolder: str | None = None,
 ) -> Imported:
     """Import a model given by hub name, folder or module.
 
-    `batch` and `seq` are each a size, or a `(low, high)` range for a dynamic dimension. Image
-    models ignore `seq`. A `dtype` of None keeps the model's own. The other arguments are those of
-    transformers' `from_pretrained`.
+    `batch`, `seq`, `choices` and `decoder_seq` are each a size, or a `(low, high)` range for a
+    dynamic dimension. `image_size` is a side, or a height and a width. `outputs` names those to
+    keep. A `dtype` of None keeps the model's own. The rest are as for `from_pretrained`.
     """
     dtype = dtype and precision.check_dtype(dtype)
     # A checkpoint that is loaded in 16 bits has its computed buffers and scales rounded too.
     module = load_model(
         model, dtype and "float32", revision=revision, token=token, subfolder=subfolder
     )
-    return import_call(
-        describe_call(module, batch, seq),
+    others = {"image_size": image_size, "choices": choices, "decoder_seq": decoder_seq}
+    return import_module(module, batch, seq, dtype, outputs, **others)
+
+
+def import_module(
+    module: torch.nn.Module,
+    batch: Extent | None = None,
+    seq: Extent | None = None,
+    dtype: str | None = "float16",
+    outputs: Sequence[str] | None = None,
+    **others: Any,
+) -> Imported:
+    """For a module from `load_model`. It is changed to return just what the import does."""
+    if outputs is not None:
+        outputs = choose_outputs(module, outputs)
+        for optional in ("hidden_states", "attentions"):
+            if any(re.fullmatch(rf"(\w+coder_)?{optional}(_\d+)?", name) for name in outputs):
+                set_keywords(module, **{f"output_{optional}": True})
+        if any("attentions" in name for name in outputs):
+            module.set_attn_implementation("eager")
+    head = getattr(module, embedding.HEAD, None)
+    embeds = head is not None and embedding.OUTPUT in (outputs or [embedding.OUTPUT])
+    # A task's outputs, such as a score for each word, would not fit in memory at such sizes.
+    has_ranges = embeds and (outputs == [embedding.OUTPUT] or module.base_model is module)
+    if seq is None:
+        seq = _usual_seq(module, head.config.tokenizer.max_length if has_ranges else None)
+    if batch is None:
+        batch = (1, usual_batch(seq)) if has_ranges else 1
+    mod, params = import_call(
+        describe_call(module, Sizes(batch, seq, **others)),
         dtype,
         wide_weights=_kept_in_fp32(module, dtype),
         always_tuple=True,
         # transformers looks at a size of 1 only to take a shortcut to the same result.
         trusts_size_one=type(module).__module__.startswith("transformers."),
     )
+    if embeds:
+        if outputs is None:  # So that a program can unpack the transformer's own outputs.
+            count = len(mod["main"].attrs["output_names"]) - 1
+            mod["main"] = mod["main"].with_attr("num_unpacked_outputs", count)
+        files = {name: np.frombuffer(data, np.uint8) for name, data in head.files().items()}
+        mod = mod.with_attr(embedding.FILES, {k: tvm.runtime.tensor(x) for k, x in files.items()})
+    return mod, params
+
+
+def _usual_seq(module: torch.nn.Module, longest_text: int | None) -> Extent:
+    if module.main_input_name == "input_values":
+        return 16000  # A second of sound.
+    seq = max(_USUAL_SEQ, longest_text or 0)
+    seq = min(seq, max_length(module) or min(seq, _TOKENS_A_BATCH // _FEWEST_TEXTS))
+    return (1, seq) if longest_text else seq
+
+
+def usual_batch(seq: Any) -> int:
+    longest = np.max(seq) if np.issubdtype(np.asarray(seq).dtype, np.integer) else 1
+    return int(np.clip(_TOKENS_A_BATCH // max(longest, 1), _FEWEST_TEXTS, _MOST_TEXTS))
 
 
 def _kept_in_fp32(module: torch.nn.Module, dtype: str | None) -> frozenset[str]:

@@ -2,6 +2,8 @@
 
 import inspect
 import operator
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,20 +15,35 @@ from ..torch.calls import ModuleCall, dtype_name
 
 Extent = int | tuple[int, int]
 
-_OTHERWISE = "or use from_torch with example inputs"
+_USUAL_IMAGE = 224  # For a network that takes any size, and so has none in its config.
 
 
-def describe_call(module: torch.nn.Module, batch: Extent, seq: Extent) -> ModuleCall:
-    sizes: dict[Any, Extent] = {"batch": _size("batch", batch)}
-    if module.main_input_name == "pixel_values":
-        specs = [_image(module)]
-    else:
-        sizes["seq"] = _size("seq", seq)
-        specs = _tokens(module, sizes["seq"])
+@dataclass(frozen=True)
+class Sizes:
+    """As `from_huggingface` takes them."""
+
+    batch: Extent
+    seq: Extent
+    decoder_seq: Extent | None = None
+    image_size: int | tuple[Extent, Extent] | None = None
+    choices: Extent | None = None
+
+
+def describe_call(module: torch.nn.Module, given: Sizes) -> ModuleCall:
+    specs, sizes = _specs(module), _extents(module, given)
+    used = {dim for spec in specs for dim in spec.dims or ()}
+    for name, dim in {"decoder_seq": None, "choices": None, "image_size": "height"}.items():
+        if getattr(given, name) is not None and (dim or name) not in used:
+            raise CutlassError(f"{name} does not apply to a {type(module).__name__}. Leave it out.")
+    if any(spec.name == "input_ids" for spec in specs):
+        _check_length(module, sizes["seq"])
     inputs = declare(specs, {spec.name: list(map(sizes.get, spec.dims or ())) for spec in specs})
     examples = [
         torch.ones([1] * len(x.shape), dtype=getattr(torch, x.dtype)) for x in inputs.values()
     ]
+    is_resized = (sizes["height"], sizes["width"]) != _image_size(module, None)
+    if is_resized and "interpolate_pos_encoding" in _accepted(module):
+        set_keywords(module, interpolate_pos_encoding=True)
     return ModuleCall(
         module,
         inputs,
@@ -35,44 +52,94 @@ def describe_call(module: torch.nn.Module, batch: Extent, seq: Extent) -> Module
     )
 
 
-def _image(module: torch.nn.Module) -> InputSpec:
-    size = getattr(module.config, "image_size", None)
-    if not size or not hasattr(module.config, "num_channels"):
-        raise CutlassError(
-            f"The config of {type(module).__name__} does not give the size of an image. "
-            f"Set its image_size and num_channels, {_OTHERWISE}."
-        )
-    image = (size, size) if isinstance(size, int) else size
-    dims = ["batch", module.config.num_channels, *image]
-    return InputSpec("pixel_values", dtype_name(module.dtype), dims)
+def set_keywords(module: torch.nn.Module, **keywords: Any) -> None:
+    """For every later call, so that the module stays the reference for its import."""
+    module.register_forward_pre_hook(
+        lambda _, args, given: (args, given | keywords), with_kwargs=True
+    )
 
 
-def _tokens(module: torch.nn.Module, seq: Extent) -> list[InputSpec]:
-    kind, accepted = type(module).__name__, inspect.signature(module.forward).parameters
-    # An encoder that is taken from such a model keeps the config of the whole.
-    if "decoder_input_ids" in accepted:
-        raise CutlassError(f"{kind} has an encoder and a decoder. Pass its encoder, {_OTHERWISE}.")
-    if module.main_input_name != "input_ids" or "input_ids" not in accepted:
+def max_length(module: torch.nn.Module) -> int | None:
+    """How many tokens the model has positions for."""
+    config = getattr(module.config, "text_config", module.config)
+    positions = getattr(config, "max_position_embeddings", None)
+    if positions is None or positions <= 0:
+        return None
+    # RoBERTa and its kin count positions from just past the padding index.
+    reserved = [
+        table.padding_idx + 1
+        for name, table in module.named_modules()
+        if isinstance(table, torch.nn.Embedding) and "position" in name
+        if table.num_embeddings == positions and table.padding_idx is not None
+    ]
+    return positions - max(reserved, default=0)
+
+
+def _accepted(module: torch.nn.Module) -> Mapping[str, Any]:
+    return inspect.signature(type(module).forward).parameters
+
+
+def _specs(module: torch.nn.Module) -> list[InputSpec]:
+    accepted, main, dtype = _accepted(module), module.main_input_name, dtype_name(module.dtype)
+    if main == "pixel_values":
+        specs = [_image(module, "batch")]
+    elif main == "input_values":
+        specs = [InputSpec(main, dtype, ["batch", "seq"])]
+    elif main == "input_features" and hasattr(module.config, "max_source_positions"):
+        # Whisper's clips have one length, which its convolutions halve.
+        frames = 2 * module.config.max_source_positions
+        specs = [InputSpec(main, dtype, ["batch", module.config.num_mel_bins, frames])]
+    elif main == "input_ids" and main in accepted:
+        specs = _tokens(module)
+    else:
         raise CutlassError(
-            f"{kind} takes {next(iter(accepted))}, not input_ids or pixel_values. "
+            f"{type(module).__name__} takes {list(accepted)[1]}, and not text, images or sound. "
             "Use from_torch with example inputs."
         )
-    longest, limit = seq[1] if isinstance(seq, tuple) else seq, _max_length(module)
-    if limit is not None and longest > limit:
-        raise CutlassError(
-            f"seq reaches {longest}, but {kind} has positions for {limit} tokens. "
-            f"Pass a seq of at most {limit}."
-        )
+    if "return_loss" in accepted and hasattr(module, "logit_scale"):  # As CLIP, it has two towers.
+        specs = [*_tokens(module), _image(module, "images")]
+    if "decoder_input_ids" in accepted:
+        specs.append(InputSpec("decoder_input_ids", "int64", ["batch", "decoder_seq"]))
+    return specs
+
+
+def _tokens(module: torch.nn.Module) -> list[InputSpec]:
     names = ["input_ids", "attention_mask"]
-    if getattr(module.config, "type_vocab_size", 0) > 1:
+    if (getattr(module.config, "type_vocab_size", 0) or 0) > 1:
         names.append("token_type_ids")
-    dims: list[int | str] = (
-        ["batch", 2, "seq"] if kind.endswith("ForMultipleChoice") else ["batch", "seq"]
-    )
-    return [InputSpec(name, "int64", dims) for name in names if name in accepted]
+    has_choices = type(module).__name__.endswith("ForMultipleChoice")
+    dims = ["batch", *["choices"] * has_choices, "seq"]
+    return [InputSpec(name, "int64", dims) for name in names if name in _accepted(module)]
 
 
-def _size(name: str, extent: Extent) -> Extent:
+def _image(module: torch.nn.Module, batch: str) -> InputSpec:
+    channels = getattr(_vision_config(module), "num_channels", 3)
+    return InputSpec("pixel_values", dtype_name(module.dtype), [batch, channels, "height", "width"])
+
+
+def _vision_config(module: torch.nn.Module) -> Any:
+    return getattr(module.config, "vision_config", None) or module.config
+
+
+def _image_size(module: torch.nn.Module, size: Any) -> tuple[Extent, ...]:
+    if size is None:
+        size = getattr(_vision_config(module), "image_size", None) or _USUAL_IMAGE
+    pair = size if isinstance(size, tuple | list) and len(size) == 2 else (size, size)
+    return tuple(_size("image_size", side) for side in pair)
+
+
+def _extents(module: torch.nn.Module, given: Sizes) -> dict[Any, Extent]:
+    """By the name of each dimension."""
+    height, width = _image_size(module, given.image_size)
+    defaults = {"batch": None, "seq": None, "decoder_seq": given.seq, "choices": 2}
+    sizes = {
+        name: _size(name, default if getattr(given, name) is None else getattr(given, name))
+        for name, default in defaults.items()
+    }
+    return {**sizes, "images": sizes["batch"], "height": height, "width": width}
+
+
+def _size(name: str, extent: Any) -> Extent:
     try:
         bounds = extent if isinstance(extent, tuple | list) else (extent, extent)
         low, high = map(operator.index, bounds)
@@ -85,16 +152,10 @@ def _size(name: str, extent: Extent) -> Extent:
     return low if low == high else (low, high)
 
 
-def _max_length(module: torch.nn.Module) -> int | None:
-    positions = getattr(module.config, "max_position_embeddings", None)
-    if positions is None or positions <= 0:
-        return None
-    # RoBERTa and its kin count positions from just past the padding index.
-    words = module.get_input_embeddings()
-    reserved = [
-        table.padding_idx + 1
-        for table in module.modules()
-        if isinstance(table, torch.nn.Embedding) and table is not words
-        if table.num_embeddings == positions and table.padding_idx is not None
-    ]
-    return positions - max(reserved, default=0)
+def _check_length(module: torch.nn.Module, seq: Extent) -> None:
+    longest, limit = seq[1] if isinstance(seq, tuple) else seq, max_length(module)
+    if limit is not None and longest > limit:
+        raise CutlassError(
+            f"seq reaches {longest}, but {type(module).__name__} has positions for {limit} "
+            f"tokens. Pass a seq of at most {limit}."
+        )

@@ -1,7 +1,6 @@
 """A hub name, a folder or a module becomes a module of our own, on the CPU and in eval mode."""
 
 import os
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ from ...errors import CutlassError
 from ..torch.exporting import own_copy
 from .adapters import merge_adapter, refusal
 from .checkpoints import Checkpoint
+from .sentences import NotEmbedded, SentenceHead, head_of
 
 # Pre-training heads are of no use in inference: such a checkpoint stands for its encoder.
 _PRETRAINING_HEADS = ("ForMaskedLM", "ForPreTraining")
@@ -26,6 +26,9 @@ def load_model(
 
     A `dtype` of None keeps the model's own. `hub` may give `revision`, `token` and `subfolder`.
     """
+    is_embedder = any(kind.__name__ == "SentenceTransformer" for kind in type(model).__mro__)
+    if is_embedder:
+        return _from_sentence_transformer(model, dtype, **hub)
     if isinstance(model, transformers.PreTrainedModel):
         if given := [name for name, value in hub.items() if value is not None]:
             raise CutlassError(f"{given[0]} does not apply to a loaded module. Leave it out.")
@@ -35,13 +38,22 @@ def load_model(
         module = _from_pretrained(Checkpoint.locate(os.fspath(model), **hub), dtype)
     else:
         raise CutlassError(
-            f"Cannot import a {type(model).__name__}. Pass a hub name, a folder or a "
-            "transformers.PreTrainedModel, or use from_torch."
+            f"Cannot import a {type(model).__name__}. Pass a hub name, a folder, a "
+            "SentenceTransformer or a transformers.PreTrainedModel, or use from_torch."
         )
     module.config.use_cache = False
     if module.config._attn_implementation not in ("eager", "sdpa"):
         module.set_attn_implementation("eager")
     return module.eval()
+
+
+def _from_sentence_transformer(model: Any, dtype: str | None, **hub: Any) -> torch.nn.Module:
+    try:
+        head = SentenceHead(model)
+    except NotEmbedded as cause:
+        raise CutlassError(f"Cannot import this model: {cause}. Use optimize for it.") from None
+    head.attach_to(module := load_model(model[0].auto_model, dtype, **hub))
+    return module
 
 
 def _from_pretrained(checkpoint: Checkpoint, dtype: str | None) -> torch.nn.Module:
@@ -59,7 +71,7 @@ def _from_pretrained(checkpoint: Checkpoint, dtype: str | None) -> torch.nn.Modu
             merge_adapter(module, checkpoint)
         elif unset := sorted(report["missing_keys"]):
             raise refusal(checkpoint, f"transformers leaves {unset[0]} unset")
-        _warn_of_later_modules(checkpoint)
+        head = head_of(checkpoint)
     except CutlassError:
         raise
     except Exception as error:  # The hub, JSON, safetensors and pickle each raise their own.
@@ -81,19 +93,9 @@ def _from_pretrained(checkpoint: Checkpoint, dtype: str | None) -> torch.nn.Modu
             f"{name} lacks these weights: {', '.join(sorted(missing - optional))}. "
             "Save the whole model again with save_pretrained."
         )
+    if head:
+        head.attach_to(module)
     return module
-
-
-def _warn_of_later_modules(checkpoint: Checkpoint) -> None:
-    """sentence-transformers lists what it runs after the transformer in modules.json."""
-    listed = checkpoint.read_json("modules.json", in_root=True) or ()
-    kinds = [entry["type"].rpartition(".")[2] for entry in listed]
-    if later := [kind for kind in kinds if kind != "Transformer"]:
-        warnings.warn(
-            f"{checkpoint.name} is a sentence-transformers model, and only its transformer is "
-            f"imported. Apply its {', '.join(later)} to the token states to get its embeddings.",
-            stacklevel=2,
-        )
 
 
 def _model_class(config: transformers.PretrainedConfig) -> Any:

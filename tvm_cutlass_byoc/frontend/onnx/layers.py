@@ -4,7 +4,7 @@ import functools
 import math
 
 from ..builder import functions, indexing, layers, layout, windows
-from ..builder.dimensions import axis_in, exact_quotient
+from ..builder.dimensions import Dim, axis_in, exact_quotient
 from ..builder.einsum import einsum
 from ..builder.elementwise import apply, cast, fill, in_fp32, where
 from ..builder.functions import scaled
@@ -66,8 +66,8 @@ def _attention(
         raise ValueError("a key-value cache or a window is not supported")
     is_packed = len(q.shape) == 3
     if is_packed:
-        q = _split_heads(q, node.attrs["q_num_heads"])
-        k, v = (_split_heads(x, node.attrs["kv_num_heads"]) for x in (k, v))
+        q = split_heads(q, node.attrs["q_num_heads"])
+        k, v = (split_heads(x, node.attrs["kv_num_heads"]) for x in (k, v))
     if mask and mask.shape[-1] != k.shape[2]:  # Keys past the end of a mask are hidden.
         hidden = constant(False if mask.dtype == "bool" else -math.inf, mask.dtype)
         mask = layout.pad(mask, -1, (0, k.shape[2] - mask.shape[-1]), hidden)
@@ -79,7 +79,7 @@ def _attention(
         if get("softcap")
         else layers.attention(*operands)
     )
-    return _join_heads(y) if is_packed else y
+    return join_heads(y) if is_packed else y
 
 
 @in_fp32
@@ -105,27 +105,32 @@ def _rotary_embedding(
     node: SourceOp, x: Value, cos: Value, sin: Value, positions: Value | None = None
 ) -> Value:
     is_packed = len(x.shape) == 3
-    x = _split_heads(x, node.attrs["num_heads"]) if is_packed else x
+    x = split_heads(x, node.attrs["num_heads"]) if is_packed else x
     if positions:
         cos, sin = (indexing.take(table, positions, 0, "wrap") for table in (cos, sin))
-    cos, sin = (layout.expand_dims(angles, [1]) for angles in (cos, sin))
     width = node.attrs.get("rotary_embedding_dim") or x.shape[-1]
+    y = rotate(x, cos, sin, width, node.attrs.get("interleaved"))
+    return join_heads(y) if is_packed else y
+
+
+def rotate(x: Value, cos: Value, sin: Value, width: Dim, is_interleaved: bool) -> Value:
+    """The first `width` columns of [batch, heads, tokens, depth], by [batch, tokens, width / 2]."""
+    cos, sin = (layout.expand_dims(angles, [1]) for angles in (cos, sin))
     turned, kept = layout.split(x, [width, x.shape[-1] - width], -1)
-    pairs, axis = ((-1, 2), -1) if node.attrs.get("interleaved") else ((2, -1), -2)
+    pairs, axis = ((-1, 2), -1) if is_interleaved else ((2, -1), -2)
     a, b = indexing.unstack(layout.reshape(turned, (*x.shape[:3], *pairs)), axis)
     halves = (
         apply("subtract", apply("multiply", a, cos), apply("multiply", b, sin)),
         apply("add", apply("multiply", a, sin), apply("multiply", b, cos)),
     )
-    y = layout.concat([layout.reshape(layout.stack(halves, axis), turned.shape), kept], -1)
-    return _join_heads(y) if is_packed else y
+    return layout.concat([layout.reshape(layout.stack(halves, axis), turned.shape), kept], -1)
 
 
-def _join_heads(x: Value) -> Value:
+def join_heads(x: Value) -> Value:
     return layout.reshape(layout.transpose(x, (0, 2, 1, 3)), (x.shape[0], x.shape[2], -1))
 
 
-def _split_heads(x: Value, heads: int) -> Value:
+def split_heads(x: Value, heads: int) -> Value:
     return layout.transpose(layout.reshape(x, (*x.shape[:2], heads, -1)), (0, 2, 1, 3))
 
 

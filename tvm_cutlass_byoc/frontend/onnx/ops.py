@@ -9,6 +9,7 @@ from ..builder.dimensions import Dim, at_most, is_static, maximum, plain, produc
 from ..builder.elementwise import apply, cast, clip, fill, in_fp32, saturated, where, widened
 from ..builder.source import Converter, SourceOp
 from ..builder.values import Value, constant, is_float, known, scalar, sizes
+from . import contrib
 from . import layers as onnx_layers
 from .reader import dtype_name
 
@@ -210,6 +211,7 @@ def _scatter_elements(node: SourceOp, x: Value, indices: Value, updates: Value) 
 
 CONVERTERS: dict[str, Converter] = {
     **onnx_layers.CONVERTERS,
+    **contrib.CONVERTERS,
     **{name: functools.partial(_elementwise, op) for name, op in _ELEMENTWISE.items()},
     **{name: functools.partial(_variadic, op) for name, op in _VARIADIC.items()},
     "Sum": _sum,

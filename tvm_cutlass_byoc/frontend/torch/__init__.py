@@ -4,7 +4,7 @@
 trace holds at every size in range, and `translating` runs its ATen ops on the builder.
 """
 
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from .. import precision
 from ..builder.inputs import Shapes
 from ..builder.to_relax import to_relax
 from . import guards
-from .calls import ModuleCall, describe_call
+from .calls import ModuleCall, choose_outputs, describe_call
 from .exporting import Unsupported, export, own_copy
 from .translating import translate
 
@@ -24,12 +24,19 @@ Imported = tuple[IRModule, dict[str, np.ndarray]]
 
 
 def from_torch(
-    module: torch.nn.Module, example_inputs: Any, shapes: Shapes | None, dtype: str | None
+    module: torch.nn.Module,
+    example_inputs: Any,
+    shapes: Shapes | None,
+    dtype: str | None,
+    outputs: Sequence[str] | None,
 ) -> Imported:
     dtype = dtype and precision.check_dtype(dtype)
     if not isinstance(module, torch.nn.Module):
         raise CutlassError(f"Cannot import a {type(module).__name__}. Pass a torch.nn.Module.")
-    return import_call(describe_call(own_copy(module), example_inputs, shapes), dtype)
+    module = own_copy(module)
+    if outputs is not None:
+        choose_outputs(module, outputs)
+    return import_call(describe_call(module, example_inputs, shapes), dtype)
 
 
 def import_call(

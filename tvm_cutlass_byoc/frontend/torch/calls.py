@@ -53,11 +53,33 @@ class ModuleCall:
     def run(self, tensors: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
         """The module's tensor outputs, by name."""
         args, keywords = self.arrange(tensors)
-        result = self.module(*args, **keywords)
-        fields = _fields(result)
-        if fields is None or all(isinstance(key, int) for key in fields):
-            return dict(_named("output", result if fields is not None else [result]))
-        return {k: v for key, field in fields.items() for k, v in _named(str(key), field)}
+        return named_outputs(self.module(*args, **keywords))
+
+
+def named_outputs(result: Any) -> dict[str, torch.Tensor]:
+    fields = _fields(result)
+    if fields is None or all(isinstance(key, int) for key in fields):
+        return dict(_named("output", result if fields is not None else [result]))
+    return {k: v for key, field in fields.items() for k, v in _named(str(key), field)}
+
+
+def choose_outputs(module: torch.nn.Module, names: Sequence[str]) -> list[str]:
+    """Makes the module return only these. The name of a tuple or a dict stands for all of it."""
+    names = [names] if isinstance(names, str) else list(names)
+
+    def keep(_: torch.nn.Module, __: Any, result: Any) -> dict[str, torch.Tensor]:
+        outputs, kept = named_outputs(result), {}
+        for name in names:
+            parts = [name] if name in outputs else [k for k in outputs if k.startswith(f"{name}_")]
+            if not parts:
+                raise CutlassError(
+                    f"The model has no output {name!r}. Choose among {', '.join(outputs)}."
+                )
+            kept |= {part: outputs[part] for part in parts}
+        return kept
+
+    module.register_forward_hook(keep)
+    return names
 
 
 def describe_call(

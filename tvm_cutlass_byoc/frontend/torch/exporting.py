@@ -17,6 +17,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from ...errors import CutlassError
 from ..builder.dimensions import is_static
 from .calls import ModuleCall
+from .composites import DECOMPOSITIONS, EvenBags
 from .ops import converter_of
 
 _WRAPPED = "model"  # Export starts each weight's name with this.
@@ -36,8 +37,8 @@ class Trace:
     output_names: Sequence[str]
 
 
-def own_copy(module: torch.nn.Module) -> torch.nn.Module:
-    """A copy on the CPU and in eval mode, which shares the memory of CPU weights."""
+def own_copy(module: torch.nn.Module, device: torch.device | str = "cpu") -> torch.nn.Module:
+    """A copy in eval mode, which shares the memory of the weights that are on `device` already."""
     shared = {}
     attributes = (value for part in module.modules() for value in vars(part).values())
     for tensor in itertools.chain(module.parameters(), module.buffers(), attributes):
@@ -45,7 +46,7 @@ def own_copy(module: torch.nn.Module) -> torch.nn.Module:
             continue
         if tensor.is_meta:
             raise CutlassError("The module is on the meta device. Load its weights first.")
-        view = tensor.detach().cpu()
+        view = tensor.detach().to(device)
         is_parameter = isinstance(tensor, torch.nn.Parameter)
         shared[id(tensor)] = torch.nn.Parameter(view, requires_grad=False) if is_parameter else view
     try:
@@ -65,7 +66,8 @@ def export(call: ModuleCall) -> Trace:
             for declared, tensor in zip(call.inputs.values(), tensors, strict=True):
                 for dim, size in zip(declared.shape, tensor.shape, strict=True):
                     torch._check(sizes.setdefault(dim, size) == size)
-            outputs = call.run(tensors)
+            with EvenBags():
+                outputs = call.run(tensors)
             output_names[:] = outputs
             return tuple(outputs.values())
 
@@ -89,7 +91,7 @@ def export(call: ModuleCall) -> Trace:
                 map(_has_effects, program.graph.nodes)
             ):
                 trace = _read(program.run_decompositions(_decompositions()), output_names)
-    except Unsupported:
+    except (Unsupported, CutlassError):
         raise
     except Exception as error:  # Whatever the model's own code raises.
         cause = "\n".join(str(error).strip().splitlines()[:3]) or type(error).__name__
@@ -103,6 +105,7 @@ def export(call: ModuleCall) -> Trace:
 def _decompositions() -> dict[Any, Any]:
     """PyTorch's own spelling, in simpler ops, of each op that has no converter."""
     table = {**decomposition_table, **torch.export.default_decompositions().materialize()}
+    table |= DECOMPOSITIONS
     return {
         op: function
         for op, function in table.items()

@@ -121,13 +121,18 @@ class Session {
     check(cudaGraphLaunch(replay.graph.get(), stream));
   }
 
-  // Copies the outputs into dense tensors, which are all on the GPU or all on the host.
+  // Copies the outputs into dense tensors, which are all on the GPU or all on the host. None stands
+  // for an output that is not wanted.
   Refusal collect(const Replay& replay, ffi::PackedArgs tensors) {
     ffi::CUDADeviceGuard guard(device_.device_id);
     cudaStream_t stream = open_call_.value();
-    const bool to_host = tensors[0].cast<DLTensor*>()->device.device_type == kDLCPU;
-    std::vector<Copy> copies;
+    std::vector<size_t> wanted;
     for (size_t i = 0; i < replay.outputs.size(); ++i) {
+      if (tensors[i] != nullptr) wanted.push_back(i);
+    }
+    const bool to_host = tensors[wanted.at(0)].cast<DLTensor*>()->device.device_type == kDLCPU;
+    std::vector<Copy> copies;
+    for (size_t i : wanted) {
       const DLTensor &from = replay.outputs[i], &to = *tensors[i].cast<DLTensor*>();
       TVM_FFI_ICHECK_EQ(ffi::GetDataSize(from), ffi::GetDataSize(to));
       Copy copy =
@@ -138,7 +143,7 @@ class Session {
       if (!to_host || copy.overflowed) copies.push_back(copy);
     }
     launch_copies(copies, 0, fault(), stream);
-    for (size_t i = 0; to_host && i < replay.outputs.size(); ++i) {
+    for (size_t i : to_host ? wanted : std::vector<size_t>()) {
       const DLTensor& from = replay.outputs[i];
       check(cudaMemcpyAsync(address_of(*tensors[i].cast<DLTensor*>()), address_of(from),
                             ffi::GetDataSize(from), cudaMemcpyDeviceToHost, stream));

@@ -1,0 +1,136 @@
+"""Texts to vectors from a compiled sentence-transformers checkpoint, and what a call returns."""
+
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from tests.support import models, sentences
+from tests.support.sentences import TEXTS
+from tvm_cutlass_byoc import CutlassError, compile_model, load
+from tvm_cutlass_byoc.cli import main
+from tvm_cutlass_byoc.frontend import from_huggingface
+from tvm_cutlass_byoc.runtime import embedding
+from tvm_cutlass_byoc.runtime.outputs import outputs_type
+
+
+@pytest.fixture(scope="module")
+def built(device, tmp_path_factory):
+    """With every output, and sizes that no argument chose."""
+    work = tmp_path_factory.mktemp("sentences")
+    theirs = sentences.embedder(work)
+    imported = from_huggingface(work / "checkpoint", batch=(1, 4))
+    return theirs, compile_model(*imported, work / "out", tune=False)
+
+
+def assert_same(found, expected):
+    assert (found.shape, found.dtype) == (expected.shape, np.float32)
+    np.testing.assert_allclose(found, expected, atol=6e-3)
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"prompt_name": "query"}, {"prompt": "x y ", "normalize_embeddings": True}]
+)
+def test_vectors_are_those_of_sentence_transformers(built, settings, monkeypatch):
+    monkeypatch.setattr(embedding, "_CHUNK", 5)
+    theirs, model = built[0], load(built[1])
+    assert_same(model.encode(iter(TEXTS * 3), **settings), theirs.encode(TEXTS * 3, **settings))
+    assert_same(model.encode("a b", **settings), theirs.encode("a b", **settings))
+    assert model.encode([], **settings).shape == (0, 16)
+
+
+@pytest.mark.parametrize("mode", ["cls", "max", "lasttoken", "weightedmean"])
+def test_each_pooling_with_the_prompt_left_out_and_the_padding_dropped(mode, device, tmp_path):
+    theirs = sentences.embedder(tmp_path, mode, include_prompt=False, has_dense=False)
+    imported = from_huggingface(theirs, batch=(1, 8), outputs=["sentence_embedding"])
+    model = load(compile_model(*imported, tmp_path / "out", tune=False))
+    assert "drop padding" not in model.manifest.explanation
+    for name in (None, "document"):
+        found, expected = model.encode(TEXTS, name), theirs.encode(TEXTS, name)
+        assert models.relative_error(found, expected) < 3e-3
+
+
+def test_a_static_build_pads_and_says_where_it_cuts(device, tmp_path):
+    theirs = sentences.embedder(tmp_path)
+    model = load(compile_model(*from_huggingface(theirs, 2, 16), tmp_path / "out", tune=False))
+    assert_same(model.encode(TEXTS[:3]), theirs.encode(TEXTS[:3]))
+    with pytest.warns(UserWarning, match="cuts texts at 16 tokens.*at 24"):
+        model.encode(TEXTS)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((["a", None],), "is a NoneType"),
+        ((3,), "is a int"),
+        ((["\ud83d"],), "not valid Unicode"),
+        ((["a"], "passage"), "no prompt 'passage'.*query"),
+    ],
+)
+def test_a_mistake_is_named(built, arguments, message):
+    with pytest.raises(CutlassError, match=message):
+        load(built[1]).encode(*arguments)
+
+
+def test_the_transformers_own_outputs_unpack_as_they_do_without_pooling(built):
+    theirs, model = built[0], pickle.loads(pickle.dumps(load(built[1])))
+    outputs = model(**theirs.tokenizer(["a b"], return_tensors="np"))
+    for each in (outputs, pickle.loads(pickle.dumps(outputs))):
+        hidden, pooled = each
+        assert hidden is each["last_hidden_state"] is each.last_hidden_state
+        assert pooled is each[-1]
+        assert each.sentence_embedding is each["sentence_embedding"] is each[2]
+        assert_same(each[2].astype("float32"), theirs.encode(["a b"]))
+
+
+def test_outputs_with_awkward_names():
+    outputs = outputs_type(("a.b", "keys", "class"), 3)._make([1, 2, 3])
+    assert (outputs["a.b"], outputs.a_b, outputs.keys, outputs["class"]) == (1, 1, 2, 3)
+    assert "class" in outputs
+    assert pickle.loads(pickle.dumps(outputs._replace(keys=5))) == (1, 5, 3)
+    assert dict(outputs_type(("x", "y"), 2)(1, 2)) == {"x": 1, "y": 2}
+
+
+def test_a_transformers_own_weights_leave_the_later_layers_in_place(built):
+    theirs, folder = built
+    file = folder.parent / "checkpoint" / "model.safetensors"
+    with pytest.warns(UserWarning, match="the folder's own stays"):
+        model = load(folder, weights=safetensors.numpy.load_file(file))
+    assert_same(model.encode(TEXTS), theirs.encode(TEXTS))
+    with pytest.raises(CutlassError, match="came as arrays"):
+        pickle.dumps(model)
+
+
+@pytest.mark.parametrize(("encoding", "end"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
+def test_the_command_embeds_each_line(built, tmp_path, encoding, end, monkeypatch):
+    monkeypatch.setattr(embedding, "_CHUNK", 4)
+    texts, output = tmp_path / "texts.txt", tmp_path / "vectors.npy"
+    texts.write_bytes(end.join(TEXTS * 2).encode(encoding))
+    command = ["embed", str(built[1]), str(texts), "--prompt-name", "query", "-o"]
+    assert main([*command, str(output)]) == 0
+    assert_same(np.load(output), built[0].encode(TEXTS * 2, "query"))
+
+    before = output.read_bytes()
+    texts.write_bytes("\n".join(TEXTS).encode("utf-16"))
+    assert main([*command, str(output)]) == main([*command, str(texts)]) == 2
+    assert output.read_bytes() == before
+
+
+def test_check_covers_the_embedding(built, capsys):
+    assert main(["check", str(built[1]), "--against", str(built[1].parent / "checkpoint")]) == 0
+    assert "ok    sentence_embedding" in capsys.readouterr().out
+
+
+def test_encoding_imports_neither_pytorch_nor_transformers(built, device):
+    if device == "cpu":
+        pytest.skip("the mock of CUDA does not reach another process")
+    script = (
+        "import sys; sys.modules['torch'] = sys.modules['transformers'] = None\n"
+        "from tvm_cutlass_byoc import load\n"
+        "print(load(sys.argv[1]).encode(['a b']).shape)"
+    )
+    command = [sys.executable, "-c", script, built[1]]
+    assert subprocess.check_output(command, text=True).strip() == "(1, 16)"

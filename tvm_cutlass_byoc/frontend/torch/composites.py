@@ -1,0 +1,117 @@
+"""PyTorch's fused layers, for which it has no decomposition, in terms of its plain functions."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+_aten = torch.ops.aten
+_PADDING = 1  # The kind of mask that is [batch, key]. The others broadcast as they are.
+_SUM, _MEAN, _MAX = range(3)  # Modes of an embedding bag.
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    width: int,
+    heads: int,
+    qkv_weight: Tensor,
+    qkv_bias: Tensor,
+    out_weight: Tensor,
+    out_bias: Tensor,
+    mask: Tensor | None = None,
+    needs_weights: bool = True,
+    averages_weights: bool = True,
+    mask_kind: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    """A mask hides a key wherever it is not zero."""
+    layers = zip((query, key, value), qkv_weight.chunk(3), qkv_bias.chunk(3), strict=True)
+    q, k, v = (functional.linear(*x).unflatten(-1, (heads, -1)).transpose(1, 2) for x in layers)
+    seen = None if mask is None else mask == 0
+    if seen is not None and mask_kind == _PADDING:
+        seen = seen[:, None, None]
+    attended = functional.scaled_dot_product_attention(q, k, v, seen)
+    result = functional.linear(attended.transpose(1, 2).flatten(2), out_weight, out_bias)
+    if not needs_weights:
+        return result, result.new_empty(0)
+    scores = q @ k.mT * (width // heads) ** -0.5
+    weights = (scores if seen is None else scores.masked_fill(~seen, -torch.inf)).softmax(-1)
+    return result, weights.mean(1) if averages_weights else weights
+
+
+def _encoder_layer(x: Tensor, width: int, heads: int, *arguments: Any) -> Tensor:
+    projections, (uses_gelu, norms_first, epsilon) = arguments[:4], arguments[4:7]
+    first_norm, second_norm, up, down = (arguments[n : n + 2] for n in range(7, 15, 2))
+    mask, mask_kind = (*arguments[15:], None, None)[:2]
+
+    def attend(x: Tensor) -> Tensor:
+        return _attention(x, x, x, width, heads, *projections, mask, False, False, mask_kind)[0]
+
+    def feed(x: Tensor) -> Tensor:
+        activation = functional.gelu if uses_gelu else functional.relu
+        return functional.linear(activation(functional.linear(x, *up)), *down)
+
+    for block, affine in ((attend, first_norm), (feed, second_norm)):
+        if norms_first:
+            x = x + block(functional.layer_norm(x, (width,), *affine, epsilon))
+        else:
+            x = functional.layer_norm(x + block(x), (width,), *affine, epsilon)
+    return x
+
+
+def _embedding_bag(
+    table: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    scales_gradients: bool = False,
+    mode: int = _SUM,
+    is_sparse: bool = False,
+    weights: Tensor | None = None,
+    has_last_offset: bool = False,
+    padding: int | None = None,
+) -> tuple[Tensor, ...]:
+    """Each bag looks at every index, which needs no atomics. The other results serve gradients."""
+    count = indices.shape[0]
+    positions = torch.arange(count)
+    ends = offsets[1:] if has_last_offset else functional.pad(offsets[1:], (0, 1), value=2**31 - 1)
+    holds = (offsets[: ends.shape[0], None] <= positions) & (positions < ends[:, None])
+    if padding is not None and padding >= 0:
+        holds = holds & (indices != padding)
+    rows = functional.embedding(indices, table)
+    return _reduce_bags(rows, holds, mode, weights), offsets, offsets, offsets
+
+
+def _reduce_bags(rows: Tensor, holds: Tensor, mode: int, weights: Tensor | None) -> Tensor:
+    """`rows` is [..., index, width], and `holds` is [bag, index]. An empty bag gives zeros."""
+    holds = holds[..., None]
+    if mode == _MAX:
+        return torch.where(holds.any(1), torch.where(holds, rows, -torch.inf).amax(1), 0)
+    wide = rows.float() if weights is None else rows.float() * weights[..., None]
+    total = torch.where(holds, wide, 0).sum(1)
+    return (total / holds.sum(1).clamp(min=1) if mode == _MEAN else total).to(rows.dtype)
+
+
+class EvenBags(torch.overrides.TorchFunctionMode):
+    """Traces an embedding bag over a matrix of indices before its rows become offsets."""
+
+    def __torch_function__(
+        self, function: Any, _: Any, args: Any = (), keywords: Any = None
+    ) -> Any:
+        keywords = keywords or {}
+        if function is not functional.embedding_bag or args[0].ndim != 2 or keywords["max_norm"]:
+            return function(*args, **keywords)
+        (indices, table), padding = args, keywords["padding_idx"]
+        holds = indices != (-1 if padding is None else padding % table.shape[0])
+        mode = ("sum", "mean", "max").index(keywords["mode"])
+        rows = functional.embedding(indices, table)
+        return _reduce_bags(rows, holds, mode, keywords["per_sample_weights"])
+
+
+DECOMPOSITIONS = {
+    _aten._native_multi_head_attention.default: _attention,
+    _aten._transformer_encoder_layer_fwd.default: _encoder_layer,
+    _aten.embedding_bag.default: _embedding_bag,
+    _aten.embedding_bag.padding_idx: _embedding_bag,
+}

@@ -1,0 +1,56 @@
+"""A copy of a model whose transformer runs compiled, and which is used as before."""
+
+import functools
+from typing import Any
+
+import torch
+import transformers
+
+from ..errors import CutlassError
+from ..frontend import precision
+from ..frontend.huggingface.inputs import Extent
+from ..frontend.torch.exporting import own_copy
+from .builds import check_options, gpu_of
+from .forward import CompiledForward
+from .preprocessing import FastPreprocess
+
+
+def optimized_copy(
+    model: Any, batch: Extent | None, seq: Extent | None, dtype: str | None, options: dict[str, Any]
+) -> Any:
+    check_options(options)
+    dtype = dtype and precision.check_dtype(dtype)
+    if not (isinstance(model, torch.nn.Module) and _transformers_in(model)):
+        raise CutlassError(
+            f"Cannot optimize a {type(model).__name__}. Pass a SentenceTransformer, a CrossEncoder "
+            'or a transformers model, or use torch.compile(model, backend="tvm_cutlass").'
+        )
+    gpu = gpu_of(next(model.parameters()).device)
+    model = own_copy(model, torch.device("cuda", gpu) if torch.cuda.is_available() else "cpu")
+    for parent, transformer in _transformers_in(model):
+        longest = seq or getattr(parent, "max_seq_length", None)
+        transformer.forward = CompiledForward(transformer, batch, longest, dtype, options)
+        if parent is not None and hasattr(parent, "preprocess"):
+            parent.preprocess = FastPreprocess(parent)
+    if not isinstance(model, transformers.PreTrainedModel):
+        # sentence-transformers calls both at every `encode`, and each would visit every layer.
+        model.to, model.eval = functools.partial(_to, model), functools.partial(_eval, model)
+    return model
+
+
+def _transformers_in(module: Any, parent: Any = None) -> list[tuple[Any, Any]]:
+    """The outermost transformers models, each after the module that holds it."""
+    if isinstance(module, transformers.PreTrainedModel):
+        return [(parent, module)]
+    return [pair for child in module.children() for pair in _transformers_in(child, module)]
+
+
+def _to(model: Any, *args: Any, **keywords: Any) -> Any:
+    is_a_device = len(args) == 1 and not keywords and isinstance(args[0], str | torch.device)
+    if is_a_device and torch.device(args[0]) == next(model.parameters()).device:
+        return model
+    return type(model).to(model, *args, **keywords)
+
+
+def _eval(model: Any) -> Any:
+    return model.train(False) if model.training else model

@@ -1,0 +1,143 @@
+"""Texts to vectors, by a model that was compiled from a sentence-transformers checkpoint."""
+
+import functools
+import itertools
+import json
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..errors import CutlassError
+from .buckets import batch_bucket, length_bucket
+from .manifest import Manifest
+from .tokens import Tokenizer, TokenizerSettings
+
+OUTPUT = "sentence_embedding"
+CONFIG, TOKENIZER = "embedding/config.json", "embedding/tokenizer.json"
+CONFIG_VERSION = 1
+FILES = "embedding_files"  # The attribute of a module that brings those two to `compile_model`.
+HEAD = "sentence_head"  # The names of the weights that follow the pooling start with this.
+UNPOOLED = 2  # In the attention mask: a token that attention sees, and pooling leaves out.
+
+# Texts are sorted by length within a chunk. A longer one pads less, and delays the GPU more.
+_CHUNK = 2048
+# One worker can build arrays, under the GIL, while the other's tokenizer has every core.
+_WORKERS = 2
+
+Batch = tuple[np.ndarray, dict[str, np.ndarray]]  # Its texts' places in a chunk, and its inputs.
+
+
+@dataclass(frozen=True)
+class EmbeddingConfig:
+    """docs/formats.md describes each field."""
+
+    tokenizer: TokenizerSettings
+    prompts: dict[str, str]
+    default_prompt_name: str | None
+    pools_prompt: bool
+
+    def to_json(self) -> bytes:
+        return json.dumps({"version": CONFIG_VERSION, **asdict(self)}, indent=1).encode()
+
+
+def read_files(folder: Path, manifest: Manifest) -> dict[str, bytes]:
+    """Nothing, unless the model embeds."""
+    if any(spec.name == OUTPUT for spec in manifest.outputs):
+        with suppress(OSError):
+            return {name: (folder / name).read_bytes() for name in (CONFIG, TOKENIZER)}
+    return {}
+
+
+class Embedder:
+    def __init__(self, folder: Path, manifest: Manifest, files: Mapping[str, bytes]) -> None:
+        if not files:
+            raise CutlassError(
+                f"{folder} does not embed texts: it needs the output {OUTPUT}, and the files "
+                f"{CONFIG} and {TOKENIZER}. Compile a sentence-transformers checkpoint into it."
+            )
+        self._names = [spec.name for spec in manifest.inputs]
+        self._lows, self._highs = manifest.smallest_shapes()[0], manifest.largest_shapes()[0]
+        (self.width,) = next(spec.shape[1:] for spec in manifest.outputs if spec.name == OUTPUT)
+        try:
+            fields = json.loads(files[CONFIG])
+            if (version := fields.pop("version")) != CONFIG_VERSION:
+                raise ValueError(f"this release does not read version {version}")
+            settings = TokenizerSettings(**fields.pop("tokenizer"))
+            self._config = EmbeddingConfig(settings, **fields)
+            settings = replace(settings, max_length=min(settings.max_length, self._highs[1]))
+            self._tokenize = Tokenizer(files[TOKENIZER].decode(), settings)
+        except Exception as error:  # The tokenizers library raises nothing narrower.
+            raise CutlassError(
+                f"Cannot read {folder / 'embedding'}: {error}. Compile the model again."
+            ) from error
+
+    def prompt(self, name: str | None, text: str | None) -> str:
+        prompts, name = self._config.prompts, name or self._config.default_prompt_name
+        if text is None and name is not None and name not in prompts:
+            raise CutlassError(
+                f"The model has no prompt {name!r}. Its prompts are {sorted(prompts)}; "
+                "pass one of those, or a text as `prompt`."
+            )
+        return text if text is not None else prompts[name] if name else ""
+
+    def stream(
+        self, run: Callable[..., np.ndarray], texts: Iterable[str], prompt: str
+    ) -> Iterator[np.ndarray]:
+        """The vectors in order, a chunk at a time. Only a few chunks of texts are ever held.
+
+        `run` gives the embeddings for a batch's inputs, which it takes in the manifest's order.
+        """
+        rest = iter(texts)
+        chunks = iter(lambda: list(itertools.islice(rest, _CHUNK)), [])
+        for batches in _ahead(functools.partial(self._batches, prompt=prompt), chunks):
+            count = sum(len(places) for places, _ in batches)
+            vectors = np.empty((count, int(self.width)), np.float32)
+            for places, inputs in batches:
+                vectors[places] = run(*map(inputs.__getitem__, self._names))[: len(places)]
+            yield vectors
+
+    def _batches(self, texts: Sequence[str], prompt: str) -> list[Batch]:
+        if wrong := [type(text).__name__ for text in texts if not isinstance(text, str)]:
+            raise CutlassError(f"One of the texts is a {wrong[0]}. Pass strings.")
+        tokens = self._tokenize([prompt + text for text in texts] if prompt else texts)
+        (fewest, shortest), (most, longest) = self._lows, self._highs
+        if tokens.lengths.max() == longest < (theirs := self._config.tokenizer.max_length):
+            warnings.warn(
+                f"This build cuts texts at {longest} tokens, where sentence-transformers cuts "
+                f"them at {theirs}. Compile it with a seq that reaches that.",
+                stacklevel=1,
+            )
+        pools_all = self._config.pools_prompt or not prompt
+        unpooled = 0 if pools_all else self._tokenize.length_of_prompt(prompt)
+        order, batches = tokens.lengths.argsort(kind="stable"), []
+        for first in range(0, len(order), most):
+            places = order[first : first + most]
+            height = min(max(batch_bucket(len(places)), fewest), most)
+            width = min(max(length_bucket(int(tokens.lengths[places[-1]])), shortest), longest)
+            # The shortest text fills the spare rows.
+            rows = np.concatenate([places, order[:1].repeat(height - len(places))])
+            inputs = tokens.padded(rows, width)
+            inputs["attention_mask"][:, :unpooled] *= UNPOOLED
+            batches.append((places, inputs))
+        return batches
+
+
+def _ahead(work: Callable[[Any], Any], items: Iterator[Any]) -> Iterator[Any]:
+    """`map`, in threads that keep a few items ahead. A lone item is not worth a thread."""
+    first = list(itertools.islice(items, 2))
+    if len(first) < 2:
+        yield from map(work, first)
+        return
+    with ThreadPoolExecutor(_WORKERS) as pool:
+        pending = deque(pool.submit(work, item) for item in first)
+        for item in items:
+            pending.append(pool.submit(work, item))
+            yield pending.popleft().result()
+        yield from (job.result() for job in pending)
