@@ -9,6 +9,7 @@ of `compile_model`, with the kernels' references in their place. Its outputs mus
 import copy
 import multiprocessing
 import os
+import resource
 import sys
 import warnings
 from collections import Counter
@@ -27,17 +28,19 @@ from tvm_cutlass_byoc.frontend.torch.calls import named_outputs
 from tvm_cutlass_byoc.options import Options
 
 MAX_ERROR, BATCH, SEQ = 1e-4, 2, 12
+MOST_BYTES = 10 << 30
 TEXT = {*auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES, *auto.MODEL_FOR_TEXT_ENCODING_MAPPING_NAMES}
 VISION = {*auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES, *auto.MODEL_FOR_IMAGE_MAPPING_NAMES}
-# These only wrap another library's models, or several of the others.
-WRAPPERS = {"timm_backbone", "timm_wrapper", "perceiver"}
+# These are no encoders of their own: they wrap timm's models or the others, or they decode.
+WRAPPERS = {"timm_backbone", "timm_wrapper", "depth_pro", "imagegpt"}
+WRAPPERS |= {*auto.MODEL_FOR_OBJECT_DETECTION_MAPPING_NAMES} - {"yolos"}
 ONE_LAYER = ("num_hidden_layers", "num_layers", "encoder_layers", "n_layers", "num_global_layers")
 ONE_A_STAGE = ("depths", "depth", "block_sizes", "num_block_repeats", "stage_num_blocks")
 NARROW = {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32}
 
 
 def small_configs(kind):
-    """Narrow if the model allows it, and else at its own widths."""
+    """Narrow if the model allows it, else at its own widths, and else at its own depth too."""
     config = transformers.AutoConfig.for_model(kind)
     if kind in VISION:
         config = getattr(config, "vision_config", config)
@@ -53,7 +56,7 @@ def small_configs(kind):
         narrow.intermediate_size = 128
     if isinstance(patch := vars(config).get("patch_size"), int) and "depths" not in vars(config):
         narrow.image_size = 4 * patch
-    return narrow, config
+    return narrow, config, transformers.AutoConfig.for_model(kind)
 
 
 def sample(model):
@@ -88,6 +91,7 @@ def reference(kind):
 def try_one(kind):
     """A verdict, and what there is to say."""
     warnings.simplefilter("ignore")
+    resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     try:
         model, inputs, expected = reference(kind)
@@ -109,7 +113,7 @@ def try_one(kind):
 def main():
     kinds, counts = sys.argv[1:] or sorted((TEXT | VISION) - WRAPPERS), Counter()
     os.environ["OMP_NUM_THREADS"] = "1"
-    workers = int(os.environ.get("WORKERS", len(os.sched_getaffinity(0))))
+    workers = len(os.sched_getaffinity(0))
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
         for kind, (verdict, detail) in zip(kinds, pool.map(try_one, kinds), strict=True):
             counts[verdict] += 1

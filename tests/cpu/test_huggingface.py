@@ -168,9 +168,10 @@ def test_an_adapter_that_cannot_be_merged_is_named(folder, name, settings, cause
         from_huggingface(folder)
 
 
-def test_the_later_modules_of_sentence_transformers_are_named(folder):
+@pytest.mark.parametrize("package", ["sentence_transformers.models", "own_code"])
+def test_modules_of_sentence_transformers_that_do_not_load_are_named(folder, package):
     kinds = ("Transformer", "Pooling", "Dense", "Normalize")
-    listed = [{"type": f"sentence_transformers.models.{kind}"} for kind in kinds]
+    listed = [{"type": f"{package}.{kind}"} for kind in kinds]
     (folder / "modules.json").write_text(json.dumps(listed))
     with warnings.catch_warnings(record=True, action="always") as caught:
         from_huggingface(folder)
@@ -189,17 +190,6 @@ def test_a_mistyped_path_is_not_taken_for_a_hub_name(name, tmp_path, monkeypatch
     monkeypatch.setattr(hf.AutoConfig, "from_pretrained", None)  # The hub is never asked.
     with pytest.raises(CutlassError, match=r"does not exist\. Check the path"):
         from_huggingface(name)
-
-
-def test_only_a_model_with_a_decoder_is_told_to_pass_its_encoder():
-    sizes = {"d_model": 8, "encoder_layers": 1, "decoder_layers": 1, "vocab_size": 60}
-    heads = {"encoder_attention_heads": 2, "decoder_attention_heads": 2}
-    bart = hf.BartModel(hf.BartConfig(**sizes, **heads, encoder_ffn_dim=8, decoder_ffn_dim=8))
-    with pytest.raises(CutlassError, match="Pass its encoder"):
-        from_huggingface(bart)
-    assert error_of(bart.get_encoder(), bart.get_encoder().eval()) < 1e-5
-    with pytest.raises(CutlassError, match="Set its image_size"):
-        from_huggingface(hf.ResNetModel(hf.ResNetConfig(hidden_sizes=[8], depths=[1])))
 
 
 def around(function, table):

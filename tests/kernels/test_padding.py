@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
+import torch
 
 from tests.support import models
 from tvm_cutlass_byoc import CutlassError, compile_model, load
-from tvm_cutlass_byoc.frontend import from_huggingface
+from tvm_cutlass_byoc.frontend import from_huggingface, from_torch
 
 POSITIONS = np.arange(150)
 MASKS = np.array(
@@ -58,6 +59,29 @@ def test_other_families_keep_their_kept_positions(build, family, tmp_path):
         found, expected = run(**inputs)[0], next(iter(models.run_torch(model, inputs).values()))
         kept = inputs["attention_mask"] == 1 if found.ndim == 3 else ...
         assert models.relative_error(found[kept], expected[kept]) < 5e-3
+
+
+@each_build
+def test_a_fill_of_the_padded_positions_reaches_what_pools_them(build, tmp_path):
+    class Pooled(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.encoder, self.score = models.tiny_model(layers=1), torch.nn.Linear(32, 1)
+
+        def forward(self, input_ids, attention_mask):
+            states, hidden = (
+                self.encoder(input_ids, attention_mask)[0],
+                attention_mask[..., None] == 0,
+            )
+            weights = (self.score(states) - 1e4 * hidden).softmax(1)
+            return states.masked_fill(hidden, -torch.inf).amax(1), (weights * states).sum(1)
+
+    model, mask = Pooled(), torch.from_numpy(MASKS[:, 67:75][:2])
+    inputs = {"input_ids": 5 + torch.arange(16).reshape(2, 8), "attention_mask": mask}
+    run = build(*from_torch(model, inputs, dtype="float16"), tmp_path)
+    found = run(**{name: x.numpy() for name, x in inputs.items()})
+    for ours, theirs in zip(found, model(**inputs), strict=True):
+        assert models.relative_error(ours, theirs.detach()) < 3e-3
 
 
 def test_a_model_without_a_mask_is_refused():

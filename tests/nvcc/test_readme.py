@@ -7,10 +7,9 @@ import shlex
 from pathlib import Path
 
 import pytest
-import transformers
 import tvm
 
-from tests.support import models
+from tests.support import sentences
 from tvm_cutlass_byoc import CutlassError
 from tvm_cutlass_byoc.cli import main
 
@@ -24,23 +23,24 @@ def small_model(tmp_path, monkeypatch):
     """A folder with the name that the README gives, which then stands in for the hub's model."""
     monkeypatch.chdir(tmp_path)
     folder = re.search(r'name = "(.+)"', README)[1]
-    models.tiny_model(layers=1).save_pretrained(folder)
-    words = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", "hello", ",", "."]
-    transformers.BertTokenizer({word: n for n, word in enumerate(words)}).save_pretrained(folder)
+    sentences.embedder(tmp_path)
+    Path(folder).parent.mkdir()
+    Path("checkpoint").rename(folder)
+    Path("texts.txt").write_text("Hello, TVM.\n")
 
 
 def test_the_python_example(capsys):
-    (example,) = re.findall(r"```python\n(.*?)```", README, re.DOTALL)
+    example = re.findall(r"```python\n(.*?)```", README, re.DOTALL)[0]
     with contextlib.nullcontext() if HAS_GPU else pytest.raises(CutlassError, match="NVIDIA GPU"):
         exec(example, {})
     assert Path("out/minilm/model.so").exists()
-    assert ("[[[" in capsys.readouterr().out) == HAS_GPU
+    assert ("[[" in capsys.readouterr().out) == HAS_GPU
 
 
 def test_the_shell_example(capsys):
     commands = map(shlex.split, re.findall(r"^tvm-cutlass (.*)", README, re.MULTILINE))
     assert list(map(main, commands)) == [0, 0 if HAS_GPU else 2]
-    assert "output last_hidden_state" in capsys.readouterr().out
+    assert "output sentence_embedding" in capsys.readouterr().out
     assert Path("out/minilm/tokenizer").is_dir()
 
 

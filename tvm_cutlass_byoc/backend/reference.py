@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -18,9 +19,13 @@ from .calls import with_external_calls
 def serve_with_numpy(program: Program) -> tvm.IRModule:
     """The module for `tvm.compile(mod, "llvm")`."""
     mod, workloads = with_external_calls(program)
+    register(workloads)
+    return mod
+
+
+def register(workloads: Mapping[str, Workload]) -> None:
     for symbol, workload in workloads.items():
         tvm_ffi.register_global_func(symbol, functools.partial(_serve, workload), override=True)
-    return mod
 
 
 def _serve(workload: Workload, *arguments: Any) -> None:

@@ -82,7 +82,7 @@ class CompiledGraph(torch.nn.Module):
         return build
 
     def _fall_back(self, reason: str, is_an_op: bool) -> Callable[..., Any]:
-        graph, names = self._signature.graph, []
+        graph, names = self._signature.graph, list[str]()
         if is_an_op and self._may_split:
             graph, names = split_round_unsupported_ops(
                 graph, lambda part: CompiledGraph(part, self._options, may_split=False)

@@ -34,7 +34,7 @@ def split_round_unsupported_ops(
     if any(map(_is_in_place, nodes)):
         return graph, []
     verdicts: dict[str, bool] = {}
-    unsupported = set()
+    unsupported: set[fx.Node] = set()
     for node in nodes:
         if (key := _key(node)) not in verdicts:
             verdicts[key] = _imports(node)

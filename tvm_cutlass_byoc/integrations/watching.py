@@ -19,6 +19,9 @@ _last_round = next(_rounds)  # Of cleaning. Two watches may share a tensor, and 
 
 
 class WeightWatch:
+    _round: int
+    _addresses: list[int]
+
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         self._tensors = [tensor for tensor in tensors if tensor.numel()]
         self._digest = self._clean_and_digest()

@@ -19,9 +19,9 @@ from .regions import Region, RegionFinder
 OFFLOAD = "offload"  # The name under which an anchor is declined.
 
 
-def partition(graph: Graph, lifts: bool) -> dict[Workload, Region]:
+def partition(graph: Graph, lifts: bool, packs: bool = False) -> dict[Workload, Region]:
     """Returns a region for each distinct workload."""
-    finder = RegionFinder(graph, lifts)
+    finder = RegionFinder(graph, lifts, packs)
     regions: dict[Workload, Region] = {}
     replacements: dict[Node, Node] = {}
     for anchor in finder.anchors:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from ..graph import Graph, Node
+from ..rewrites.ops import under
 from .anchors import ANCHORS, MATMULS
 from .operands import (
     RESHAPES,
@@ -50,13 +51,18 @@ _BORROWING: tuple[Callable[[Node], bool], ...] = (
 
 
 class RegionFinder:
-    """With `lifts`, work on weights alone will run at load, so no other region may take it."""
+    """With `lifts`, work on weights alone will run at load, so no other region may take it.
 
-    def __init__(self, graph: Graph, lifts: bool) -> None:
+    With `packs`, padded tokens may be dropped, and no kernel will then write their results.
+    """
+
+    def __init__(self, graph: Graph, lifts: bool, packs: bool = False) -> None:
         self._lifts, self._users = lifts, graph.users()
         self._nodes = sorted(graph.nodes(), key=lambda node: not self._is_lifted(node))
         self._position = {node: index for index, node in enumerate(self._nodes)}
         self.anchors = [node for node in self._nodes if node.op in ANCHORS]
+        layers = (self._position[node] for node in self.anchors if "attention" in node.op)
+        self._last_packed_layer = max(layers, default=None) if packs else None
         self.claimed: set[Node] = set()
         # The first dense layer on a matrix finds the moments of its rows.
         matrices = {n.args[0]: n for n in self._nodes if n.op == "moments"}
@@ -134,12 +140,20 @@ class RegionFinder:
                 and all(arg in owned or self._is_ready(arg, anchor) for arg in node.args)
                 and is_elementwise(node)
                 and node.shape == products[0].shape
+                and not self._may_fill_padding(node, anchor)
                 and self._is_lifted(node) == self._is_lifted(anchor)
             ):
                 owned.add(node)
                 for user in filter(self._position.__contains__, self._users[node]):
                     heapq.heappush(pending, self._position[user])
         return owned - {node for node in owned if self._is_second_copy(node, owned)}
+
+    def _may_fill_padding(self, node: Node, anchor: Node) -> bool:
+        """Whether it masks the last layer's tokens. That must follow their unpacking."""
+        if self._last_packed_layer is None or self._position[anchor] < self._last_packed_layer:
+            return False
+        operands = (under(arg, "broadcast_to") for arg in node.args if self._waits_for[arg] < 0)
+        return any(not each.is_fixed and each.shape[-1:] == (1,) for each in operands)
 
     def _is_second_copy(self, node: Node, owned: set[Node]) -> bool:
         """Whether `node` only widens what is stored anyway. Its readers can cast for themselves."""

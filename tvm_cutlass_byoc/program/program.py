@@ -55,7 +55,7 @@ class Program:
 
     def partition(self) -> None:
         for graph in self.graphs():
-            self.regions |= patterns.partition(graph, lifts=self.is_loaded)
+            self.regions |= patterns.partition(graph, self.is_loaded, self.packs or self.may_pack)
 
     def replace_kernels(self, change: Callable[[Graph, Node], Node]) -> None:
         for graph in self.graphs():

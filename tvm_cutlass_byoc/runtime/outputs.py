@@ -17,8 +17,8 @@ def outputs_type(names: tuple[str, ...], length: int) -> Any:
 
     class Outputs(fields):
         @classmethod
-        def _make(cls, values: Iterable[Any]) -> Any:
-            outputs = super()._make((values := tuple(values))[:length])
+        def _make(cls, iterable: Iterable[Any]) -> Any:
+            outputs = super()._make((values := tuple(iterable))[:length])
             vars(outputs).update(zip(labels[length:], values[length:], strict=False))
             return outputs
 
@@ -43,7 +43,7 @@ def outputs_type(names: tuple[str, ...], length: int) -> Any:
             return _restore, (names, length, list(self._asdict().values()))
 
     if "keys" not in labels:
-        Outputs.keys = lambda _: names
+        Outputs.keys = lambda _: names  # type: ignore[attr-defined]
     return Outputs
 
 

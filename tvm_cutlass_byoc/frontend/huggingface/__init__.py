@@ -68,7 +68,7 @@ def import_module(
                 set_keywords(module, **{f"output_{optional}": True})
         if any("attentions" in name for name in outputs):
             module.set_attn_implementation("eager")
-    head = getattr(module, embedding.HEAD, None)
+    head: Any = getattr(module, embedding.HEAD, None)
     embeds = head is not None and embedding.OUTPUT in (outputs or [embedding.OUTPUT])
     # A task's outputs, such as a score for each word, would not fit in memory at such sizes.
     has_ranges = embeds and (outputs == [embedding.OUTPUT] or module.base_model is module)

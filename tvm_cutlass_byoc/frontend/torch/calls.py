@@ -68,7 +68,8 @@ def choose_outputs(module: torch.nn.Module, names: Sequence[str]) -> list[str]:
     names = [names] if isinstance(names, str) else list(names)
 
     def keep(_: torch.nn.Module, __: Any, result: Any) -> dict[str, torch.Tensor]:
-        outputs, kept = named_outputs(result), {}
+        outputs = named_outputs(result)
+        kept: dict[str, torch.Tensor] = {}
         for name in names:
             parts = [name] if name in outputs else [k for k in outputs if k.startswith(f"{name}_")]
             if not parts:

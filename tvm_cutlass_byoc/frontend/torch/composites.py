@@ -47,7 +47,8 @@ def _encoder_layer(x: Tensor, width: int, heads: int, *arguments: Any) -> Tensor
     mask, mask_kind = (*arguments[15:], None, None)[:2]
 
     def attend(x: Tensor) -> Tensor:
-        return _attention(x, x, x, width, heads, *projections, mask, False, False, mask_kind)[0]
+        options = mask, False, False, mask_kind
+        return _attention(x, x, x, width, heads, *projections, *options)[0]
 
     def feed(x: Tensor) -> Tensor:
         activation = functional.gelu if uses_gelu else functional.relu
@@ -73,10 +74,8 @@ def _embedding_bag(
     padding: int | None = None,
 ) -> tuple[Tensor, ...]:
     """Each bag looks at every index, which needs no atomics. The other results serve gradients."""
-    count = indices.shape[0]
-    positions = torch.arange(count)
-    ends = offsets[1:] if has_last_offset else functional.pad(offsets[1:], (0, 1), value=2**31 - 1)
-    holds = (offsets[: ends.shape[0], None] <= positions) & (positions < ends[:, None])
+    bags = (offsets[:, None] <= torch.arange(indices.shape[0])).sum(0) - 1
+    holds = bags == torch.arange(offsets.shape[0] - int(has_last_offset))[:, None]
     if padding is not None and padding >= 0:
         holds = holds & (indices != padding)
     rows = functional.embedding(indices, table)
@@ -85,12 +84,12 @@ def _embedding_bag(
 
 def _reduce_bags(rows: Tensor, holds: Tensor, mode: int, weights: Tensor | None) -> Tensor:
     """`rows` is [..., index, width], and `holds` is [bag, index]. An empty bag gives zeros."""
-    holds = holds[..., None]
     if mode == _MAX:
-        return torch.where(holds.any(1), torch.where(holds, rows, -torch.inf).amax(1), 0)
-    wide = rows.float() if weights is None else rows.float() * weights[..., None]
-    total = torch.where(holds, wide, 0).sum(1)
-    return (total / holds.sum(1).clamp(min=1) if mode == _MEAN else total).to(rows.dtype)
+        largest = torch.where(holds[..., None], rows, -torch.inf).amax(1)
+        return torch.where(holds.any(1, keepdim=True), largest, 0)
+    shares = holds.to(rows.dtype) if weights is None else holds * weights
+    total = shares @ rows if rows.ndim == 2 else (shares[..., None] * rows).sum(1)
+    return total / holds.sum(1, keepdim=True).clamp(min=1) if mode == _MEAN else total
 
 
 class EvenBags(torch.overrides.TorchFunctionMode):

@@ -1,0 +1,254 @@
+"""Texts to vectors against sentence-transformers, and torch.compile with us against Inductor.
+
+    python -m benchmarks.embedding            on a GPU
+    python -m benchmarks.embedding --cosines  real checkpoints on the CPU
+
+The texts are paragraphs of the docstrings of SciPy, scikit-learn, NumPy, SymPy and PyTorch.
+"""
+
+import argparse
+import copy
+import functools
+import importlib.util
+import itertools
+import os
+import random
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import sentence_transformers as st
+import torch
+import transformers
+from sentence_transformers.sentence_transformer import modules
+
+from benchmarks.random_bert import random_bert, request
+from benchmarks.reports import MIB, row, run_jobs
+from samples.models import perturb
+from tvm_cutlass_byoc import compile_model, load, optimize
+from tvm_cutlass_byoc.bench import engines
+from tvm_cutlass_byoc.bench.measure import relative_errors, time_interleaved
+from tvm_cutlass_byoc.checking.cpu import simulate
+from tvm_cutlass_byoc.deploy import signature
+from tvm_cutlass_byoc.frontend import from_huggingface
+from tvm_cutlass_byoc.options import Options
+from tvm_cutlass_byoc.runtime import embedding
+
+COUNT, BATCH_SIZES, LEAST_COSINE = 20000, (64, 256, 1024), 0.9999
+QUERY = "How do I solve a sparse linear system quickly?"
+ON_THE_CPU = (
+    "sentence-transformers/all-mpnet-base-v2",
+    "intfloat/e5-small-v2",
+    "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+)
+AWKWARD = ["", " \t", "Привет, мир", "今日は良い天気ですね。", "مرحبا بالعالم 🙂", "very " * 2000]
+
+
+def paragraphs():
+    for package in ("scipy", "sklearn", "numpy", "sympy", "torch"):
+        for path in sorted(Path(importlib.util.find_spec(package).origin).parent.rglob("*.py")):
+            for docstring in path.read_text(errors="replace").split('"""')[1::2]:
+                texts = (" ".join(each.split()) for each in docstring.split("\n\n"))
+                yield from (text for text in texts if is_prose(text))
+
+
+def is_prose(text):
+    letters = sum(character.isalpha() or character == " " for character in text)
+    return len(text) >= 100 and letters > 0.9 * len(text)
+
+
+def corpus(count=COUNT):
+    texts = list(dict.fromkeys(paragraphs()))
+    return random.Random(0).sample(texts, count)
+
+
+def least_cosine(a, b):
+    a, b = (x.astype(float) / np.linalg.norm(x.astype(float), axis=1)[:, None] for x in (a, b))
+    return (a * b).sum(1).min()
+
+
+def seconds(run, rounds):
+    times = []
+    for _ in range(rounds):
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def checkpoint(settings, name):
+    """The real MiniLM, or random weights at a checkpoint's sizes with MiniLM's tokenizer."""
+    minilm = st.SentenceTransformer(settings.minilm, device="cpu").float()
+    if name == "minilm":
+        return minilm
+    folder, config = settings.work / f"{name}-{os.getpid()}", minilm[0].auto_model.config
+    config.num_labels = 1
+    model = (
+        random_bert("base")
+        if name == "base"
+        else transformers.BertForSequenceClassification(config)
+    )
+    for part in (model, minilm.tokenizer):
+        part.save_pretrained(folder)
+    if name == "reranker":
+        return st.CrossEncoder(str(folder), device="cpu", max_length=512)
+    layers = modules.Transformer(str(folder), max_seq_length=384), modules.Pooling(768)
+    return st.SentenceTransformer(modules=[*layers, modules.Normalize()], device="cpu")
+
+
+def against(peer, engines, inputs, one, bars):
+    """The peer is timed at each batch size, and `optimize` at the peer's best."""
+    peer(inputs[:2000], batch_size=256)
+    times = {n: seconds(functools.partial(peer, inputs, batch_size=n), 1) for n in BATCH_SIZES}
+    best = min(times, key=times.get)
+    yield row(
+        f"sentence-transformers at its best batch size, {best}",
+        len(inputs) / times[best],
+        "texts/s",
+    )
+    for name, engine in engines.items():
+        settings = {"batch_size": best} if name == "optimize" else {}
+        first = seconds(run := functools.partial(engine, inputs, **settings), 1)
+        yield row(f"{name}, its first call", len(inputs) / first, "texts/s")
+        yield row(f"{name} in bulk", times[best] / seconds(run, 3), "x", at_least=bars[name][0])
+    runs = {name: functools.partial(run, one) for name, run in {"peer": peer, **engines}.items()}
+    times = {name: each.median_ms for name, each in time_interleaved(runs, rehearse=True).items()}
+    yield row("sentence-transformers, one query", times["peer"], "ms")
+    for name in engines:
+        yield row(f"{name}, one query", times["peer"] / times[name], "x", at_least=bars[name][1])
+
+
+def embedder(settings, name):
+    exact, texts, folder = checkpoint(settings, name), corpus(), settings.work / name
+    imported = from_huggingface(exact, outputs=["sentence_embedding"])
+    ours = load(compile_model(*imported, folder, tune=False))
+    theirs = copy.deepcopy(exact).half().cuda()
+    engines = {"encode": ours.encode, "optimize": optimize(theirs).encode}
+    start = seconds(lambda: optimize(theirs), 1)
+    some = [*texts[:2000], *AWKWARD]
+    expected = exact.cuda().encode(some)
+    yield None
+    yield row("optimize, from the cache", start, "s")
+    for title, engine in engines.items():
+        yield row(
+            f"{title}: one less the least cosine",
+            1 - least_cosine(engine(some), expected),
+            at_most=1 - LEAST_COSINE,
+        )
+    tokenize = ours._embedder._tokenize
+    yield row("tokens a text", tokenize(texts).lengths.mean())
+    yield row("the tokenizer alone", len(texts) / seconds(lambda: tokenize(texts), 3), "texts/s")
+    bars = {
+        "encode": (10 if name == "minilm" else 5, 15 if name == "minilm" else None),
+        "optimize": (1.5, 4),
+    }
+    yield from against(theirs.encode, engines, texts, QUERY, bars)
+
+
+def reranker(settings):
+    theirs, pairs = checkpoint(settings, "reranker").half().cuda(), [(QUERY, x) for x in corpus()]
+    ours = optimize(theirs)
+    yield None
+    difference = np.abs(ours.predict(pairs[:500]) - theirs.predict(pairs[:500])).max()
+    yield row("the largest difference of a score", difference, at_most=5e-3)
+    yield from against(
+        theirs.predict, {"optimize": ours.predict}, pairs, pairs[0], {"optimize": (1.5, 4)}
+    )
+
+
+def memory(settings):
+    """After `embedder` has built MiniLM."""
+    texts = corpus()
+    yield None
+    for count in (200_000, 2_000_000):
+        with (path := settings.work / "texts.txt").open("w") as file:
+            file.writelines(f"{x}\n" for x in itertools.islice(itertools.cycle(texts), count))
+        command = ["embed", settings.work / "minilm", path, "-o", settings.work / "vectors.npy"]
+        process = subprocess.Popen([sys.executable, "-m", "tvm_cutlass_byoc", *command])
+        peak = 0
+        while process.poll() is None:
+            status = Path(f"/proc/{process.pid}/status").read_text().partition("VmRSS:")[2]
+            peak = max(peak, int((status.split() or [0])[0]) << 10)
+            time.sleep(0.05)
+        assert np.load(command[-1], mmap_mode="r").shape[0] == count
+        yield row(f"peak memory of embed on {count} texts", peak / MIB, "MiB")
+
+
+@torch.no_grad()
+def backend(settings, name):
+    if name == "bert":
+        model, inputs = random_bert("large"), engines.on_gpu(request(8, 128))
+    else:
+        layer = torch.nn.TransformerEncoderLayer(768, 12, 3072, batch_first=True)
+        model = perturb(torch.nn.TransformerEncoder(layer, 12, enable_nested_tensor=False))
+        inputs = {"src": torch.randn(8, 128, 768, device="cuda", dtype=torch.half)}
+    kinds = {"ours": {"backend": "tvm_cutlass"}, "inductor": {"mode": "reduce-overhead"}}
+    models = {title: copy.deepcopy(model).cuda().half() for title in kinds}
+    runs = {t: functools.partial(torch.compile(models[t], **kinds[t]), **inputs) for t in kinds}
+    for run in [*runs.values()] * 3:
+        run()
+    return compared(runs, model, inputs)
+
+
+def compared(runs, model, inputs):
+    yield None
+    with torch.no_grad():
+        wide = {name: x.float() if x.is_floating_point() else x for name, x in inputs.items()}
+        (error,) = relative_errors([runs["ours"]()[0]], [model.cuda()(**wide)[0]])
+        times = {title: each.median_ms for title, each in time_interleaved(runs).items()}
+    yield row("error", error, at_most=3.5e-3)
+    yield from (row(title, median, "ms") for title, median in times.items())
+    yield row("speed over Inductor", times["inductor"] / times["ours"], "x", at_least=1.15)
+
+
+def cosines_on_the_cpu():
+    texts, passed = [*corpus(26), *AWKWARD], True
+    for name in ON_THE_CPU:
+        theirs = st.SentenceTransformer(name, device="cpu")
+        mod, params = from_huggingface(name, (1, 8), outputs=["sentence_embedding"])
+        run = simulate(mod, params, Options(90, tune=False))
+        manifest = signature.describe(mod["main"], params, 90)
+        files = {str(k): x.numpy().tobytes() for k, x in mod.get_attr(embedding.FILES).items()}
+        names = [spec.name for spec in manifest.inputs]
+        (ours,) = embedding.Embedder(Path(name), manifest, files).stream(
+            lambda *x, run=run, names=names: run(**dict(zip(names, x, strict=True)))[0], texts, ""
+        )
+        cosine = least_cosine(ours, theirs.encode(texts))
+        print(f"{name}: the least cosine is {cosine:.6f}", flush=True)
+        passed &= cosine >= LEAST_COSINE
+    return passed
+
+
+CASES = {
+    "minilm": ("embedder", "minilm"),
+    "base": ("embedder", "base"),
+    "reranker": ("reranker",),
+    "bert": ("backend", "bert"),
+    "encoder": ("backend", "encoder"),
+    "memory": ("memory",),
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("cases", nargs="*", default=list(CASES))
+    parser.add_argument("--cosines", action="store_true")
+    parser.add_argument("--minilm", default="sentence-transformers/all-MiniLM-L6-v2")
+    parser.add_argument("--work", type=Path, default=Path("out/embedding"))
+    parser.add_argument("--json", type=Path, default=Path("out/embedding.json"))
+    parser.add_argument("--timeout", type=float, default=1200, help="seconds to prepare")
+    parser.add_argument("--case-timeout", type=float, default=300, help="seconds for one case")
+    settings = parser.parse_args()
+    if settings.cosines:
+        return not cosines_on_the_cpu()
+    cases = {name: CASES[name] for name in settings.cases}
+    return run_jobs("benchmarks.embedding", {}, cases, settings).has_missed()
+
+
+if __name__ == "__main__":
+    sys.exit(main())
