@@ -160,8 +160,8 @@ def reranker(settings):
 
 
 def memory(settings):
-    """After `embedder` has built MiniLM."""
-    texts = corpus()
+    """On short texts, after `embedder` has built MiniLM."""
+    texts = [text[:60] for text in corpus()]
     yield None
     for count in (200_000, 2_000_000):
         with (path := settings.work / "texts.txt").open("w") as file:
