@@ -31,9 +31,32 @@ MAX_ERROR, BATCH, SEQ = 1e-4, 2, 12
 MOST_BYTES = 10 << 30
 TEXT = {*auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES, *auto.MODEL_FOR_TEXT_ENCODING_MAPPING_NAMES}
 VISION = {*auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES, *auto.MODEL_FOR_IMAGE_MAPPING_NAMES}
-# These are no encoders of their own: they wrap timm's models or the others, or they decode.
-WRAPPERS = {"timm_backbone", "timm_wrapper", "depth_pro", "imagegpt"}
-WRAPPERS |= {*auto.MODEL_FOR_OBJECT_DETECTION_MAPPING_NAMES} - {"yolos"}
+# These only wrap timm's models or the others, or they decode, detect objects or take video.
+OTHERS = {
+    *auto.MODEL_FOR_OBJECT_DETECTION_MAPPING_NAMES,
+    *auto.MODEL_FOR_VIDEO_CLASSIFICATION_MAPPING_NAMES,
+}
+OTHERS |= {"timm_backbone", "timm_wrapper", "depth_pro", "imagegpt", "videoprism_vision_model"}
+OTHERS |= {"emu3", "llama4", "mllama", "shieldgemma2"}
+# Where the default config does not run, or is too large.
+SETTINGS = {
+    "efficientnet": {
+        "width_coefficient": 0.5,
+        "depth_coefficient": 1.0,
+        "image_size": 64,
+        "hidden_dim": 640,
+    },
+    "esm": {"vocab_size": 33, "pad_token_id": 1},
+    "funnel": {"architectures": ["FunnelModel"]},
+    "t5gemma": {"is_encoder_decoder": False, "encoder": {"num_hidden_layers": 1, "vocab_size": 99}},
+    "xmod": {"default_language": "en_XX"},
+}
+CLASSES = {
+    "metaclip_2": "MetaClip2VisionModel",
+    "perceiver": "PerceiverForSequenceClassification",
+    "pp_lcnet": "PPLCNetForImageClassification",
+    "siglip2": "Siglip2TextModel",
+}
 ONE_LAYER = ("num_hidden_layers", "num_layers", "encoder_layers", "n_layers", "num_global_layers")
 ONE_A_STAGE = ("depths", "depth", "block_sizes", "num_block_repeats", "stage_num_blocks")
 NARROW = {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32}
@@ -41,9 +64,12 @@ NARROW = {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2,
 
 def small_configs(kind):
     """Narrow if the model allows it, else at its own widths, and else at its own depth too."""
-    config = transformers.AutoConfig.for_model(kind)
+    config = transformers.AutoConfig.for_model(kind, **SETTINGS.get(kind, {}))
     if kind in VISION:
-        config = getattr(config, "vision_config", config)
+        config = getattr(
+            config, "text_config" if "Text" in CLASSES.get(kind, "") else "vision_config", config
+        )
+    whole = copy.deepcopy(config)
     config.update({name: 1 for name in ONE_LAYER if isinstance(vars(config).get(name), int)})
     for name in ONE_A_STAGE:
         if isinstance(depths := vars(config).get(name), list | tuple):
@@ -56,7 +82,7 @@ def small_configs(kind):
         narrow.intermediate_size = 128
     if isinstance(patch := vars(config).get("patch_size"), int) and "depths" not in vars(config):
         narrow.image_size = 4 * patch
-    return narrow, config, transformers.AutoConfig.for_model(kind)
+    return narrow, config, whole
 
 
 def sample(model):
@@ -76,7 +102,8 @@ def reference(kind):
             torch.manual_seed(0)
             is_encoder = kind in auto.MODEL_FOR_TEXT_ENCODING_MAPPING_NAMES
             maker = transformers.AutoModelForTextEncoding if is_encoder else transformers.AutoModel
-            model = perturb(maker.from_config(config))
+            make = getattr(transformers, CLASSES[kind]) if kind in CLASSES else maker.from_config
+            model = perturb(make(config))
             model = model.get_encoder() if config.is_encoder_decoder and not is_encoder else model
             model.config.use_cache = False
             inputs = sample(model)
@@ -111,7 +138,7 @@ def try_one(kind):
 
 
 def main():
-    kinds, counts = sys.argv[1:] or sorted((TEXT | VISION) - WRAPPERS), Counter()
+    kinds, counts = sys.argv[1:] or sorted((TEXT | VISION) - OTHERS), Counter()
     os.environ["OMP_NUM_THREADS"] = "1"
     workers = len(os.sched_getaffinity(0))
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:

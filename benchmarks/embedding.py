@@ -9,6 +9,7 @@ The texts are paragraphs of the docstrings of SciPy, scikit-learn, NumPy, SymPy 
 import argparse
 import copy
 import functools
+import gc
 import importlib.util
 import itertools
 import os
@@ -36,14 +37,15 @@ from tvm_cutlass_byoc.deploy import signature
 from tvm_cutlass_byoc.frontend import from_huggingface
 from tvm_cutlass_byoc.options import Options
 from tvm_cutlass_byoc.runtime import embedding
+from tvm_cutlass_byoc.runtime.words import WordCache
 
 COUNT, BATCH_SIZES, LEAST_COSINE = 20000, (64, 256, 1024), 0.9999
-QUERY = "How do I solve a sparse linear system quickly?"
 ON_THE_CPU = (
     "sentence-transformers/all-mpnet-base-v2",
     "intfloat/e5-small-v2",
     "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
 )
+CACHES = []
 AWKWARD = ["", " \t", "Привет, мир", "今日は良い天気ですね。", "مرحبا بالعالم 🙂", "very " * 2000]
 
 
@@ -61,8 +63,9 @@ def is_prose(text):
 
 
 def corpus(count=COUNT):
-    texts = list(dict.fromkeys(paragraphs()))
-    return random.Random(0).sample(texts, count)
+    """The texts, and queries from the first words of other paragraphs."""
+    texts = random.Random(0).sample(list(dict.fromkeys(paragraphs())), count + 200)
+    return texts[:count], [" ".join(text.split()[:8]) for text in texts[count:]]
 
 
 def least_cosine(a, b):
@@ -99,8 +102,15 @@ def checkpoint(settings, name):
     return st.SentenceTransformer(modules=[*layers, modules.Normalize()], device="cpu")
 
 
-def against(peer, engines, inputs, one, bars):
+def with_no_words_known(engine, *arguments, **settings):
+    for cache in CACHES:
+        cache.clear()
+    return engine(*arguments, **settings)
+
+
+def against(peer, engines, inputs, queries, bars):
     """The peer is timed at each batch size, and `optimize` at the peer's best."""
+    CACHES[:] = [each for each in gc.get_objects() if type(each) is WordCache]
     peer(inputs[:2000], batch_size=256)
     times = {n: seconds(functools.partial(peer, inputs, batch_size=n), 1) for n in BATCH_SIZES}
     best = min(times, key=times.get)
@@ -111,10 +121,14 @@ def against(peer, engines, inputs, one, bars):
     )
     for name, engine in engines.items():
         settings = {"batch_size": best} if name == "optimize" else {}
-        first = seconds(run := functools.partial(engine, inputs, **settings), 1)
+        run = functools.partial(with_no_words_known, engine, inputs, **settings)
+        first = seconds(run, 1)
         yield row(f"{name}, its first call", len(inputs) / first, "texts/s")
         yield row(f"{name} in bulk", times[best] / seconds(run, 3), "x", at_least=bars[name][0])
-    runs = {name: functools.partial(run, one) for name, run in {"peer": peer, **engines}.items()}
+    runs = {
+        name: lambda run=run, rest=iter(queries): run(next(rest))  # noqa: B008
+        for name, run in {"peer": peer, **engines}.items()
+    }
     times = {name: each.median_ms for name, each in time_interleaved(runs, rehearse=True).items()}
     yield row("sentence-transformers, one query", times["peer"], "ms")
     for name in engines:
@@ -122,7 +136,7 @@ def against(peer, engines, inputs, one, bars):
 
 
 def embedder(settings, name):
-    exact, texts, folder = checkpoint(settings, name), corpus(), settings.work / name
+    exact, (texts, queries), folder = checkpoint(settings, name), corpus(), settings.work / name
     imported = from_huggingface(exact, outputs=["sentence_embedding"])
     ours = load(compile_model(*imported, folder, tune=False))
     theirs = copy.deepcopy(exact).half().cuda()
@@ -138,30 +152,29 @@ def embedder(settings, name):
             1 - least_cosine(engine(some), expected),
             at_most=1 - LEAST_COSINE,
         )
-    tokenize = ours._embedder._tokenize
-    yield row("tokens a text", tokenize(texts).lengths.mean())
-    yield row("the tokenizer alone", len(texts) / seconds(lambda: tokenize(texts), 3), "texts/s")
+    yield row("tokens a text", ours._embedder._tokenize(texts).lengths.mean())
     bars = {
         "encode": (10 if name == "minilm" else 5, 15 if name == "minilm" else None),
         "optimize": (1.5, 4),
     }
-    yield from against(theirs.encode, engines, texts, QUERY, bars)
+    yield from against(theirs.encode, engines, texts, queries, bars)
 
 
 def reranker(settings):
-    theirs, pairs = checkpoint(settings, "reranker").half().cuda(), [(QUERY, x) for x in corpus()]
+    theirs, (texts, queries) = checkpoint(settings, "reranker").half().cuda(), corpus()
+    pairs = list(zip(itertools.cycle(queries), texts, strict=False))
     ours = optimize(theirs)
     yield None
     difference = np.abs(ours.predict(pairs[:500]) - theirs.predict(pairs[:500])).max()
     yield row("the largest difference of a score", difference, at_most=5e-3)
     yield from against(
-        theirs.predict, {"optimize": ours.predict}, pairs, pairs[0], {"optimize": (1.5, 4)}
+        theirs.predict, {"optimize": ours.predict}, pairs, pairs, {"optimize": (1.5, 4)}
     )
 
 
 def memory(settings):
     """On short texts, after `embedder` has built MiniLM."""
-    texts = [text[:60] for text in corpus()]
+    texts = [text[:60] for text in corpus()[0]]
     yield None
     for count in (200_000, 2_000_000):
         with (path := settings.work / "texts.txt").open("w") as file:
@@ -205,7 +218,7 @@ def compared(runs, model, inputs):
 
 
 def cosines_on_the_cpu():
-    texts, passed = [*corpus(26), *AWKWARD], True
+    texts, passed = [*corpus(26)[0], *AWKWARD], True
     for name in ON_THE_CPU:
         theirs = st.SentenceTransformer(name, device="cpu")
         mod, params = from_huggingface(name, (1, 8), outputs=["sentence_embedding"])

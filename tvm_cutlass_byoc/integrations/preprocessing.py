@@ -37,7 +37,7 @@ class FastPreprocess:
         pads_left = module.tokenizer.padding_side == "left"
         arrays = tokens.padded(slice(None), int(tokens.lengths.max()), pads_left)
         features = {
-            name: torch.from_numpy(arrays[name]) if name in arrays else value
+            name: torch.from_numpy(arrays[name].astype("int64")) if name in arrays else value
             for name, value in example.items()
         }
         if prompt:

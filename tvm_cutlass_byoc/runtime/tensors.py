@@ -20,6 +20,7 @@ from .manifest import TensorSpec
 
 _CPU, _CUDA, _MANAGED = 1, 2, 13  # Values of DLDeviceType.
 _LEGACY_STREAM, _NO_ORDER = 1, -1  # As `__dlpack__` spells them.
+_EXPORTED = frozenset(map(np.dtype, ("int32", "int64", "float16", "float32")))
 _REFUSALS = (TypeError, ValueError, BufferError, RuntimeError)
 
 
@@ -89,6 +90,8 @@ def caller_of(
     values: Sequence[Any], device: tvm.runtime.Device, outputs: Sequence[TensorSpec]
 ) -> Caller:
     """The outputs are on the GPU if an input is, and are of that input's kind, PyTorch's first."""
+    if {np.ndarray}.issuperset(map(type, values)):
+        return _NumPy(None, device, False)
     on_gpu = [value for value in values if _device_type(value) != _CPU]
     deciding = on_gpu or values
 
@@ -119,6 +122,8 @@ def as_tensor(name: str, value: Any, stream: int) -> Any:
     if _is_torch(value) and value.layout == sys.modules["torch"].strided:
         return value if value.is_cuda else value.contiguous()
     try:
+        if type(value) is np.ndarray and value.flags.carray and value.dtype in _EXPORTED:
+            return tvm_ffi.from_dlpack(value)  # It needs no copy.
         if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
             tensor = _import(value, stream)
             if _device_type(tensor) != _CPU or tensor.is_contiguous():

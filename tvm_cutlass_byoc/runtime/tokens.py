@@ -8,30 +8,36 @@ from typing import Any
 import numpy as np
 
 from ..errors import CutlassError
+from .words import WordCache, splits_at_spaces
 
 
-@dataclass(frozen=True)
 class Tokens:
-    """Those of several texts, end to end. One token of padding follows the last text."""
+    """Those of several texts. `ids` and `types` have them end to end, and None is all zeros."""
 
-    ids: np.ndarray
-    types: np.ndarray | None  # None where all are 0.
-    starts: np.ndarray
-    lengths: np.ndarray
+    def __init__(
+        self, ids: np.ndarray, types: np.ndarray | None, lengths: np.ndarray, pad_id: int
+    ) -> None:
+        self.lengths, self._ids, self._types, self._pad_id = lengths, ids, types, pad_id
 
     def padded(
         self, rows: np.ndarray | slice, width: int, pads_left: bool = False
     ) -> dict[str, np.ndarray]:
         """Some of the texts, as a transformer's inputs by name."""
-        lengths = self.lengths[rows, None]
-        positions = np.arange(width) - (width - lengths if pads_left else 0)
-        is_token = (positions >= 0) & (positions < lengths)
-        sources = np.where(is_token, self.starts[rows, None] + positions, -1)
-        ids = self.ids[sources]
+        lengths, ends = self.lengths[rows, None], self.lengths.cumsum()[rows]
+        is_token = np.arange(width) >= width - lengths if pads_left else np.arange(width) < lengths
+        firsts = ends - (width if pads_left else lengths[:, 0])
+        # Padding reads any token, and is then filled.
+        sources = firsts.astype(np.int32)[:, None] + np.arange(width, dtype=np.int32)
+
+        def spread(values: np.ndarray | None, padding: int) -> np.ndarray:
+            if values is None or not values.size:
+                return np.full(is_token.shape, padding, np.int32)
+            return np.where(is_token, values.take(sources, mode="clip"), padding)
+
         return {
-            "input_ids": ids,
-            "attention_mask": is_token.astype(ids.dtype),
-            "token_type_ids": np.zeros_like(ids) if self.types is None else self.types[sources],
+            "input_ids": spread(self._ids, self._pad_id),
+            "attention_mask": is_token.astype(np.int32),
+            "token_type_ids": spread(self._types, 0),
         }
 
 
@@ -66,6 +72,8 @@ class Tokenizer:
         self._tokenizer.no_padding()
         self._tokenizer.enable_truncation(settings.max_length, direction=settings.truncation_side)
         self._types_a_single_text = any(self._tokenizer.encode("a").type_ids)
+        is_cached = splits_at_spaces(self._tokenizer) and not self._types_a_single_text
+        self.words = WordCache(self._tokenizer) if is_cached else None
 
     def length_of_prompt(self, prompt: str) -> int:
         """Without the token that would end a text."""
@@ -75,6 +83,9 @@ class Tokenizer:
     def __call__(self, texts: Sequence[Any]) -> Tokens:
         """`texts` are all strings, or all pairs of them."""
         try:
+            if self.words and isinstance(texts[0], str):
+                joined, lengths = self.words(texts)
+                return Tokens(joined, None, lengths, self._settings.pad_id)
             encodings = self._tokenizer.encode_batch_fast(texts)
         except (TypeError, UnicodeError) as error:
             raise CutlassError(
@@ -87,10 +98,9 @@ class Tokenizer:
         if self._settings.has_types and (
             self._types_a_single_text or not isinstance(texts[0], str)
         ):
-            types = _end_to_end([encoding.type_ids for encoding in encodings], 0)
-        joined = _end_to_end(ids, self._settings.pad_id)
-        return Tokens(joined, types, lengths.cumsum() - lengths, lengths)
+            types = _end_to_end([encoding.type_ids for encoding in encodings])
+        return Tokens(_end_to_end(ids), types, lengths, self._settings.pad_id)
 
 
-def _end_to_end(lists: Sequence[Sequence[int]], padding: int) -> np.ndarray:
-    return np.fromiter(itertools.chain(*lists, [padding]), np.int64)
+def _end_to_end(lists: Sequence[Sequence[int]]) -> np.ndarray:
+    return np.fromiter(itertools.chain.from_iterable(lists), np.int32)

@@ -1,0 +1,50 @@
+"""The cache of words gives what the tokenizer itself gives."""
+
+import random
+
+import pytest
+import transformers
+
+from tvm_cutlass_byoc.runtime import words
+from tvm_cutlass_byoc.runtime.tokens import Tokenizer, TokenizerSettings
+
+PIECES = ["a", "b", "ab", "##a", "##b", "e", "σ", "ς", "漢", ".", "[", "]"]  # noqa: RUF001
+PARTS = [
+    *"abAB é.Σ漢[]\t\n\0",
+    " ",
+    "  ",
+    "\u0301",
+    "\u00a0",
+    "\u200b",
+    "[SEP]",
+    "[new]",
+    "a" * 101,
+]
+
+
+@pytest.mark.parametrize(
+    ("settings", "added", "is_cached"),
+    [
+        ({}, "[new]", True),
+        ({"do_lower_case": False}, "ab.", True),
+        ({}, "a b", False),
+        ({"truncation_side": "left"}, "[new]", False),
+    ],
+)
+def test_random_texts(settings, added, is_cached, monkeypatch):
+    monkeypatch.setattr(words, "_MOST_CHARACTERS", 500)
+    vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *PIECES]
+    theirs = transformers.BertTokenizer(
+        {word: n for n, word in enumerate(vocabulary)}, model_max_length=12, **settings
+    )
+    theirs.add_tokens([added])
+    ours = Tokenizer(theirs.backend_tokenizer.to_str(), TokenizerSettings.of(theirs))
+    assert (ours.words is not None) == is_cached
+    choose = random.Random(0).choices
+    for _ in range(20):
+        texts = ["".join(choose(PARTS, k=count)) for count in range(30)]
+        expected = theirs(texts, padding=True, truncation=True, return_tensors="np")
+        found = ours(texts).padded(slice(None), expected["input_ids"].shape[1])
+        assert {k: x.tolist() for k, x in found.items()} == {
+            k: x.tolist() for k, x in expected.items()
+        }
