@@ -43,6 +43,9 @@ CHECKPOINTS = {
     "t5": (hf.T5EncoderModel, _T5 | {"feed_forward_proj": "gated-gelu"}),
     "dinov2": (hf.Dinov2Model, {}),
     "swin": (hf.SwinModel, {}),
+    "resnet": (hf.ResNetModel, {"image_size": 224}),
+    "convnext": (hf.ConvNextModel, {}),
+    "mobilenet": (hf.MobileNetV2Model, {}),
 }
 
 
@@ -54,10 +57,16 @@ def random_encoder(name, **overrides):
     generator = torch.Generator().manual_seed(0)
     for weight in model.eval().requires_grad_(False).parameters():
         if weight.ndim > 1:
-            weight.normal_(0, 0.02, generator=generator)
+            # Through a batch norm, a convolution must keep its activations' size by itself.
+            has_batch_norms = name in ("resnet", "mobilenet")
+            spread = weight[0].numel() ** -0.5 if has_batch_norms else 0.02
+            weight.normal_(0, spread, generator=generator)
     for path, weight in model.named_parameters():
         if weight.ndim == 1:
             # Gemma stores its gains less one.
             is_gain = not path.endswith("bias") and name != "gemma"
             weight.normal_(float(is_gain), 0.05, generator=generator)
+    for path, buffer in model.named_buffers():
+        if "running" in path:
+            buffer.normal_(float(path.endswith("var")), 0.1, generator=generator)
     return model

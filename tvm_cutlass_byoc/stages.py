@@ -8,7 +8,7 @@ from tqdm import tqdm
 
 from . import profiler, rewrites
 from .files import replacing_file
-from .fusions import folding, gating, masking, rotary
+from .fusions import batch_norms, folding, gating, masking, rotary
 from .graph import Graph
 from .program import Program, joining, lifting, padding
 from .rewrites import merging
@@ -34,6 +34,7 @@ def _on_each_graph(change: Callable[[Graph], None], needs_load: bool = False) ->
 STAGES = (
     # One spelling for each thing that a kernel computes. Each pass gives the reason for its place.
     *map(_on_each_graph, rewrites.PASSES),
+    _on_each_graph(batch_norms.fold_batch_norms, needs_load=True),
     # These two read a dense layer as a matmul and a bias, so they come before the fold.
     _on_each_graph(rotary.fuse_rotary, needs_load=True),
     _on_each_graph(gating.unpack_gates, needs_load=True),

@@ -51,6 +51,15 @@ def attention(queries, keys, groups, head, *bias, dtype="float16", **attributes)
     return alone(lambda *x: op.nn.attention(*x, **attributes), *shapes, dtype=dtype)
 
 
+def convolution(image, filters, **attributes):
+    def body(x, w, bias):
+        y = op.nn.conv2d(x, w, data_layout="NHWC", kernel_layout=layout, **attributes)
+        return op.nn.relu(y + bias)
+
+    layout = attributes.pop("layout", "OHWI")
+    return alone(body, image, filters, (filters[layout.index("O")],))
+
+
 # Each case's workload, and how many tests share its configs. Where those are too few for all, they
 # take an even sample.
 CASES = {
@@ -60,6 +69,24 @@ CASES = {
     ),
     "moments": (lambda: with_moments(300, 328, 264), 3),
     "moments in runs": (lambda: with_moments(5000, 72, 2600), 3),
+    "convolution": (
+        lambda: convolution(
+            (3, 17, 13, 72), (136, 3, 2, 72), strides=(2, 1), padding=(2, 1, 0, 3), dilation=(1, 2)
+        ),
+        3,
+    ),
+    "grouped convolution": (
+        lambda: convolution((2, 9, 11, 128), (80, 3, 3, 64), padding=1, groups=2),
+        1,
+    ),
+    "narrow convolution": (
+        lambda: convolution((2, 21, 30, 8), (64, 7, 7, 8), strides=2, padding=(3, 0)),
+        1,
+    ),
+    "depthwise": (
+        lambda: convolution((2, 9, 19, 24), (3, 5, 24, 1), layout="HWOI", padding=2, groups=24),
+        1,
+    ),
     "fp8": (lambda: alone(in_fp8, (200, 528, "float8_e4m3fn"), (264, 528, "float8_e5m2")), 2),
     "transposed A": (
         lambda: alone(lambda a, b: op.matmul(swapped(a), swapped(b)), (2, 264, 136), (2, 72, 264)),

@@ -28,12 +28,15 @@ def torch_eager(module: torch.nn.Module, inputs: Inputs, dtype: str) -> Engine:
 
 
 def torch_compile(module: torch.nn.Module, inputs: Inputs, dtype: str) -> Engine:
-    """With freezing on, in a CUDA graph. It reads integer `inputs` in place at every replay."""
+    """With freezing and cuDNN's search, in a CUDA graph. Each replay reads integer `inputs`."""
     import torch._inductor.config
 
     module, inputs = _converted(module, inputs, dtype)
     # Dynamo reads this setting too, so passing it as an option of torch.compile is not enough.
-    with torch._inductor.config.patch(freezing=True):
+    with (
+        torch._inductor.config.patch(freezing=True),
+        torch.backends.cudnn.flags(enabled=True, benchmark=True),
+    ):
         return in_cuda_graph(
             functools.partial(_forward, torch.compile(module, dynamic=False), inputs)
         )

@@ -8,6 +8,7 @@ from ..options import Options
 from ..workloads import Declined, Workload
 from .attention import HopperAttention, TiledAttention
 from .base import Config
+from .convolution import StripDepthwise
 from .fused import RunParts
 from .hopper_gemm import HopperGemm
 from .norm import RowNorm
@@ -23,6 +24,7 @@ FAMILIES: tuple[type[Config], ...] = (
     HopperAttention,
     TiledAttention,
     RowNorm,
+    StripDepthwise,
     WarpRotary,
     HopperProjectedAttention,
     HopperRotaryGemm,

@@ -14,6 +14,7 @@ from ..workloads.gemm import contiguous_axis
 from ..workloads.views import COLUMN, ROW
 from . import hopper_gemm_cost
 from .base import Config, Members, ceil_div
+from .convolution import tma_depth
 from .hopper_gemm_cost import ROW_BYTES
 from .tiled_gemm import operand_members
 
@@ -35,6 +36,7 @@ _ATOM_TYPES = {
     "float16": "F16",
     "bfloat16": "BF16",
     "int8": "S8",
+    "uint8": "U8",
     "float8_e4m3fn": "E4M3",
     "float8_e5m2": "E5M2",
 }
@@ -243,8 +245,8 @@ def _is_tma_aligned(view: View, axis: int) -> bool:
 
 
 def _has_tma_operands(gemm: Gemm) -> bool:
-    operands = (gemm.a, gemm.b)
-    return gemm.is_never_shallow and all(_is_tma_aligned(v, contiguous_axis(v)) for v in operands)
+    are_aligned = all(_is_tma_aligned(view, contiguous_axis(view)) for view in (gemm.a, gemm.b))
+    return gemm.is_never_shallow and are_aligned and tma_depth(gemm, ROW_BYTES) is not None
 
 
 def _has_tma_output(gemm: Gemm) -> bool:

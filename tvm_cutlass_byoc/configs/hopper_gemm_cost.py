@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from ..gpus import Gpu
 from ..workloads import Gemm
-from ..workloads.dtypes import DTYPES
 from .base import ceil_div, longest
+from .convolution import tma_depth
 
 if TYPE_CHECKING:
     from .hopper_gemm import HopperGemm
@@ -57,10 +57,10 @@ class Problem:
     @staticmethod
     @functools.lru_cache(maxsize=256)
     def of(gemm: Gemm) -> "Problem":
-        m, n, k, batch = (max(size.coefficient, 1) for size in (gemm.m, gemm.n, gemm.k, gemm.batch))
+        m, n, batch = (max(size.coefficient, 1) for size in (gemm.m, gemm.n, gemm.batch))
         is_heavy = any(op not in _LIGHT_OPS for op in gemm.epilogue.ops)
         has_moments = bool(gemm.moments)
-        return Problem(m, n, k * DTYPES[gemm.a.dtype].bytes, batch, is_heavy, has_moments)
+        return Problem(m, n, tma_depth(gemm, ROW_BYTES) or 1, batch, is_heavy, has_moments)
 
 
 def clocks(config: "HopperGemm", p: Problem, gpu: Gpu) -> float:

@@ -11,6 +11,7 @@ from ..workloads.dtypes import DTYPES, FLOAT8
 from ..workloads.gemm import contiguous_axis
 from ..workloads.views import COLUMN, ROW
 from .base import Config, Members, ceil_div
+from .convolution import patches_member
 
 # Rows and columns of a block's tile and of a warp's, by the instructions that multiply.
 _TENSOR_TILES = ((128, 256, 64, 64), (128, 128, 64, 64), (64, 128, 32, 64), (64, 64, 32, 32))
@@ -47,6 +48,7 @@ def operand_members(gemm: Gemm) -> Members:
         "A": DTYPES[gemm.a.dtype].cuda,
         "B": DTYPES[gemm.b.dtype].cuda,
         "Accumulator": DTYPES[gemm.accumulator].cuda,
+        "Patches": patches_member(gemm),
         "kTransposedA": contiguous_axis(gemm.a) == ROW,
         "kTransposedB": contiguous_axis(gemm.b) == ROW,
         "kPaired": gemm.is_paired,
@@ -207,7 +209,7 @@ def _clocks(
 
 def _math(gemm: Gemm, options: Options) -> str:
     float64 = "hopper_float64" if options.gpu.has_wgmma else "float64"
-    names = {"float32": options.float32, "float64": float64, "int8": "int8"}
+    names = {"float32": options.float32, "float64": float64, "int8": "int8", "uint8": "int8"}
     return names.get(gemm.a.dtype, "16bit")
 
 

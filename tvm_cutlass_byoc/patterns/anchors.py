@@ -18,13 +18,14 @@ from ..workloads import (
     View,
     Workload,
 )
-from ..workloads.dtypes import DTYPES
-from ..workloads.gemm import ACCUMULATORS, contiguous_axis
+from ..workloads.gemm import contiguous_axis
 from ..workloads.norm import MAX_WIDTH
-from ..workloads.sizes import ONE, ZERO, Shape, product
+from ..workloads.sizes import ONE, ZERO, product
 from ..workloads.views import COLUMN, ROW, to_four_axes
 from .attention import read_attention
-from .operands import RESHAPES, Operands, TreeBuilder
+from .convolution import POOLS, read_convolution, read_pool
+from .operands import RESHAPES, Operands, TreeBuilder, outputs_of
+from .products import accumulator_of, add_product
 
 # A reader takes the anchor and the region's results. The caller fills the signature in.
 Reader = Callable[[Operands, Node, Sequence[Node]], Workload]
@@ -58,24 +59,17 @@ def read_region(
 
 def _read_matmul(operands: Operands, node: Node, results: Sequence[Node]) -> Gemm:
     a, b = map(operands.view, node.args)
-    accumulator = ACCUMULATORS.get((a.dtype, b.dtype))
-    if accumulator is None:
-        raise Declined(f"no kernel multiplies {a.dtype} by {b.dtype}")
     # A pair's products are the items that the results read.
     items = (n for n in operands.nodes_behind(results) if n.op == "item" and n.args[0] is node)
     products = {node: 0} if node.is_tensor else {item: item.expr.index for item in items}
     first = next(iter(products))
-    wanted, summed = DTYPES[operands.dtype(first)], DTYPES[accumulator]
-    if wanted.is_float != summed.is_float or wanted.bytes > summed.bytes:
-        raise Declined(f"kernels sum {a.dtype} in {accumulator}, not in {first.dtype}")
+    accumulator = accumulator_of(a, b, operands.dtype(first))
 
     shape = operands.shape(first)
     tree = TreeBuilder(operands, shape)
     anchors = [tree.add(Step("anchor", accumulator, value=n)) for n in range(2 - node.is_tensor)]
     for each, number in products.items():
-        tree.steps_of[each] = anchors[number]
-        if not wanted.is_float and wanted != summed:
-            tree.steps_of[each] = tree.add(Step("astype", first.dtype, (anchors[number],)))
+        add_product(tree, each, accumulator, anchors[number])
     # The last results may be the scale of A's rows, and then their mean.
     moments = {
         result: View.whole(buffer, "float32", operands.shape(result))
@@ -85,7 +79,7 @@ def _read_matmul(operands: Operands, node: Node, results: Sequence[Node]) -> Gem
     tree.stored, results = moments, results[: len(results) - len(moments)]
     steps = [tree.read(result) for result in results]
     moment_views = [view.broadcast(shape) for view in moments.values()]
-    others = [*moment_views, *tree.views, *_outputs(operands, results, shape)]
+    others = [*moment_views, *tree.views, *outputs_of(operands, results, shape)]
 
     # A vector is a matrix with one row or one column, which the result lacks.
     if len(b.shape) == 1:
@@ -127,7 +121,7 @@ def _is_matrix(operand: View) -> bool:
 def _read_attention(operands: Operands, node: Node, results: Sequence[Node]) -> Attention:
     if len(results) != 1 or results[0] is not node:
         raise Declined("attention takes no epilogue")
-    (output,) = _outputs(operands, results, operands.shape(node))
+    (output,) = outputs_of(operands, results, operands.shape(node))
     return read_attention(operands, node, output)
 
 
@@ -152,14 +146,14 @@ def _read_norm(operands: Operands, node: Node, results: Sequence[Node]) -> Norm:
     after.steps_of[node] = step
     steps = [after.read(result) for result in results]
 
-    views = to_four_axes([*before.views, *after.views, *_outputs(operands, results, shape)])
+    views = to_four_axes([*before.views, *after.views, *outputs_of(operands, results, shape)])
     first, last = len(before.views), len(views) - len(results)
     trees = before.build([rows], views[:first]), after.build(steps, views[first:last])
     return Norm(_UNSIGNED, tuple(views[last:]), *trees, node.attrs.epsilon, is_layer_norm)
 
 
 def _read_rotary(operands: Operands, node: Node, results: Sequence[Node]) -> Rotary:
-    (output,) = _outputs(operands, results, operands.shape(node))
+    (output,) = outputs_of(operands, results, operands.shape(node))
     rows, table, *gain = map(operands.view, node.args)
     if any(
         view != View.whole(view.buffer, view.dtype, view.shape) for view in (rows, table, *gain)
@@ -173,16 +167,11 @@ def _read_rotary(operands: Operands, node: Node, results: Sequence[Node]) -> Rot
     return Rotary(_UNSIGNED, (by_token(output),), *views, node.attrs)
 
 
-def _outputs(operands: Operands, results: Sequence[Node], shape: Shape) -> list[View]:
-    if any(operands.shape(result) != shape for result in results):
-        raise Declined("its epilogue broadcasts the result")
-    buffers = enumerate(results, start=operands.count)
-    return [View.whole(buffer, operands.dtype(result), shape) for buffer, result in buffers]
-
-
 MATMULS = ("matmul", "paired_matmul")
 ANCHORS = {
     **dict.fromkeys(MATMULS, Anchor(_read_matmul)),
+    "nn.conv2d": Anchor(read_convolution),
+    **dict.fromkeys(POOLS, Anchor(read_pool)),
     "rotary": Anchor(_read_rotary, has_epilogue=False),
     **dict.fromkeys((*ATTENTIONS, "masked_attention"), Anchor(_read_attention, has_epilogue=False)),
     "nn.layer_norm": Anchor(_read_norm, has_prologue=True),

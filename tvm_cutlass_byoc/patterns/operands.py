@@ -211,3 +211,10 @@ class TreeBuilder:
             for source, view in zip(self._sources, views, strict=True)
         ]
         return Tree(tuple(self._steps), tuple(sources), tuple(results))
+
+
+def outputs_of(operands: Operands, results: Sequence[Node], shape: Shape) -> list[View]:
+    if any(operands.shape(result) != shape for result in results):
+        raise Declined("its epilogue broadcasts the result")
+    buffers = enumerate(results, start=operands.count)
+    return [View.whole(buffer, operands.dtype(result), shape) for buffer, result in buffers]

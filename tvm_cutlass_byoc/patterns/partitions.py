@@ -41,7 +41,7 @@ def read_workload(function: relax.Function) -> Workload:
         raise Declined("a shape is unknown; R.match_cast can give it symbolic dimensions")
     anchors = [node for node in nodes if node.op in ANCHORS]
     if len(anchors) != 1:
-        raise Declined("it does not hold exactly one matmul, attention or norm")
+        raise Declined("it does not hold exactly one matmul, convolution, attention or norm")
     results = list(returned.args) if returned.op == "tuple" else [returned]
     scratch = results.pop().shape[0] if WORKSPACE in function.attrs else 0
     workload = read_region(anchors[0], arguments, results, *relax_ir.bounds(function))

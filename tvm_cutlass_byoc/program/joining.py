@@ -41,7 +41,7 @@ def _join(
 ) -> dict[Node, Node]:
     passed, *others = consumer.args
     producer = passed.args[0] if passed.op == "item" and passed.expr.index == 0 else passed
-    if producer.op != "kernel" or not isinstance(producer.attrs, fusion.kinds[0]):
+    if producer.op != "kernel" or type(producer.attrs) is not fusion.kinds[0]:
         raise Declined("it does not read the plain result of one dense layer")
     if len(users[passed]) > 1:
         raise Declined("the dense layer's result has another reader")

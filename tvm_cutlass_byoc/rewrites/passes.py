@@ -11,6 +11,7 @@ from . import (
     casts,
     constants,
     indexing,
+    layouts,
     linear,
     merging,
     norms,
@@ -38,6 +39,18 @@ def name_functions(graph: Graph) -> None:
     after:  gelu(x); layer_norm(x, g, b)
     """
     graph.apply((*TIDY, *activations.RULES, *norms.RULES, *patches.RULES))
+
+
+def move_channels_last(graph: Graph) -> None:
+    """Give convolutions and pools their channels last. Norms over those then have a name too.
+
+    before: conv2d(relu(conv2d(x, w)), v)
+    after:  permute(conv2d(relu(conv2d(permute(x), permute(w))), permute(v)))
+    """
+    if any(node.op in layouts.SLIDING_OPS for node in graph.nodes()):
+        layouts.move_channels_last(graph)
+        layouts.align_channels(graph)
+        graph.apply((*TIDY, *norms.RULES))
 
 
 def drop_casts(graph: Graph) -> None:
@@ -78,7 +91,15 @@ def merge_layers(graph: Graph) -> None:
     graph.apply(TIDY)
 
 
-PASSES = (tidy, name_functions, drop_casts, fuse_attention, join_epilogues, merge_layers)
+PASSES = (
+    tidy,
+    name_functions,
+    move_channels_last,
+    drop_casts,
+    fuse_attention,
+    join_epilogues,
+    merge_layers,
+)
 
 
 def rewrite(mod: tvm.IRModule) -> tvm.IRModule:

@@ -19,7 +19,9 @@ def patches_as_matmul(graph: Graph, node: Node) -> Node | None:
     (batch, filters, down, across), (_, channels, tall, wide) = node.shape, weight.shape
     if tuple(attrs.strides) != (tall, wide) or tuple(attrs.dilation) != (1, 1):
         return None
-    if image.shape[2:] != (down * tall, across * wide):
+    # With aligned channels, a convolution's own kernel reads the patches in place.
+    is_aligned = isinstance(channels, int) and channels % 8 == 0
+    if is_aligned or image.shape[2:] != (down * tall, across * wide):
         return None
     depth = channels * tall * wide
     patches = graph.reshape(image, (batch, channels, down, tall, across, wide))

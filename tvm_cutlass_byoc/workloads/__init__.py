@@ -2,6 +2,7 @@
 
 from .attention import Attention
 from .base import Buffer, Declined, Signature, Symbol, Workload
+from .convolution import Convolution, Depthwise, Sliding
 from .fused import Fused
 from .gemm import Gemm, Moments
 from .mask import Lookup, Mask, Window

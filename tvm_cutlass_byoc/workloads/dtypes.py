@@ -36,7 +36,7 @@ _HOLDS_EXACTLY = {
     "float16": FLOAT8,
     "bfloat16": FLOAT8,
     "float32": (*FLOAT8, "float16", "bfloat16"),
-    "int32": ("int8",),
+    "int32": ("int8", "uint8"),
 }
 
 

@@ -19,7 +19,7 @@ ACCUMULATORS = {
     ("bfloat16", "bfloat16"): "float32",
     ("float32", "float32"): "float32",
     ("float64", "float64"): "float64",
-    ("int8", "int8"): "int32",
+    **{(a, b): "int32" for a in ("int8", "uint8") for b in ("int8", "uint8")},
     **{(a, b): "float32" for a in FLOAT8 for b in FLOAT8},
 }
 

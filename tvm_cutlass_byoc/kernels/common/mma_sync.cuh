@@ -7,12 +7,20 @@
 
 namespace tvm_cutlass {
 
+template <class A, class B>
+using IntegerAtom =
+    std::conditional_t<std::is_signed_v<A>,
+                       std::conditional_t<std::is_signed_v<B>, cute::SM80_16x8x32_S32S8S8S32_TN,
+                                          cute::SM80_16x8x32_S32S8U8S32_TN>,
+                       std::conditional_t<std::is_signed_v<B>, cute::SM80_16x8x32_S32U8S8S32_TN,
+                                          cute::SM80_16x8x32_S32U8U8S32_TN>>;
+
 // sums += A B, 32 bytes deep.
-template <class T, class Sum>
+template <class A, class B = A, class Sum>
 __device__ void mma_sync(Sum* sums, uint32_t const* a, uint32_t const* b) {
   using Atom = std::conditional_t<
-      std::is_same_v<T, int8_t>, cute::SM80_16x8x32_S32S8S8S32_TN,
-      std::conditional_t<std::is_same_v<T, half_t>, cute::SM80_16x8x16_F32F16F16F32_TN,
+      std::is_integral_v<A>, IntegerAtom<A, B>,
+      std::conditional_t<std::is_same_v<A, half_t>, cute::SM80_16x8x16_F32F16F16F32_TN,
                          cute::SM80_16x8x16_F32BF16BF16F32_TN>>;
   auto* c = reinterpret_cast<std::remove_extent_t<typename Atom::CRegisters>*>(sums);
   Atom::fma(c[0], c[1], c[2], c[3], a[0], a[1], a[2], a[3], b[0], b[1], c[0], c[1], c[2], c[3]);

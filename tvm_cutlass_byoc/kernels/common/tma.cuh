@@ -48,20 +48,37 @@ struct TensorMap {
     outer_step = sizes[3] > 1;
     cuuint32_t const box[4] = {cuuint32_t(run_bytes / element_bytes), cuuint32_t(rows), 1, 1};
     cuuint32_t const steps[4] = {1, 1, 1, 1};
-    auto const type = rounds_to_tf32       ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
-                      : element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8
-                      : element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
-                      : element_bytes == 4 ? CU_TENSOR_MAP_DATA_TYPE_UINT32
-                                           : CU_TENSOR_MAP_DATA_TYPE_UINT64;
     auto const swizzle = run_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
                          : run_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                          : run_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
                                            : CU_TENSOR_MAP_SWIZZLE_NONE;
-    static auto const encode = find_encoder();
+    static auto const encode = find<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
     if (!encode) return cudaErrorInsufficientDriver;
-    CUresult const result = encode(
-        &map, type, 4, operand.data, sizes, strides + 1, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-        swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    CUresult const result =
+        encode(&map, type_of(element_bytes, rounds_to_tf32), 4, operand.data, sizes, strides + 1,
+               box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+               CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
+  }
+
+  // For a dense image with its channels last. A box has `channels` of `pixels` positions of a
+  // window, whose corner goes by `steps` from `lower` to `upper` past the image's last pixel.
+  cudaError_t describe_im2col(Operand const& image, int element_bytes, int channels, int pixels,
+                              int const* lower, int const* upper, cuuint32_t const* steps) {
+    if (!is_aligned(image, kColumn, element_bytes, 16)) return kDeclined;
+    cuuint64_t sizes[4], strides[4];
+    for (int i = 0; i < 4; ++i) {
+      if (image.size[3 - i] <= 0) return kDeclined;
+      sizes[i] = image.size[3 - i];
+      strides[i] = image.stride[3 - i] ? image.stride[3 - i] * element_bytes : 16;
+    }
+    static auto const encode = find<PFN_cuTensorMapEncodeIm2col_v12000>("cuTensorMapEncodeIm2col");
+    if (!encode) return cudaErrorInsufficientDriver;
+    CUresult const result =
+        encode(&map, type_of(element_bytes, element_bytes == sizeof(float)), 4, image.data, sizes,
+               strides + 1, lower, upper, channels, pixels, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+               CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+               CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
   }
 
@@ -89,11 +106,20 @@ struct TensorMap {
   }
 
  private:
+  static CUtensorMapDataType type_of(int element_bytes, bool rounds_to_tf32) {
+    return rounds_to_tf32       ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
+           : element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+           : element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+           : element_bytes == 4 ? CU_TENSOR_MAP_DATA_TYPE_UINT32
+                                : CU_TENSOR_MAP_DATA_TYPE_UINT64;
+  }
+
   // Through the runtime, so that the library links without the driver.
-  static PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
+  template <class Function>
+  static Function find(char const* name) {
     void* function = nullptr;
-    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+    cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault);
+    return reinterpret_cast<Function>(function);
   }
 };
 

@@ -4,6 +4,7 @@
 
 #include <cutlass/gemm/threadblock/default_mma.h>
 
+#include "kernels/convolution/ampere.cuh"
 #include "kernels/gemm/tiled.cuh"
 
 namespace tvm_cutlass {
@@ -20,12 +21,14 @@ struct AmpereMainLoop {
   static constexpr int kWarpsM = Config::kTileM / Config::kWarpM;
   static constexpr int kThreads = kWarpsM * (Config::kTileN / Config::kWarpN) * 32;
 
-  using Mma = typename cutlass::gemm::threadblock::DefaultMma<
+  using DenseMma = typename cutlass::gemm::threadblock::DefaultMma<
       A, LayoutA, kAlignment, B, LayoutB, kAlignment, typename Config::Accumulator, RowMajor,
       typename Config::Cores, cutlass::arch::Sm80,
       cutlass::gemm::GemmShape<Config::kTileM, Config::kTileN, kTileK>,
       cutlass::gemm::GemmShape<Config::kWarpM, Config::kWarpN, kTileK>,
       typename Config::Instruction, Config::kStages, typename Config::Operation>::ThreadblockMma;
+  using Patches = typename Config::Patches;
+  using Mma = typename OverPatches<DenseMma, Patches>::Type;
   using Shared = typename Mma::SharedStorage;
 
   static bool takes(Operand const* operands) {
@@ -41,14 +44,21 @@ struct AmpereMainLoop {
   template <int Pitch>
   __device__ static void run(Operand const* operands, Position corner, int first_k, int last_k,
                              Shared& shared, typename Config::Accumulator* sums) {
-    Operand const &a = operands[kA], &b = operands[kB];
+    Operand const& b = operands[kB];
     Position const matrix{corner.outer, corner.inner, 0, 0};
-    typename Mma::IteratorA::Params const steps_a(
-        LayoutA(a.stride[Config::kTransposedA ? kColumn : kRow]));
     typename Mma::IteratorB::Params const steps_b(
         LayoutB(b.stride[Config::kTransposedB ? kColumn : kRow]));
-    typename Mma::IteratorA tiles_a(steps_a, row_start<A>(a, matrix), {int(a.size[kRow]), last_k},
-                                    threadIdx.x, {corner.row, first_k});
+    auto tiles_a = [&] {
+      if constexpr (std::is_void_v<Patches>) {
+        Operand const& a = operands[kA];
+        typename Mma::IteratorA::Params const steps(
+            LayoutA(a.stride[Config::kTransposedA ? kColumn : kRow]));
+        return typename Mma::IteratorA(steps, row_start<A>(a, matrix), {int(a.size[kRow]), last_k},
+                                       threadIdx.x, {corner.row, first_k});
+      } else {
+        return typename Mma::IteratorA(operands[Patches::kImage], corner, first_k, last_k);
+      }
+    }();
     typename Mma::IteratorB tiles_b(steps_b, row_start<B>(b, matrix), {last_k, int(b.size[kRow])},
                                     threadIdx.x, {first_k, corner.column});
 

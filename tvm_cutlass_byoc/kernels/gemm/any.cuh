@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/common/mma_sync.cuh"
+#include "kernels/convolution/windows.cuh"
 #include "kernels/gemm/tiled.cuh"
 
 namespace tvm_cutlass {
@@ -24,7 +25,7 @@ struct AnyMainLoop {
   static bool takes(Operand const*) { return true; }
 
   // Neighbouring threads take neighbouring elements in memory.
-  template <class Element, bool Transposed>
+  template <class Element, bool Transposed, class Patches = void>
   struct Loader {
     Operand const& operand;
     Position corner;
@@ -37,18 +38,29 @@ struct AnyMainLoop {
       return Transposed ? (i * kThreads + threadIdx.x) / kTile : threadIdx.x % kTileK;
     }
     __device__ void load(int k, int last_k) {
-      Element const* start = row_start<Element>(operand, corner) + k * operand.stride[kColumn];
-      int const rows = operand.size[kRow] - corner.row;
+      if constexpr (std::is_void_v<Patches>) {
+        Element const* start = row_start<Element>(operand, corner) + k * operand.stride[kColumn];
+        int const rows = operand.size[kRow] - corner.row;
 #pragma unroll
-      for (int i = 0; i < kLoads; ++i) {
-        int64_t const offset = row(i) * operand.stride[kRow] + column(i) * operand.stride[kColumn];
-        held[i] = row(i) < rows && column(i) < last_k - k ? start[offset] : Element(0);
+        for (int i = 0; i < kLoads; ++i) {
+          int64_t const offset =
+              row(i) * operand.stride[kRow] + column(i) * operand.stride[kColumn];
+          held[i] = row(i) < rows && column(i) < last_k - k ? start[offset] : Element(0);
+        }
+      } else {
+#pragma unroll
+        for (int i = 0; i < kLoads; ++i) {
+          Pixel const window = Patches::corner(operand, corner.row + row(i));
+          auto const* element =
+              Patches::template element<Element>(operand, window, corner.inner, k + column(i));
+          held[i] = element && column(i) < last_k - k ? *element : Element(0);
+        }
       }
     }
     __device__ void store(Tile& tile) const {
 #pragma unroll
       for (int i = 0; i < kLoads; ++i) {
-        if constexpr (std::is_same_v<Element, T>) {
+        if constexpr (std::is_same_v<Element, T> || std::is_integral_v<T>) {  // It keeps its bits.
           tile[row(i)][column(i)] = held[i];
         } else {
           tile[row(i)][column(i)] = convert<T>(held[i]);
@@ -71,7 +83,7 @@ struct AnyMainLoop {
         uint32_t const a[] = {word(upper, w), word(lower, w), word(upper, w + 4),
                               word(lower, w + 4)};
         uint32_t const b[] = {word(line, w), word(line, w + 4)};
-        mma_sync<T>(sums, a, b);
+        mma_sync<T, std::conditional_t<std::is_integral_v<T>, typename Config::B, T>>(sums, a, b);
       }
     } else {
 #pragma unroll 4
@@ -86,7 +98,10 @@ struct AnyMainLoop {
   template <int Pitch>
   __device__ static void run(Operand const* operands, Position corner, int first_k, int last_k,
                              Shared& shared, Accumulator* tile) {
-    Loader<A, Config::kTransposedA> a{operands[kA], corner};
+    using Patches = typename Config::Patches;
+    int source = kA;
+    if constexpr (!std::is_void_v<Patches>) source = Patches::kImage;
+    Loader<A, Config::kTransposedA, Patches> a{operands[source], corner};
     Loader<typename Config::B, Config::kTransposedB> b{operands[kB],
                                                        {corner.outer, corner.inner, corner.column}};
     // Each warp takes a 32x32 quarter, as 2x4 atoms.

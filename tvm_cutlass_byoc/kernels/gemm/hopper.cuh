@@ -10,6 +10,7 @@
 #include <cutlass/arch/reg_reconfig.h>
 
 #include "kernels/common/wgmma.cuh"
+#include "kernels/convolution/hopper.cuh"
 #include "kernels/gemm/hopper_epilogue.cuh"
 #include "kernels/gemm/hopper_stages.cuh"
 
@@ -55,6 +56,8 @@ struct HopperGemm : Config {
   static_assert(kSplitK == 1 || !(kPingPong || Config::kFusesMoments));
   static_assert(kPanels == 1 || (kClusterSize == 1 && !Config::kTransposedB));
 
+  static constexpr bool kIsConvolution = !std::is_void_v<typename Config::Patches>;
+  using PatchLoader = TmaPatches<typename Config::Patches, kTileK>;
   using Sums = Register[kAtoms][kTileN / 2];
   using Tiles = Raster<kTileM * kClusterM, kTileN / kPanels * kClusterN>;
   using PipelineState = tvm_cutlass::PipelineState<kStages>;
@@ -95,7 +98,11 @@ struct HopperGemm : Config {
       m_rank = rank % kClusterM;
       n_rank = rank / kClusterM % kClusterN;
       k_rank = rank / (kClusterM * kClusterN);
-      depth = ceil_div(unsigned(params.problem.k), kTileK * kSplitK);
+      if constexpr (kIsConvolution) {
+        depth = ceil_div(PatchLoader::kSteps, kSplitK);
+      } else {
+        depth = ceil_div(unsigned(params.problem.k), kTileK * kSplitK);
+      }
       first = (blockIdx.z * gridDim.x + blockIdx.x) / kClusterSize;
       stride = gridDim.z * gridDim.x / kClusterSize;
       count = tiles.tiles() * params.problem.batch;
@@ -153,6 +160,11 @@ struct HopperGemm : Config {
     PipelineState state;
     for (unsigned work = work_list.first;; tile = work_list.corner(work)) {
       int const row = kIsA ? tile.row : tile.column;
+      [[maybe_unused]] Pixel window;
+      if constexpr (kIsA && kIsConvolution) {
+        window = Config::Patches::corner(params.epilogue.operands.all[Config::Patches::kImage],
+                                         row + part * (kRows / kParts));
+      }
 #pragma unroll 1
       for (int step = 0; step < work_list.depth; ++step, state.advance()) {
         Barrier& landed = shared.full[state.stage];
@@ -160,10 +172,15 @@ struct HopperGemm : Config {
         auto const load = [&](int first_row, Position at) {
           params.maps[Which].load(rows + first_row * kTileRowBytes, landed, at, peers);
         };
-        int const k = (work_list.k_rank * work_list.depth + step) * kTileK;
+        int const whole_step = work_list.k_rank * work_list.depth + step;
+        int k = whole_step * kTileK;
+        if constexpr (kIsConvolution) k = PatchLoader::k_of(whole_step);
         shared.empty[state.stage].wait(state.phase ^ 1);
         landed.arrive_and_expect_tx(bytes);
-        if constexpr (kIsA ? Config::kTransposedA : Config::kTransposedB) {
+        if constexpr (kIsA && kIsConvolution) {
+          PatchLoader::load(params.maps[kA], rows + part * (kRows / kParts) * kTileRowBytes, landed,
+                            window, tile.inner, whole_step, peers);
+        } else if constexpr (kIsA ? Config::kTransposedA : Config::kTransposedB) {
           // An operand that lies along M or N comes in square panels.
           int const skipped = part * (kTileK / kParts);
 #pragma unroll
@@ -428,8 +445,13 @@ struct HopperGemm : Config {
       return map.describe(operand, kElementBytes, transposed ? kRow : kColumn, kTileRowBytes,
                           (transposed ? kTileK : rows) / parts, kElementBytes == sizeof(float));
     };
-    TVM_CUTLASS_TRY(describe(params.maps[kA], call.operands[kA], Config::kTransposedA,
-                             loaded_rows(problem), kClusterN));
+    if constexpr (kIsConvolution) {
+      TVM_CUTLASS_TRY(PatchLoader::describe(params.maps[kA], call.operands[Config::Patches::kImage],
+                                            kElementBytes, loaded_rows(problem) / kClusterN));
+    } else {
+      TVM_CUTLASS_TRY(describe(params.maps[kA], call.operands[kA], Config::kTransposedA,
+                               loaded_rows(problem), kClusterN));
+    }
     TVM_CUTLASS_TRY(describe(params.maps[kB], call.operands[kB], Config::kTransposedB,
                              kTileN / kPanels, kClusterM));
     TVM_CUTLASS_TRY(params.epilogue.describe());

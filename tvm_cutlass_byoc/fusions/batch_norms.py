@@ -1,0 +1,87 @@
+"""Folds a batch norm, however it is spelt, into the filters of the convolution before it.
+
+    (conv(x, w) + b - mean) * scale + shift   ->   conv(x, w * scale) + ((b - mean) * scale + shift)
+
+The new weights are computed in fp32 at load, and rounded once.
+"""
+
+from tvm import relax
+
+from ..graph import HALVES, Graph, Node, sizes
+from ..rewrites.ops import is_float_cast, under
+
+_SHIFTS = {"add": relax.op.add, "subtract": relax.op.subtract}
+_SCALINGS = {"multiply": relax.op.multiply, "divide": relax.op.divide}
+
+
+def fold_batch_norms(graph: Graph) -> None:
+    users, replacements = graph.users(), {}
+    for layer in filter(_is_a_convolution, graph.nodes()):
+        chain = [layer]
+        while len(users[chain[-1]]) == 1 and _continues(users[chain[-1]][0], chain[-1]):
+            chain.append(users[chain[-1]][0])
+        while len(chain) > 1 and chain[-1].op not in _SHIFTS:
+            chain.pop()
+        # A scale with no shift after it may be a tiny one on a residual branch, which 16 bits lose.
+        if any(node.op in _SCALINGS for node in chain):
+            replacements[chain[-1]] = _folded(graph, chain)
+    graph.substitute(replacements)
+
+
+def _is_a_convolution(node: Node) -> bool:
+    """One of 1x1 is a matmul by now."""
+    if node.op == "nn.conv2d":
+        is_known = node.attrs.out_layout == "NHWC" and len(node.attrs.kernel_layout) == 4
+    else:
+        is_known = node.op == "matmul" and (node.rank, node.args[1].rank) == (4, 2)
+    return is_known and node.is_float and node.args[1].is_float and node.args[1].is_fixed
+
+
+def _continues(node: Node, x: Node) -> bool:
+    """Whether `node` changes each channel of `x` by a fixed number."""
+    if node.op not in (*_SHIFTS, *_SCALINGS):
+        return is_float_cast(node)
+    first, other = (
+        node.args if node.op in ("subtract", "divide") or node.args[0] is x else node.args[::-1]
+    )
+    vector = under(other, "broadcast_to")
+    is_per_channel = sizes.product(vector.shape[:-1]) == 1 and vector.is_fixed
+    return first is x and node.shape == x.shape and is_per_channel
+
+
+def _folded(graph: Graph, chain: list[Node]) -> Node:
+    layer, *steps = chain
+    wide = "float32" if layer.dtype in HALVES else layer.dtype
+    scale, shift = (graph.full(number, layer.shape[-1:], wide) for number in (1, 0))
+    for x, step in zip(chain, steps, strict=False):
+        if step.op == "astype":
+            continue
+        vector = under(next(arg for arg in step.args if arg is not x), "broadcast_to")
+        vector = graph.reshape(_unrounded(graph, vector, wide), vector.shape[-1:])
+        shift = graph.call((_SHIFTS | _SCALINGS)[step.op], shift, vector)
+        if step.op in _SCALINGS:
+            scale = graph.call(_SCALINGS[step.op], scale, vector)
+
+    image, weights = layer.args
+    if layer.op == "matmul":  # Scaled as [N, K], as the kernel wants it.
+        weights, axis = graph.permute(weights, (1, 0)), 0
+    else:
+        axis = layer.attrs.kernel_layout.index("O")
+    scale = graph.reshape(scale, (*scale.shape, *[1] * (weights.rank - 1 - axis)))
+    scaled = graph.cast(
+        graph.call(relax.op.multiply, graph.cast(weights, wide), scale), weights.dtype
+    )
+    scaled = graph.permute(scaled, (1, 0)) if layer.op == "matmul" else scaled
+    dtype = steps[-1].dtype
+    product = graph.cast(graph.rebuild(layer, [image, scaled]), dtype)
+    return graph.call(relax.op.add, product, graph.cast(shift, dtype))
+
+
+def _unrounded(graph: Graph, vector: Node, wide: str, depth: int = 8) -> Node:
+    """With its last few steps in the wide type too, such as `gain / sqrt(variance)`."""
+    if is_float_cast(vector) and depth:
+        return _unrounded(graph, vector.args[0], wide, depth - 1)
+    if depth and vector.op in (*_SHIFTS, *_SCALINGS, "sqrt", "rsqrt", "reshape"):
+        args = [_unrounded(graph, x, wide, depth - 1) if x.is_tensor else x for x in vector.args]
+        return graph.rebuild(vector, args)
+    return graph.cast(vector, wide)
