@@ -24,11 +24,13 @@ REFUSALS = {
     "must return one or more tensors": "SplitToSequence",
     "training mode": "BatchNormalization Dropout",
     "a key-value cache or a window": "Attention",
-    "only its first 1 results": "Attention",
-    "only padding with a constant": "Pad",
+    "only its first 1 results": "Attention MaxPool",
+    "must be given as pads": "ConvTranspose",
+    "dilated window must count": "AveragePool",
+    "only plain nearest and linear|the mode (tf_crop|half_pixel_symmetric)": "Resize",
     "the reduction 'mean'": "ScatterElements",
 }
-MOST_REFUSALS = 170
+MOST_REFUSALS = 200
 CASES_IN_A_MODULE = 60  # One build serves many, since a build costs far more than a case.
 
 
@@ -36,7 +38,7 @@ def shipped_cases():
     """Importing an op's module registers its cases; `collect_testcases` would import them all."""
     ours = {op.lower() for op in CONVERTERS}
     for module in pkgutil.iter_modules(shipped.__path__):
-        if module.name.replace("_", "") in ours or module.name == "rangeop":
+        if module.name.replace("_", "") in ours or module.name in ("rangeop", "instancenorm"):
             with np.errstate(all="ignore"):
                 importlib.import_module(f"{shipped.__name__}.{module.name}")
     cases = (case for case in shipped._NodeTestCases if len(case.model.graph.node) == 1)

@@ -19,6 +19,10 @@ def reduction(axis, keepdims=0, exclude=0, **more):
     return {"axis": axis, "keepdims": keepdims, "exclude": exclude, **more}
 
 
+def sliding(key, **more):
+    return {key: "NWC", "strides": [1], "padding": [0, 0], "dilation": [1], **more}
+
+
 def normalised(x, axis):
     return (x - x.mean(axis, keepdims=True)) / np.sqrt(x.var(axis, keepdims=True) + 0.1)
 
@@ -41,6 +45,55 @@ CALLS = {
             [W[:3, 0], W[:3, 1]],
             {"axis": 1, "epsilon": 0.1, "scale": 1, "center": 0},
             normalised(X, 1) * W[:3, :1],
+        ),
+    ],
+    "images": [
+        (
+            "nn.conv1d",
+            [W[None, :4]],
+            sliding("data_layout", kernel_layout="WIO", groups=1, strides=[2]),
+            X[:, ::2] @ W[:4],
+        ),
+        (
+            "nn.max_pool1d",
+            [],
+            sliding("layout", pool_size=[3], ceil_mode=0),
+            X.max(1, keepdims=True),
+        ),
+        (
+            "nn.avg_pool1d",
+            [],
+            sliding("layout", pool_size=[2], ceil_mode=0, count_include_pad=0),
+            (X[:, 1:] + X[:, :-1]) / 2,
+        ),
+        (
+            "nn.adaptive_avg_pool1d",
+            [],
+            {"layout": "NCW", "output_size": [1]},
+            X.mean(2, keepdims=True),
+        ),
+        (
+            "image.resize1d",
+            [],
+            {
+                "layout": "NWC",
+                "size": [6],
+                "method": "nearest_neighbor",
+                "coordinate_transformation_mode": "asymmetric",
+            },
+            X.repeat(2, 1),
+        ),
+        (
+            "nn.instance_norm",
+            [W[0], W[1]],
+            {"axis": -1, "epsilon": 0.1, "scale": 1, "center": 1},
+            normalised(X, 1) * W[0] + W[1],
+        ),
+        (
+            "nn.pad",
+            [0],
+            {"pad_mode": "reflect", "pad_width": [[0, 0], [2, 1], [0, 3]]},
+            np.pad(X, [[0, 0], [2, 1], [0, 3]], "reflect"),
         ),
     ],
     "elementwise": [

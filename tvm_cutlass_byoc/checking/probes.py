@@ -55,6 +55,12 @@ def _rotary(x: Any, weight: Any, cosines: Any, sines: Any) -> relax.Expr:
     return op.nn.attention(q, k, v, scale=tvm.tirx.FloatImm("float32", 0.02))
 
 
+def _convolutions(x: Any, filters: Any, depthwise: Any) -> relax.Expr:
+    scale = relax.const(1 / 24, "float16")  # The filters' 576 values each have a variance of 1.
+    y = op.nn.max_pool2d(op.nn.conv2d(x, filters, padding=1) * scale, 2, 2)
+    return op.nn.conv2d(y, depthwise, padding=1, groups=64)
+
+
 def probes_for(sm: int) -> list[Probe]:
     dense, odd = [(1000, 768), (2304, 768)], [(100, 75), (50, 75)]
     layers = [(200, 128), (256, 128), (256,), (256,), (128, 256)]
@@ -67,6 +73,12 @@ def probes_for(sm: int) -> list[Probe]:
         Probe("gated GEMM", "float16", _gated, [*dense, dense[1]]),
         Probe("rotary", "float16", _rotary, [(8, 300, 1, 128), (192, 128), *[(300, 1, 64)] * 2]),
         *(Probe("attention", t, _attention, [(8, 300, 384)]) for t in ("float16", "float32")),
+        Probe(
+            "convolutions",
+            "float16",
+            _convolutions,
+            [(4, 64, 20, 20), (64, 64, 3, 3), (64, 1, 3, 3)],
+        ),
         Probe("norm", "float16", _normalized, [(200, 768), (768,), (768,)]),
     ]
     if sm in GPUS and GPUS[sm].has_wgmma:

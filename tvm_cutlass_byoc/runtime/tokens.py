@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import CutlassError
-from .words import WordCache, splits_at_spaces
+from .words import WordCache, encode_all, splits_at_spaces
 
 
 class Tokens:
@@ -86,7 +86,7 @@ class Tokenizer:
             if self.words and isinstance(texts[0], str):
                 joined, lengths = self.words(texts)
                 return Tokens(joined, None, lengths, self._settings.pad_id)
-            encodings = self._tokenizer.encode_batch_fast(texts)
+            encodings = encode_all(self._tokenizer, texts)
         except (TypeError, UnicodeError) as error:
             raise CutlassError(
                 "A text is not valid Unicode: it may hold half of a surrogate pair. "

@@ -11,7 +11,15 @@ from typing import Any
 import numpy as np
 
 _MOST_CHARACTERS = 1 << 21  # Of the words that are remembered, which then take about 30 MiB.
+_FEW = 4
 _ID = np.dtype(np.intc)
+
+
+def encode_all(tokenizer: Any, texts: Sequence[Any], **settings: bool) -> list[Any]:
+    """A few texts take less time than to wake the tokenizer's threads."""
+    if len(texts) > _FEW:
+        return tokenizer.encode_batch_fast(texts, **settings)
+    return [tokenizer.encode(*[x] if isinstance(x, str) else x, **settings) for x in texts]
 
 
 def splits_at_spaces(tokenizer: Any) -> bool:
@@ -48,7 +56,7 @@ class WordCache:
         known = self._known  # Another thread may start a new one meanwhile.
         split = [text.split(" ") for text in texts]
         if new := list(set(itertools.chain.from_iterable(split)).difference(known)):
-            encodings = self._tokenizer.encode_batch_fast(new, add_special_tokens=False)
+            encodings = encode_all(self._tokenizer, new, add_special_tokens=False)
             known.update(zip(new, [_packed(each.ids) for each in encodings], strict=True))
             self._characters += sum(map(len, new))
         start, end, room, find = self._start, self._end, self._room, known.__getitem__

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from . import indexing, layers, layout
-from .dimensions import Dim, plain, require_equal
+from .dimensions import Dim, is_static, plain, require_equal
 from .elementwise import apply, cast, in_fp32
 from .values import Tensor, Value, common_dtype, constant
 
@@ -81,12 +81,34 @@ def average_pool(
         before, after = (window.before, window.after) if counts_padding else (0, 0)
         if (before, after) == (whole.before, whole.after):
             continue
+        if window.dilation > 1:
+            raise ValueError("a dilated window must count its padding")
         starts = indexing.arange(0, y.shape[axis], 1, "int64")
         starts = apply("subtract", apply("multiply", starts, window.stride), window.before)
         ends = apply("minimum", apply("add", starts, window.size), x.shape[axis] + after)
         counts = cast(apply("subtract", ends, apply("maximum", starts, -before)), y.dtype)
         y = apply("multiply", y, layers.along_axis(apply("divide", window.size, counts), y, axis))
     return y
+
+
+@in_fp32
+def adaptive_average_pool(x: Value, counts: Sequence[Dim]) -> Value:
+    """The mean of each of `count` nearly equal parts of an axis, which may overlap."""
+    first = len(x.shape) - len(counts)
+    if all(count == 1 for count in counts):
+        return layers.reduce("mean", x, range(first, len(x.shape)), True)
+    for axis, count in enumerate(counts, first):
+        size = x.shape[axis]
+        if plain(size % count) == 0:
+            groups = (*x.shape[:axis], count, -1, *x.shape[axis + 1 :])
+            x = layers.reduce("mean", layout.reshape(x, groups), [axis + 1], False)
+            continue
+        if not is_static(size, count):
+            raise ValueError("it needs a static size")
+        ends = ((n * size // count, -(-(n + 1) * size // count)) for n in range(count))
+        parts = (layout.slice_axis(x, axis, *pair) for pair in ends)
+        x = layout.concat([layers.reduce("mean", part, [axis], True) for part in parts], axis)
+    return x
 
 
 def _rounded_up(windows: Sequence[Window]) -> list[Window]:

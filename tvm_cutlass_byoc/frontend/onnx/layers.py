@@ -3,7 +3,7 @@
 import functools
 import math
 
-from ..builder import functions, indexing, layers, layout, windows
+from ..builder import functions, indexing, layers, layout
 from ..builder.dimensions import Dim, axis_in, exact_quotient
 from ..builder.einsum import einsum
 from ..builder.elementwise import apply, cast, fill, in_fp32, where
@@ -20,17 +20,6 @@ def _gemm(node: SourceOp, a: Value, b: Value, c: Value | None = None) -> Value:
     a = layout.swap_last_axes(a) if get("transA") and len(a.shape) > 1 else a
     b = layout.transpose(b) if get("transB") else b
     return layers.gemm(a, b, c, get("alpha", 1), get("beta", 1))
-
-
-def _conv(node: SourceOp, x: Value, weight: Value, bias: Value | None = None) -> Value:
-    get, rank = node.attrs.get, len(x.shape) - 2
-    pads, ones = get("pads", [0] * 2 * rank), [1] * rank
-    columns = get("strides", ones), pads[:rank], pads[rank:], get("dilations", ones)
-    kernel = windows.sliding(weight.shape[2:], *columns)
-    if (mode := get("auto_pad", b"NOTSET")).startswith(b"SAME"):
-        pairs = zip(kernel, x.shape[2:], strict=True)
-        kernel = [window.keeping(length, mode == b"SAME_UPPER") for window, length in pairs]
-    return windows.convolution(x, weight, bias, kernel, get("group", 1))
 
 
 def _softmax(op: str, node: SourceOp, x: Value) -> Value:
@@ -138,7 +127,6 @@ CONVERTERS: dict[str, Converter] = {
     "MatMul": lambda node, a, b: layers.matmul(a, b),
     "Gemm": _gemm,
     "Einsum": lambda node, *operands: einsum(node.attrs["equation"].decode(), operands),
-    "Conv": _conv,
     "Attention": _attention,
     "RotaryEmbedding": _rotary_embedding,
     "Softmax": functools.partial(_softmax, "softmax"),

@@ -4,12 +4,12 @@ import functools
 import math
 from typing import Any
 
-from ..builder import functions, indexing, layers, layout, limits, scatter
+from ..builder import functions, indexing, layers, layout, limits, resizing, scatter
 from ..builder.dimensions import Dim, at_most, is_static, maximum, plain, product
 from ..builder.elementwise import apply, cast, clip, fill, in_fp32, saturated, where, widened
 from ..builder.source import Converter, SourceOp
 from ..builder.values import Value, constant, is_float, known, scalar, sizes
-from . import contrib
+from . import contrib, images
 from . import layers as onnx_layers
 from .reader import dtype_name
 
@@ -93,12 +93,14 @@ def _cast(node: SourceOp, x: Value, dtype: str) -> Value:
 def _pad(
     node: SourceOp, x: Value, pads: Value, value: Value | None = None, axes: Value | None = None
 ) -> Value:
-    if node.attrs.get("mode", b"constant") != b"constant":
-        raise ValueError("only padding with a constant is supported")
-    widths = known(pads)
+    mode, widths = node.attrs.get("mode", b"constant").decode(), known(pads)
     count = len(widths) // 2
     for index, axis in enumerate(known(axes) if axes else range(count)):
-        x = layout.pad(x, axis, widths[index::count], value or constant(0, x.dtype))
+        before, after = widths[index::count]
+        if mode == "constant":
+            x = layout.pad(x, axis, (before, after), value or constant(0, x.dtype))
+        else:
+            x = resizing.pad(x, axis, before, after, mode)
     return x
 
 
@@ -212,6 +214,7 @@ def _scatter_elements(node: SourceOp, x: Value, indices: Value, updates: Value) 
 CONVERTERS: dict[str, Converter] = {
     **onnx_layers.CONVERTERS,
     **contrib.CONVERTERS,
+    **images.CONVERTERS,
     **{name: functools.partial(_elementwise, op) for name, op in _ELEMENTWISE.items()},
     **{name: functools.partial(_variadic, op) for name, op in _VARIADIC.items()},
     "Sum": _sum,

@@ -3,13 +3,13 @@
 import functools
 
 from ...ops import OPS
-from ..builder import elementwise, functions, indexing, layers, layout, scatter, windows
+from ..builder import elementwise, functions, indexing, layers, layout, resizing, scatter
 from ..builder.dimensions import Dim, product
 from ..builder.einsum import einsum
 from ..builder.elementwise import apply, cast, clip, fill, where
 from ..builder.source import Converter, SourceOp
 from ..builder.values import Value, constant, is_float, known, scalar, sizes
-from . import shapes
+from . import images, shapes
 
 _REDUCTIONS = {op: op for op in ("sum", "mean", "max", "min", "prod")} | {
     "all": "min",
@@ -39,17 +39,6 @@ def _matmul(transposes_b: int, node: SourceOp, a: Value, b: Value) -> Value:
     a = layout.swap_last_axes(a) if node.attrs.integer("transpose_a", 0) else a
     b = layout.swap_last_axes(b) if node.attrs.integer("transpose_b", transposes_b) else b
     return layers.matmul(a, b, node.attrs.text("out_dtype") or None)
-
-
-def _conv2d(node: SourceOp, x: Value, weight: Value) -> Value:
-    if (node.attrs.text("data_layout"), node.attrs.text("kernel_layout")) != ("NCHW", "OIHW"):
-        raise ValueError("only the layouts NCHW and OIHW are supported")
-    strides, padding, dilation = map(node.attrs.boxed, ("strides", "padding", "dilation"))
-    dtype = node.attrs.text("out_dtype") or x.dtype
-    x, weight = cast(x, dtype), cast(weight, dtype)
-    padding = (padding * 4)[:4]
-    kernel = windows.sliding(weight.shape[2:], strides, padding[:2], padding[2:], dilation)
-    return windows.convolution(x, weight, None, kernel, node.attrs.integer("groups"))
 
 
 def _layer_norm(node: SourceOp, x: Value, gain: Value, bias: Value) -> Value:
@@ -131,11 +120,15 @@ def _one_hot(
 
 
 def _pad(node: SourceOp, x: Value, value: Value | None = None) -> Value:
-    if node.attrs.text("pad_mode") != "constant":
-        raise ValueError("only padding with a constant is supported")
-    value = value or constant(node.attrs.real("pad_value"), x.dtype)
-    for axis, widths in enumerate(node.attrs.boxed("pad_width")):
-        x = layout.pad(x, axis, widths, cast(value, x.dtype))
+    mode, value = (
+        node.attrs.text("pad_mode"),
+        value or constant(node.attrs.real("pad_value"), x.dtype),
+    )
+    for axis, (before, after) in enumerate(node.attrs.boxed("pad_width")):
+        if mode == "constant":
+            x = layout.pad(x, axis, (before, after), cast(value, x.dtype))
+        else:
+            x = resizing.pad(x, axis, before, after, mode)
     return x
 
 
@@ -171,7 +164,7 @@ CONVERTERS: dict[str, Converter] = {
     "nn.matmul": functools.partial(_matmul, 0),
     "nn.batch_matmul": functools.partial(_matmul, 1),
     "einsum": lambda node, operands: einsum(node.attrs.text("equation"), operands),
-    "nn.conv2d": _conv2d,
+    **images.CONVERTERS,
     "nn.bias_add": lambda node, x, bias: apply("add", x, _per_channel(node, bias, x)),
     "nn.layer_norm": _layer_norm,
     "nn.batch_norm": _batch_norm,

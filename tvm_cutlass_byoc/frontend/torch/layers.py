@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..builder import layers, layout, windows
-from ..builder.dimensions import Dim, broadcast, is_static, plain, product
+from ..builder.dimensions import Dim, broadcast, is_static, product
 from ..builder.einsum import einsum
 from ..builder.elementwise import apply, widened
 from ..builder.values import Value, constant
@@ -163,25 +163,6 @@ def _average_pool(
     return _batched(windows.average_pool, x, kernel, kernel, ceil_mode, counts_padding)
 
 
-def _adaptive_pool(site: Site, x: Value, counts: Sequence[Dim]) -> Value:
-    """The mean of each of `count` nearly equal parts of an axis, which may overlap."""
-    x, first = widened(x), len(x.shape) - len(counts)
-    if all(count == 1 for count in counts):
-        return layers.reduce("mean", x, range(first, len(x.shape)), True)
-    for axis, count in enumerate(counts, first):
-        size = x.shape[axis]
-        if plain(size % count) == 0:
-            groups = (*x.shape[:axis], count, -1, *x.shape[axis + 1 :])
-            x = layers.reduce("mean", layout.reshape(x, groups), [axis + 1], False)
-            continue
-        if not is_static(size, count):
-            raise ValueError("it needs a static size")
-        ends = ((n * size // count, -(-(n + 1) * size // count)) for n in range(count))
-        parts = (layout.slice_axis(x, axis, *pair) for pair in ends)
-        x = layout.concat([layers.reduce("mean", part, [axis], True) for part in parts], axis)
-    return x
-
-
 def _antialiased(site: Site, x: Value, size: Ints, aligns_corners: bool, *scales: Any) -> Value:
     """Resizing is linear along each axis, so PyTorch itself gives its matrix from the identity."""
     if not is_static(*x.shape[2:], *size):
@@ -238,6 +219,9 @@ CONVERTERS: dict[str, Converter] = {
     "convolution": _any_convolution,
     **{f"max_pool{rank}d": functools.partial(_max_pool, rank) for rank in (1, 2, 3)},
     **{f"avg_pool{rank}d": functools.partial(_average_pool, rank) for rank in (1, 2, 3)},
-    **each("adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d", _adaptive_pool),
+    **each(
+        "adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d",
+        lambda site, x, counts: windows.adaptive_average_pool(x, counts),
+    ),
     **each("_upsample_bilinear2d_aa.default _upsample_bicubic2d_aa.default", _antialiased),
 }

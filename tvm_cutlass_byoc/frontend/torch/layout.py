@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from ..builder import indexing, layout
+from ..builder import indexing, layout, resizing
 from ..builder.dimensions import Dim, axis_in, is_static, minimum, plain, product
 from ..builder.elementwise import apply, fill
 from ..builder.limits import DIMENSION
@@ -80,17 +80,8 @@ def _any_pad(
     if mode == "constant":
         return _pad(site, x, widths, value or 0)
     for index in range(0, len(widths), 2):
-        axis, (before, after) = -1 - index // 2, widths[index : index + 2]
-        if mode == "circular":  # This mode alone crops before it pads.
-            x = layout.pad(x, axis, (min(before, 0), min(after, 0)), site.tensor(0))
-            before, after = max(before, 0), max(after, 0)
-        last = x.shape[axis] - 1
-        rows = indexing.arange(-before, plain(last + 1 + after), 1, "int64")
-        if mode == "reflect":
-            rows = apply(
-                "subtract", last, apply("abs", apply("subtract", last, apply("abs", rows)))
-            )
-        x = indexing.take(x, rows, axis, "wrap" if mode == "circular" else "clip")
+        before, after = widths[index : index + 2]
+        x = resizing.pad(x, -1 - index // 2, before, after, {"circular": "wrap"}.get(mode, mode))
     return x
 
 

@@ -1,0 +1,96 @@
+"""The rows of the ONNX table for convolutions, pools, resizing and the norms of images."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+from ..builder import layers, layout, resizing, windows
+from ..builder.dimensions import is_static, plain
+from ..builder.source import Converter, SourceOp
+from ..builder.values import Value, is_float, known
+
+
+def _windows(node: SourceOp, x: Value, sizes: Sequence[int]) -> list[windows.Window]:
+    get, rank = node.attrs.get, len(x.shape) - 2
+    pads, ones = get("pads", [0] * 2 * rank), [1] * rank
+    columns = get("strides", ones), pads[:rank], pads[rank:], get("dilations", ones)
+    kernel = windows.sliding(sizes, *columns)
+    if (mode := get("auto_pad", b"NOTSET")).startswith(b"SAME"):
+        pairs = zip(kernel, x.shape[2:], strict=True)
+        return [window.keeping(length, mode == b"SAME_UPPER") for window, length in pairs]
+    return kernel
+
+
+def _conv(node: SourceOp, x: Value, weight: Value, bias: Value | None = None) -> Value:
+    kernel = _windows(node, x, weight.shape[2:])
+    return windows.convolution(x, weight, bias, kernel, node.attrs.get("group", 1))
+
+
+def _conv_transpose(node: SourceOp, x: Value, weight: Value, bias: Value | None = None) -> Value:
+    get = node.attrs.get
+    if get("output_shape") or get("auto_pad", b"NOTSET").startswith(b"SAME"):
+        raise ValueError("its padding must be given as pads")
+    kernel = _windows(node, x, weight.shape[2:])
+    pairs = zip(kernel, get("output_padding", [0] * len(kernel)), strict=True)
+    kernel = [window._replace(after=window.after - more) for window, more in pairs]
+    return windows.transposed_convolution(x, weight, bias, kernel, get("group", 1))
+
+
+def _max_pool(node: SourceOp, x: Value) -> Value:
+    kernel = _windows(node, x, node.attrs["kernel_shape"])
+    return windows.max_pool(x, kernel, bool(node.attrs.get("ceil_mode")))
+
+
+def _average_pool(node: SourceOp, x: Value) -> Value:
+    flags = (bool(node.attrs.get(name)) for name in ("ceil_mode", "count_include_pad"))
+    return windows.average_pool(x, _windows(node, x, node.attrs["kernel_shape"]), *flags)
+
+
+def _global_pool(op: str, node: SourceOp, x: Value) -> Value:
+    return layers.reduce(op, x, range(2, len(x.shape)), True)
+
+
+def _group_norm(node: SourceOp, x: Value, gain: Value, bias: Value) -> Value:
+    groups = node.attrs.get("num_groups", x.shape[1])
+    if gain.shape != x.shape[1:2]:  # Until opset 21, they had a value for each group.
+        gain, bias = (layout.repeat(v, x.shape[1] // groups, 0) for v in (gain, bias))
+    return layers.group_norm(x, groups, gain, bias, node.attrs.get("epsilon", 1e-5))
+
+
+def _resize(
+    node: SourceOp,
+    x: Value,
+    _: Value | None = None,
+    scales: Value | None = None,
+    sizes: Value | None = None,
+) -> Value:
+    get = node.attrs.get
+    mode, policy = get("mode", b"nearest"), get("keep_aspect_ratio_policy", b"stretch")
+    is_linear = mode == b"linear" and is_float(x.dtype) and not get("antialias")
+    if policy != b"stretch" or not (mode == b"nearest" or is_linear):
+        raise ValueError("only plain nearest and linear resizing are supported")
+    coordinates = get("coordinate_transformation_mode", b"half_pixel").decode()
+    rounding = None if is_linear else get("nearest_mode", b"round_prefer_floor").decode()
+    if not (given := sizes or scales):
+        raise ValueError("it has neither scales nor sizes")
+    for axis, number in zip(get("axes", range(len(x.shape))), known(given), strict=True):
+        count, size = number, x.shape[axis]
+        if not sizes:
+            is_whole = number == int(number)
+            if not (is_whole or is_static(size)):
+                raise ValueError("a dynamic size can only be repeated a whole number of times")
+            count = plain(size * int(number)) if is_whole else math.floor(size * number)
+        x = resizing.resize(x, axis, count, None if sizes else number, coordinates, rounding)
+    return x
+
+
+CONVERTERS: dict[str, Converter] = {
+    "Conv": _conv,
+    "ConvTranspose": _conv_transpose,
+    "MaxPool": _max_pool,
+    "AveragePool": _average_pool,
+    "GlobalMaxPool": functools.partial(_global_pool, "max"),
+    "GlobalAveragePool": functools.partial(_global_pool, "mean"),
+    **dict.fromkeys(("InstanceNormalization", "GroupNormalization"), _group_norm),
+    "Resize": _resize,
+}

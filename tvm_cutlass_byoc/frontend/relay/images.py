@@ -1,0 +1,102 @@
+"""The rows of the Relay table for convolutions, pools and resizing, in any order of axes."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+from ..builder import layers, layout, resizing, windows
+from ..builder.elementwise import cast
+from ..builder.source import Converter, SourceOp
+from ..builder.values import Value
+
+_SIDES = {3: "W", 4: "HW", 5: "DHW"}  # By a tensor's rank.
+
+
+def _arranged(x: Value, given: str, wanted: str) -> Value:
+    if sorted(given) != sorted(wanted):
+        raise ValueError(f"the layout {given} is not supported")
+    return layout.transpose(x, list(map(given.index, wanted)))
+
+
+def _channels_first(key: str, function: Callable[..., Value]) -> Converter:
+    """The builder takes images with their channels first. The rewrites cancel these permutes."""
+
+    def convert(node: SourceOp, x: Value, *others: Value) -> Value:
+        given, usual = node.attrs.text(key), f"NC{_SIDES[len(x.shape)]}"
+        y = function(node, _arranged(x, given, usual), *others)
+        return _arranged(y, usual, node.attrs.text("out_layout") or given)
+
+    return convert
+
+
+def _windows(node: SourceOp, sizes: Sequence[int]) -> list[windows.Window]:
+    rank, get = len(sizes), node.attrs.boxed
+    strides, dilation = ((list(get(key) or [1]) * rank)[:rank] for key in ("strides", "dilation"))
+    padding = (get("padding") * 2 * rank)[: 2 * rank]
+    return windows.sliding(sizes, strides, padding[:rank], padding[rank:], dilation)
+
+
+def _convolution(node: SourceOp, x: Value, weight: Value) -> Value:
+    weight = _arranged(weight, node.attrs.text("kernel_layout"), f"OI{_SIDES[len(x.shape)]}")
+    groups, dtype = node.attrs.integer("groups"), node.attrs.text("out_dtype") or x.dtype
+    if groups == x.shape[1] > 1:  # Relay also stores depthwise filters as [channels, multiplier].
+        weight = layout.reshape(weight, (-1, 1, *weight.shape[2:]))
+    kernel = _windows(node, weight.shape[2:])
+    return windows.convolution(cast(x, dtype), cast(weight, dtype), None, kernel, groups)
+
+
+def _max_pool(node: SourceOp, x: Value) -> Value:
+    kernel = _windows(node, node.attrs.boxed("pool_size"))
+    return windows.max_pool(x, kernel, bool(node.attrs.integer("ceil_mode")))
+
+
+def _average_pool(node: SourceOp, x: Value) -> Value:
+    flags = (bool(node.attrs.integer(name)) for name in ("ceil_mode", "count_include_pad"))
+    return windows.average_pool(x, _windows(node, node.attrs.boxed("pool_size")), *flags)
+
+
+def _global_pool(op: str, node: SourceOp, x: Value) -> Value:
+    return layers.reduce(op, x, range(2, len(x.shape)), True)
+
+
+def _adaptive_pool(node: SourceOp, x: Value) -> Value:
+    counts, rank = node.attrs.boxed("output_size") or x.shape[2:], len(x.shape) - 2
+    return windows.adaptive_average_pool(x, (list(counts) * rank)[:rank])
+
+
+def _resize(node: SourceOp, x: Value) -> Value:
+    text = node.attrs.text
+    coordinates, rounding = text("coordinate_transformation_mode"), None
+    if text("method") == "nearest_neighbor":
+        usual = "round" if coordinates == "align_corners" else "floor"
+        rounding = (text("rounding_method") or usual).removesuffix("round") or "round_prefer_ceil"
+    elif text("method") != "linear":
+        raise ValueError("only nearest and linear resizing are supported")
+    x = cast(x, text("out_dtype") or x.dtype)
+    for axis, count in enumerate(node.attrs.boxed("size"), 2):
+        x = resizing.resize(x, axis, count, None, coordinates, rounding)
+    return x
+
+
+def _group_norm(is_instance: bool, node: SourceOp, x: Value, gain: Value, bias: Value) -> Value:
+    get = node.attrs.integer
+    order = list(range(len(x.shape)))
+    order[get("axis")], order[1] = 1, order[get("axis")]
+    x = layout.transpose(x, order)
+    groups = x.shape[1] if is_instance else get("num_groups")
+    affine = (gain if get("scale") else None, bias if get("center") else None)
+    return layout.transpose(
+        layers.group_norm(x, groups, *affine, node.attrs.real("epsilon")), order
+    )
+
+
+_BY_RANK = {"nn.max_pool{}d": _max_pool, "nn.avg_pool{}d": _average_pool}
+_BY_RANK |= {"nn.adaptive_avg_pool{}d": _adaptive_pool, "image.resize{}d": _resize}
+
+CONVERTERS: dict[str, Converter] = {
+    **{f"nn.conv{n}d": _channels_first("data_layout", _convolution) for n in (1, 2, 3)},
+    **{op.format(n): _channels_first("layout", f) for op, f in _BY_RANK.items() for n in (1, 2, 3)},
+    "nn.global_avg_pool2d": _channels_first("layout", functools.partial(_global_pool, "mean")),
+    "nn.global_max_pool2d": _channels_first("layout", functools.partial(_global_pool, "max")),
+    "nn.group_norm": functools.partial(_group_norm, False),
+    "nn.instance_norm": functools.partial(_group_norm, True),
+}
