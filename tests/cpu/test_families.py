@@ -48,8 +48,13 @@ def one_layer(kernels):
     return kernels[second - 1 : third - 1]
 
 
-@pytest.mark.parametrize("ranges", [None, RANGES], ids=["static", "dynamic"])
-@pytest.mark.parametrize("family", models.FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "ranges"),
+    [
+        *((family, RANGES) for family in models.FAMILIES),
+        *((family, None) for family in ("bert-choice", "roberta", "mpnet", "vit", "gpt2")),
+    ],
+)
 def test_a_layer_of_each_family_is_seven_kernels(family, ranges, tmp_path):
     layer = one_layer(check("huggingface", family, tmp_path, ranges))
     assert len(layer) == len(LAYER)

@@ -143,7 +143,8 @@ def test_options_do_what_their_names_say(gpu, plans, log):
     aligned = timed(dense(), profile_all=True, profile_all_alignments=True)
     assert {config.alignment for config in aligned if hasattr(config, "alignment")} == {2, 4, 8}
     assert {config.split_k for config in timed(dense(64, 64, 8192), split_k_slices=[4])} == {4}
-    assert timed(dense(dtype="float32"), use_3xtf32=True)[0].math == "3xtf32"
+    wide = timed(dense(dtype="float32"), use_3xtf32=True)
+    assert {config.math for config in wide if hasattr(config, "math")} == {"3xtf32"}
     with pytest.raises(CutlassError, match="Unknown option 'profile_al'"):
         plans(dense(), profile_al=True)
 

@@ -76,6 +76,13 @@ def test_other_types(offload):
         np.testing.assert_array_equal(ours, exact(x, w, 1, (1, 1, 1, 1), 1, 1))
 
 
+def test_an_empty_batch(offload):
+    mod = program(
+        lambda x, w: op.nn.conv2d(x, w), ("batch", 8, 5, 5), (8, 8, 3, 3), bounds={"batch": (0, 2)}
+    )
+    assert offload(mod)(np.ones((0, 8, 5, 5)), np.ones((8, 8, 3, 3))).shape == (0, 8, 3, 3)
+
+
 def test_a_dynamic_batch_and_size_through_pools(offload):
     def body(x, w):
         y = op.nn.max_pool2d(op.nn.conv2d(x, w, 2, 1), 3, 2, 1)

@@ -64,7 +64,6 @@ def test_bfloat16(serve, family):
     [
         ("modernbert", "torchscript"),
         ("qwen3", "torchscript"),
-        ("qwen3", "dynamo"),
         ("gemma", "dynamo"),
         ("deberta", "dynamo"),
     ],

@@ -19,7 +19,7 @@ def patches_member(gemm: Gemm) -> str:
     """The type that says where A's elements are, as kernels/convolution/windows.cuh declares it."""
     if not isinstance(gemm, Convolution):
         return "void"
-    image, (down, across) = len(gemm.operands) - 1, map(_window, gemm.windows)
+    image, (down, across) = gemm.number_of(gemm.image), map(_window, gemm.windows)
     return f"Im2col<{image}, {gemm.groups}, {gemm.channels}, {down}, {across}>"
 
 

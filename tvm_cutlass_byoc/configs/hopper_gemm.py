@@ -55,9 +55,10 @@ class _Layout:
     @classmethod
     def of(cls, gemm: Gemm) -> Self:
         size = DTYPES[gemm.outputs[0].dtype].bytes
+        first = len(gemm.inputs) - len(gemm.epilogue.views)
         sources = (
             number
-            for number, source in enumerate(gemm.epilogue.sources, start=2)
+            for number, source in enumerate(gemm.epilogue.sources, start=first)
             if source.kind == "Full"
             and DTYPES[source.view.dtype].bytes == size
             and _is_tma_aligned(source.view, COLUMN)

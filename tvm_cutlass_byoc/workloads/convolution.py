@@ -62,8 +62,8 @@ class Convolution(Gemm):
         return self.image.shape[COLUMN].coefficient // self.groups
 
     @property
-    def operands(self) -> tuple[View, ...]:
-        return (*super().operands, self.image)
+    def inputs(self) -> tuple[View, ...]:
+        return (self.a, self.b, self.image, *self.epilogue.views)
 
     @property
     def fused_ops(self) -> list[str]:
