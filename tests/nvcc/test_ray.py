@@ -19,7 +19,7 @@ ROOT = Path(__file__).parents[2]
 def test_each_row_gets_its_vector(tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Ray then keeps to loopback.
-    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=":")
+    monkeypatch.setenv("PYTHONPATH", f"{worker.NO_PYTORCH}:{ROOT}", prepend=":")
     monkeypatch.setenv(worker.WORKLOADS, str(tmp_path / "workloads"))
     ray = pytest.importorskip("ray")
     import pyarrow

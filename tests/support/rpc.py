@@ -3,8 +3,11 @@
 import time
 from contextlib import ExitStack, contextmanager
 
+import pytest
 from tvm import rpc
 from tvm.rpc.tracker import Tracker
+
+from tests.support.worker import NO_PYTORCH
 
 LOOPBACK = "127.0.0.1"
 
@@ -13,6 +16,8 @@ LOOPBACK = "127.0.0.1"
 def tracker_with_servers(count):
     """Yields the option `tracker`."""
     with ExitStack() as stack:
+        patch = stack.enter_context(pytest.MonkeyPatch.context())
+        patch.setenv("PYTHONPATH", NO_PYTORCH, prepend=":")
         tracker = Tracker(LOOPBACK, port=39190, port_end=39290, silent=True)
         stack.callback(tracker.terminate)
         place = LOOPBACK, tracker.port
@@ -26,4 +31,5 @@ def tracker_with_servers(count):
         while session.summary()["queue_info"].get("gpus", {}).get("free") != count:
             assert time.monotonic() < deadline
             time.sleep(0.1)
+        patch.undo()
         yield f"{LOOPBACK}:{tracker.port}/gpus"

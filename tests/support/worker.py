@@ -1,11 +1,13 @@
-"""Sets a worker of Ray's up for a model that another process compiled on the mock of CUDA."""
+"""For the other processes that tests start: Ray's workers, and TVM's servers."""
 
 import os
 import pickle
 from contextlib import ExitStack
 from pathlib import Path
 
-WORKLOADS = "MOCK_WORKLOADS"  # The variable that names a file of that model's workloads.
+# On PYTHONPATH, it hides PyTorch, which would double the time that TVM takes to import.
+NO_PYTORCH = str(Path(__file__).with_name("no_pytorch"))
+WORKLOADS = "MOCK_WORKLOADS"  # The variable that names a file of a mock build's workloads.
 _for_ever = ExitStack()
 
 

@@ -1,0 +1,1 @@
+raise ImportError("this process has no PyTorch")
