@@ -1,6 +1,6 @@
 """Real checkpoints in fp32 on the CPU, after the rewrites, against their source frameworks.
 
-Each partition is served by its NumPy reference. Needs the HuggingFace hub, and no GPU.
+Each partition is served by its NumPy reference. Needs the HuggingFace hub, timm, and no GPU.
 """
 
 import sys
@@ -8,12 +8,16 @@ import sys
 import huggingface_hub
 import numpy as np
 import onnxruntime
+import torch
 import transformers
 
 from samples import models
 from tvm_cutlass_byoc.checking.cpu import simulate
+from tvm_cutlass_byoc.checking.samples import random_inputs
+from tvm_cutlass_byoc.deploy import signature
 from tvm_cutlass_byoc.frontend import from_huggingface, from_onnx
 from tvm_cutlass_byoc.frontend.huggingface import load_model
+from tvm_cutlass_byoc.frontend.torch.calls import named_outputs
 from tvm_cutlass_byoc.options import Options
 from tvm_cutlass_byoc.pipeline import as_compiled
 from tvm_cutlass_byoc.report import report_on
@@ -35,7 +39,12 @@ CHECKPOINTS = [
     "openai-community/gpt2",
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     "Xenova/all-MiniLM-L6-v2",
+    "microsoft/resnet-50",
+    "facebook/detr-resnet-50",
+    "openai/whisper-tiny",
+    "facebook/wav2vec2-base-960h",
 ]
+SIZES = {"openai/whisper-tiny": {"decoder_seq": 4}}
 # The folds need 16 bits, so these are also held to transformers' own float16.
 IN_FLOAT16 = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": transformers.AutoModel,
@@ -57,10 +66,14 @@ def imported(name):
         expected = onnxruntime.InferenceSession(path).run(None, inputs)
         return *from_onnx(path, dict.fromkeys(inputs, RANGES)), inputs, expected
     model = load_model(name).float()
-    is_text = model.main_input_name == "input_ids"
-    inputs = tokenize(name) if is_text else models.sample_inputs(model, 2, 0)
-    expected = list(models.run_torch(model, inputs).values())
-    return *from_huggingface(model, *RANGES, "float32"), inputs, expected
+    if model.main_input_name == "input_ids":
+        module, inputs = from_huggingface(model, *RANGES, "float32"), tokenize(name)
+    else:  # One image or clip of noise.
+        module = from_huggingface(model, dtype="float32", **SIZES.get(name, {}))
+        inputs = random_inputs(signature.describe(module[0]["main"], module[1], 90), {})
+    with torch.no_grad():
+        outputs = model(**{key: torch.from_numpy(x) for key, x in inputs.items()})
+    return *module, inputs, [x.numpy() for x in named_outputs(outputs).values()]
 
 
 def check(name):
@@ -84,7 +97,7 @@ def check_float16(name):
 
 
 if __name__ == "__main__":
-    print("| checkpoint | relative error | matmuls left to TVM |\n|---|---|---|")
+    print("| checkpoint | relative error | matmuls and convolutions left to TVM |\n|---|---|---|")
     names = sys.argv[1:] or dict.fromkeys([*CHECKPOINTS, *IN_FLOAT16])
     passed = [check(name) for name in names if name in CHECKPOINTS or name not in IN_FLOAT16]
     passed += [check_float16(name) for name in names if name in IN_FLOAT16]

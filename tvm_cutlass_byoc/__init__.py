@@ -52,11 +52,16 @@ def _register_hook() -> None:
 
         return hook.generate(*arguments)
 
+    def review(mod: Any, _: Any) -> Any:
+        from .backend import upstream
+
+        return upstream.review_partitions(mod)
+
     tvm_ffi.register_global_func("relax.ext.cutlass", generate, override=True)
     if "tvm.relax" in sys.modules:
-        # TVM's own partitioner fails as it sizes attention's workspace, and our kernels need none.
-        upstream: Any = importlib.import_module("tvm.relax.backend.cuda.cutlass")
-        upstream.annotate_workspace = sys.modules["tvm"].transform.Sequential([])
+        partitioner: Any = importlib.import_module("tvm.relax.backend.cuda.cutlass")
+        as_pass = sys.modules["tvm"].transform.module_pass
+        partitioner.annotate_workspace = as_pass(review, opt_level=0, name="ReviewForCutlass")
 
 
 # A checkout that is not installed has no entry point.

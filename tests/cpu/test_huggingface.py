@@ -80,6 +80,11 @@ def test_missing_weights_are_listed_and_never_made_up(folder):
         from_huggingface(folder)
 
 
+def test_a_missing_weight_that_no_output_reads_is_no_fault(folder):
+    change_config(folder, num_hidden_layers=2)
+    assert from_huggingface(folder, outputs=["hidden_states_1"])[1]
+
+
 def test_code_that_comes_with_a_model_is_not_run(folder):
     (folder / "own.py").write_text(f"open({str(folder / 'ran')!r}, 'w')")
     change_config(folder, model_type="own", auto_map={"AutoConfig": "own.Config"})

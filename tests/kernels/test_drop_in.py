@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 from scipy import special
 from tvm.relax import op
 from tvm.relax.backend.cuda.cutlass import partition_for_cutlass
@@ -46,6 +47,11 @@ CASES = {
         lambda qkv: attend(*(x.reshape(2, 9, 2, 16) for x in np.split(qkv, 3, -1))),
         [(2, 9, 96)],
     ),
+    "convolution": (
+        lambda x, w: op.nn.conv2d(x, w, data_layout="NHWC", kernel_layout="OHWI"),
+        lambda x, w: np.einsum("nyxchw,ohwc->nyxo", sliding_window_view(x, (2, 3), (1, 2)), w),
+        [(2, 5, 6, 8), (12, 2, 3, 8)],
+    ),
     "layer norm": (lambda *xgb: op.nn.layer_norm(*xgb, -1), normalize, [(3, 5, 64), (64,), (64,)]),
 }
 
@@ -61,3 +67,21 @@ def test_tvms_partitions_run(case, build):
     random = np.random.default_rng(0)
     arrays = [random_array(random, [3 if n == "n" else n for n in s], "float16") for s in shapes]
     assert_close(build(mod)(*arrays), expected(*arrays), "float16")
+
+
+def test_attention_gets_the_workspace_that_scripts_expect():
+    (block,) = partition_for_cutlass(program(op.nn.attention, *HEADS))["main"].body.blocks
+    assert [str(binding.var.ty.dtype) for binding in block.bindings] == ["uint8", "float16"]
+
+
+def test_a_partition_that_no_kernel_takes_goes_back_to_tvm():
+    def body(q, k, v, w):
+        return op.matmul(op.nn.attention(q, k, v), w)
+
+    shapes = [*[(2, 5, 2, 512)] * 3, (512, 8)]
+    with pytest.warns(UserWarning, match=r"TVM will compile a cutlass\.attention.*at most 256"):
+        mod = partition_for_cutlass(program(body, *shapes))
+    assert sum("Codegen" in function.attrs for function in mod.functions.values()) == 1
+    random = np.random.default_rng(0)
+    *heads, w = (random_array(random, shape, "float16") for shape in shapes)
+    assert_close(programs.with_references(mod)(*heads, w), attend(*heads) @ w, "float16")

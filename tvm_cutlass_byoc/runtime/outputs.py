@@ -17,7 +17,7 @@ def outputs_type(names: tuple[str, ...], length: int) -> Any:
 
     class Outputs(fields):
         @classmethod
-        def _make(cls, iterable: Iterable[Any]) -> Any:
+        def _make(cls, iterable: Iterable[Any]) -> Any:  # type: ignore[override]
             outputs = super()._make((values := tuple(iterable))[:length])
             vars(outputs).update(zip(labels[length:], values[length:], strict=False))
             return outputs

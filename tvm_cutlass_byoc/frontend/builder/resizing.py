@@ -1,5 +1,7 @@
 """Resizes and pads one axis, by reading its elements again."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from . import dimensions, indexing, layers, layout, limits
@@ -14,7 +16,7 @@ _COORDINATES = {
     "align_corners": lambda at, size, count, scale: at * (size - 1) / ((count - 1) or 1),
     "asymmetric": lambda at, size, count, scale: at / scale,
 }
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "floor": np.floor,
     "ceil": np.ceil,
     "round_prefer_floor": lambda at: np.ceil(at - 0.5),

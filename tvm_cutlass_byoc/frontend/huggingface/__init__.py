@@ -14,7 +14,7 @@ from .. import precision
 from ..torch import Imported, import_call
 from ..torch.calls import choose_outputs
 from .inputs import Extent, Sizes, describe_call, max_length, set_keywords
-from .loading import load_model
+from .loading import load_model, require_weights
 
 __all__ = ["from_huggingface", "import_module", "load_model", "usual_batch"]
 
@@ -84,6 +84,7 @@ def import_module(
         # transformers looks at a size of 1 only to take a shortcut to the same result.
         trusts_size_one=type(module).__module__.startswith("transformers."),
     )
+    require_weights(module, params)
     if embeds:
         if outputs is None:  # So that a program can unpack the transformer's own outputs.
             count = len(mod["main"].attrs["output_names"]) - 1

@@ -1,6 +1,7 @@
 """A hub name, a folder or a module becomes a module of our own, on the CPU and in eval mode."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -88,14 +89,21 @@ def _from_pretrained(checkpoint: Checkpoint, dtype: str | None) -> torch.nn.Modu
     optional = {key for key in missing if key.startswith(f"{_OPTIONAL_PART}.")}
     if optional:
         setattr(module, _OPTIONAL_PART, None)
-    if missing - optional:
-        raise CutlassError(
-            f"{name} lacks these weights: {', '.join(sorted(missing - optional))}. "
-            "Save the whole model again with save_pretrained."
-        )
+    # A weight that only training reads may be missing. The import shows which those are.
+    module.missing_weights = missing - optional
+    require_weights(module, module.missing_weights - dict(module.named_parameters()).keys())
     if head:
         head.attach_to(module)
     return module
+
+
+def require_weights(module: torch.nn.Module, names: Iterable[str]) -> None:
+    """Refuses the module if its checkpoint lacked any of these, which are then random."""
+    if lacking := sorted(set(names) & getattr(module, "missing_weights", set())):
+        raise CutlassError(
+            f"{module.name_or_path} lacks these weights: {', '.join(lacking)}. "
+            "Save the whole model again with save_pretrained."
+        )
 
 
 def _model_class(config: transformers.PretrainedConfig) -> Any:

@@ -47,8 +47,8 @@ def _encoder_layer(x: Tensor, width: int, heads: int, *arguments: Any) -> Tensor
     mask, mask_kind = (*arguments[15:], None, None)[:2]
 
     def attend(x: Tensor) -> Tensor:
-        options = mask, False, False, mask_kind
-        return _attention(x, x, x, width, heads, *projections, *options)[0]
+        rest: Any = (*projections, mask, False, False, mask_kind)
+        return _attention(x, x, x, width, heads, *rest)[0]
 
     def feed(x: Tensor) -> Tensor:
         activation = functional.gelu if uses_gelu else functional.relu

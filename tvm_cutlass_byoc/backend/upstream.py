@@ -1,0 +1,59 @@
+"""A step of TVM's own `partition_for_cutlass`, in place of its `annotate_workspace`.
+
+That pass fails on attention in this TVM. It is also the one place between that partitioner and
+`RunCodegen` at which a partition that no kernel takes can still go back to TVM.
+"""
+
+import warnings
+
+import tvm
+from tvm import relax
+
+from ..patterns import partitions, read_workload
+from ..workloads import Declined
+
+_WORKSPACE = "WorkspaceSize"
+_TOKEN_BYTES = 8  # Scripts expect attention to get a workspace, and our kernels read none.
+
+
+def review_partitions(mod: tvm.IRModule) -> tvm.IRModule:
+    mod, declined = mod.clone(), set()
+    for name, function in partitions(mod):
+        composite = function.body.blocks[0].bindings[0].value
+        is_new = "Codegen" in function.attrs and _WORKSPACE not in function.attrs
+        if not (is_new and isinstance(composite, relax.Function)):
+            continue
+        try:
+            read_workload(function)
+        except Declined as reason:
+            pattern = composite.attrs["Composite"]
+            warnings.warn(f"TVM will compile a {pattern}, as {reason}.", stacklevel=1)
+            declined.add(name)
+        else:
+            if "attention" in composite.attrs["Composite"]:
+                mod[name] = _with_workspace(function)
+    if not declined:
+        return mod
+    bodies = {name: _composite_of(mod[name]) for name in declined}
+    for name in declined:
+        del mod[name]
+    for name, function in mod.functions_items():
+        if isinstance(function, relax.Function) and "Codegen" not in function.attrs:
+            mod[name] = function.inline_functions(bodies)
+    return mod
+
+
+def _composite_of(partition: relax.Function) -> relax.Function:
+    """A partition only calls this, with its own parameters."""
+    return relax.utils.copy_with_new_vars(partition.body.blocks[0].bindings[0].value)
+
+
+def _with_workspace(partition: relax.Function) -> relax.Function:
+    (block,) = partition.body.blocks
+    first, *rest = block.bindings
+    marked = relax.VarBinding(first.var, first.value.with_attr(_WORKSPACE, _TOKEN_BYTES))
+    body = relax.SeqExpr([type(block)([marked, *rest])], partition.body.body)
+    function = relax.Function(
+        partition.params, body, partition.ret_ty, partition.is_pure, partition.attrs
+    )
+    return function.with_attr(_WORKSPACE, _TOKEN_BYTES)
