@@ -1,4 +1,6 @@
-"""GEMMs through a compiled TVM module, beside cuBLAS. Both run in CUDA graphs with a cold L2.
+"""GEMMs through a compiled TVM module, beside cuBLAS, and convolutions beside cuDNN.
+
+All run in CUDA graphs with a cold L2.
 
 python -m benchmarks.gemm [--only TEXT ...] [--log FILE] [--build-only]
 """
@@ -58,7 +60,7 @@ def through_tvm(function):
 def random_tensors(case):
     tensors = []
     for shape in case.shapes:
-        *sizes, dtype = shape if shape[-1] == "float32" else (*shape, case.dtype)
+        *sizes, dtype = shape if shape[-1] in ("float32", "int8") else (*shape, case.dtype)
         values = torch.randn([case.rows if n == "rows" else n for n in sizes], device="cuda")
         tensors.append((values * (30 if dtype == "int8" else 0.5)).to(getattr(torch, dtype)))
     return tensors
@@ -104,8 +106,8 @@ def measure(case, ours):
 
 def summaries(times, cases, functions):
     """The figures that span several cases."""
-    for group in ("BERT", "dynamic"):
-        if speeds := [t["cuBLAS"] / t["ours"] for n, t in times.items() if n.startswith(group)]:
+    for group, peer in {"BERT": "cuBLAS", "dynamic": "cuBLAS", "ResNet": "cuDNN"}.items():
+        if speeds := [t[peer] / t["ours"] for n, t in times.items() if n.startswith(group)]:
             mean = statistics.geometric_mean(speeds)
             yield f"{group}: geometric mean {mean:.3f}x, least {min(speeds):.3f}x"
     pairs = {
@@ -113,6 +115,9 @@ def summaries(times, cases, functions):
         "with a bias over without": [("4096^3 with a bias", "4096^3")],
         "dynamic over static": [(f"dynamic {n} rows", f"static {n} rows") for n in DYNAMIC_ROWS],
     }
+    for bits, rows in itertools.product((4, 8), (1, 16)):
+        names = f"packed int{bits}, {rows} rows", f"unpacked, {rows} rows"
+        pairs[f"int{bits} over fp16, {rows} rows"] = [names]
     # The two of a pair take turns, because the clock falls under a long load.
     engines = {case.name: (functions[case.name], case) for case in cases}
     for title, names in pairs.items():
@@ -136,6 +141,7 @@ def main():
     if arguments.build_only:
         return
     print(torch.cuda.get_device_name())
+    torch.backends.cudnn.benchmark = True
     for case in cases:
         times[case.name] = each = measure(case, functions[case.name])
         speeds = [f"{each[p] / each['ours']:.3f}x {p} ({each[p]:.1f})" for p in case.peers]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 from torch.nn import functional
-from tvm.relax import op
+from tvm.relax import const, op
 
 HUGE = 8192
 E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
@@ -69,6 +69,50 @@ def float32_batch(transposed):
     return Case(name, [(64, 1024, 1024)] * 2, body, peers, "float32", {"float32": "tf32"})
 
 
+def packed_weights(rows, bits):
+    """With a scale for each column. PyTorch has no such kernel, so `decoded` only checks it."""
+
+    def body(x, packed, scales):
+        if bits == 4:
+            wide = op.astype(op.reshape(packed, (HUGE, HUGE // 2, 1)), "int32")
+            packed = op.right_shift(
+                op.left_shift(wide, const([28, 24], "int32")), const(28, "int32")
+            )
+        return op.matmul(x, op.reshape(op.astype(packed, "float16"), (HUGE, HUGE)) * scales)
+
+    def decoded(x, packed, scales):
+        halves = torch.stack([packed << 4 >> 4, packed >> 4], -1) if bits == 4 else packed
+        return x @ (halves.reshape(HUGE, HUGE) * scales)
+
+    shapes = [(rows, HUGE), (HUGE, HUGE * bits // 8, "int8"), (HUGE,)]
+    return Case(f"packed int{bits}, {rows} rows", shapes, body, {"decoded": decoded}, num_input=1)
+
+
+def resnet_convolutions(batch=32):
+    """ResNet-50's distinct ones, with no epilogue. The stem's channels are padded for both."""
+    layers = [
+        (224, 8, 64, 7, 2)
+    ]  # The image's side, channels in and out, the filter's side, stride.
+    for side, width in ((56, 64), (28, 128), (14, 256), (7, 512)):
+        before, channels, stride = (side, 64, 1) if side == 56 else (2 * side, 2 * width, 2)
+        layers += [(before, channels, width, 1, 1), (before, width, width, 3, stride)]
+        layers += [(before, channels, 4 * width, 1, stride), (side, width, 4 * width, 1, 1)]
+        layers += [(side, 4 * width, width, 1, 1), (side, width, width, 3, 1)]
+    for side, channels, filters, window, stride in dict.fromkeys(layers):
+        settings = stride, window // 2
+
+        def body(x, w, settings=settings):
+            return op.nn.conv2d(x, w, *settings, data_layout="NHWC", kernel_layout="OHWI")
+
+        def peer(x, w, settings=settings):
+            x, w = (each.permute(0, 3, 1, 2) for each in (x, w))
+            return functional.conv2d(x, w, None, *settings).permute(0, 2, 3, 1)
+
+        shapes = [(batch, side, side, channels), (filters, window, window, channels)]
+        name = f"ResNet {side}x{side}x{channels} to {filters}, {window}x{window}/{stride}"
+        yield Case(name, shapes, body, {"cuDNN": peer}, num_input=1)
+
+
 def all_cases():
     linear, matmul = {"cuBLAS": functional.linear}, {"cuBLAS": torch.matmul}
     square = [(HUGE, HUGE)] * 2
@@ -84,6 +128,10 @@ def all_cases():
         yield Case(f"128 x 128x{n}x{k}", [(128, 128, k), (128, k, n)], op.matmul, matmul)
     for rows in (1, 8):
         yield Case(f"{rows}x4096x4096", [(rows, 4096), (4096, 4096)], dense, linear, num_input=1)
+    for rows in (1, 16):
+        yield Case(f"unpacked, {rows} rows", [(rows, HUGE), square[0]], dense, linear, num_input=1)
+        yield from (packed_weights(rows, bits) for bits in (4, 8))
+    yield from resnet_convolutions()
     yield Case("4096^3", [(4096, 4096)] * 2, dense, linear)
     yield Case("4096^3 with a bias", [(4096, 4096), (4096, 4096), (4096,)], op.linear, linear)
     for rows in DYNAMIC_ROWS:

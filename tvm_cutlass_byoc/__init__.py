@@ -57,7 +57,12 @@ def _register_hook() -> None:
 
         return upstream.review_partitions(mod)
 
+    def preprocess_weight(packed: Any, _sm: int, _is_int4: bool) -> Any:
+        """TVM's own kernel needs its weights reordered. Ours reads them as they are."""
+        return packed.copyto(packed.device)
+
     tvm_ffi.register_global_func("relax.ext.cutlass", generate, override=True)
+    tvm_ffi.register_global_func("cutlass.ft_preprocess_weight", preprocess_weight, override=True)
     if "tvm.relax" in sys.modules:
         partitioner: Any = importlib.import_module("tvm.relax.backend.cuda.cutlass")
         as_pass = sys.modules["tvm"].transform.module_pass

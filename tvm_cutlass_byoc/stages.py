@@ -11,7 +11,7 @@ from .files import replacing_file
 from .fusions import batch_norms, folding, gating, masking, rotary
 from .graph import Graph
 from .program import Program, joining, lifting, padding
-from .rewrites import merging
+from .rewrites import merging, quantized
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,8 @@ def _on_each_graph(change: Callable[[Graph], None], needs_load: bool = False) ->
 STAGES = (
     # One spelling for each thing that a kernel computes. Each pass gives the reason for its place.
     *map(_on_each_graph, rewrites.PASSES),
+    # After layers are merged, and before any fold could turn their integers into floats.
+    _on_each_graph(quantized.find_quantized_layers),
     _on_each_graph(batch_norms.fold_batch_norms, needs_load=True),
     # These two read a dense layer as a matmul and a bias, so they come before the fold.
     _on_each_graph(rotary.fuse_rotary, needs_load=True),

@@ -5,7 +5,7 @@ import pytest
 from tvm.relax import op
 
 from samples.programs import program, workloads_of
-from tests.kernels import test_masks
+from tests.kernels import test_masks, test_quantized_weights
 from tests.support import launcher, models
 from tvm_cutlass_byoc.configs import candidates
 from tvm_cutlass_byoc.options import Options
@@ -60,6 +60,12 @@ def convolution(image, filters, **attributes):
     return alone(body, image, filters, (filters[layout.index("O")],))
 
 
+def packed(bits, groups):
+    decode, weights, _ = test_quantized_weights.layer(2112, 288, bits, groups, False, "float16")
+    shapes = test_quantized_weights.shapes_of(*weights)
+    return alone(lambda x, *tensors: op.matmul(x, decode(*tensors)), (150, 2112), *shapes)
+
+
 # Each case's workload, and how many tests share its configs. Where those are too few for all, they
 # take an even sample.
 CASES = {
@@ -87,6 +93,8 @@ CASES = {
         lambda: convolution((2, 9, 19, 24), (3, 5, 24, 1), layout="HWOI", padding=2, groups=24),
         1,
     ),
+    "int4 in groups": (lambda: packed(4, 66), 1),
+    "int8 by column": (lambda: packed(8, 1), 1),
     "fp8": (lambda: alone(in_fp8, (200, 528, "float8_e4m3fn"), (264, 528, "float8_e5m2")), 2),
     "transposed A": (
         lambda: alone(lambda a, b: op.matmul(swapped(a), swapped(b)), (2, 264, 136), (2, 72, 264)),

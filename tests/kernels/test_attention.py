@@ -3,9 +3,12 @@
 import numpy as np
 import pytest
 from scipy import special
+from tvm import relax, tirx
 from tvm.relax import op
 
 from samples.programs import assert_close, program, random_array
+from tests.support.models import run_llvm
+from tvm_cutlass_byoc import explain, partition_for_cutlass
 
 # The dtype, queries, keys, heads of the keys, head size, shape of the bias, and causal corner.
 CASES = [
@@ -17,6 +20,7 @@ CASES = [
     ("float16", 1, 65, 4, 26, None, None),
     ("float16", 90, 90, 4, 256, None, None),
     ("float32", 70, 50, 4, 64, (1, 4, 70, 50), None),
+    ("float32", 70, 50, 2, 256, None, "TopLeft"),
 ]
 
 
@@ -32,3 +36,58 @@ def test_attention(offload, dtype, queries, keys, groups, head, bias, corner):
         scores = np.where(np.tri(queries, keys, shift), scores, -np.inf)
     mod = program(lambda *x: op.nn.attention(*x, causal_mask=corner), *shapes, dtype=dtype)
     assert_close(offload(mod)(*arrays), (special.softmax(scores, -1) @ v).swapaxes(1, 2), dtype)
+
+
+def causal(q, k, v, window=None):
+    """Over [tokens, heads, depth], with the diagonal on the right."""
+    k, v = (np.repeat(x, q.shape[1] // x.shape[1], axis=1) for x in (k, v))
+    lag = np.arange(len(q))[:, None] + len(k) - len(q) - np.arange(len(k))
+    scores = np.einsum("qhd,khd->hqk", q, k) * q.shape[2] ** -0.5
+    scores = np.where((lag >= 0) & (lag < (window or np.inf)), scores, -np.inf)
+    return np.einsum("hqk,khd->qhd", special.softmax(scores, -1), v)
+
+
+def windowed(size, corner="BottomRight"):
+    attributes = {"causal_mask": corner, "window_size": tirx.IntImm("int32", size)}
+    return lambda *operands: op.nn.attention(*operands, **attributes)
+
+
+@pytest.mark.parametrize("size", [1, 8, 100])
+def test_a_window_holds_the_query_and_the_keys_before_it(offload, size):
+    random, shapes = np.random.default_rng(0), [(1, 150, 2, 8)] * 3
+    arrays = [random_array(random, shape, "float16") for shape in shapes]
+    mod, expected = program(windowed(size), *shapes), causal(*(x[0] for x in arrays), size)[None]
+    assert_close(offload(mod)(*arrays), expected, "float16")
+    assert_close(
+        run_llvm(mod, dict(zip(("x0", "x1", "x2"), arrays, strict=True)))[0], expected, "float16"
+    )
+
+
+@pytest.mark.parametrize(("queries", "corner"), [(4, "BottomRight"), (9, None)])
+def test_a_window_with_no_settled_meaning_is_declined(queries, corner):
+    mod = program(windowed(3, corner), (1, queries, 2, 8), *[(1, 9, 2, 8)] * 2)
+    assert "a window needs" in explain(partition_for_cutlass(mod)).declined[0]
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "window"),
+    [([5, 3, 8], None, None), ([130, 0, 64, 1, 200], None, 8), ([1, 70, 2], [90, 70, 150], None)],
+)
+def test_sequences_of_several_lengths_attend_to_themselves(offload, queries, keys, window):
+    starts = [np.cumsum([0, *lengths]) for lengths in (queries, keys or queries)]
+
+    def body(q, k, v, query_starts, key_starts):
+        longest, size = relax.const(200, "int32"), window and tirx.IntImm("int32", window)
+        own = key_starts if keys else query_starts
+        return op.nn.attention_var_len(
+            q, k, v, query_starts, longest, own, longest, None, "BottomRight", size
+        )
+
+    shapes = (1, "queries", 4, 32), *[(1, "keys", 2, 32)] * 2, *[("ends", "int32")] * 2
+    random = np.random.default_rng(0)
+    q = random_array(random, (starts[0][-1], 4, 32), "float16")
+    k, v = random_array(random, (2, starts[1][-1], 2, 32), "float16")
+    parts = zip(*map(np.split, (q, k, v), (starts[n][1:-1] for n in (0, 1, 1))), strict=True)
+    expected = np.concatenate([causal(*part, window) for part in parts if len(part[0])])
+    found = offload(program(body, *shapes))(q[None], k[None], v[None], *starts)
+    assert_close(found[0], expected, "float16")

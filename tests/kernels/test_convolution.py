@@ -32,9 +32,13 @@ def exact(x, w, stride, padding, dilation, groups):
 
 
 def test_each_kind_of_window_with_an_epilogue(offload):
+    check_layers(offload, CASES.values())
+
+
+def check_layers(offload, layers):
     """In one module, since a build costs far more than a call."""
     random, arrays, expected = np.random.default_rng(0), [], []
-    for image, filters, *settings in CASES.values():
+    for image, filters, *settings in layers:
         x = random_array(random, image, "float16")
         w = random_array(random, filters, "float16", np.prod(filters[1:]) ** -0.5)
         y = exact(x, w, *settings)
@@ -46,14 +50,31 @@ def test_each_kind_of_window_with_an_epilogue(offload):
         quadruples = zip(*[iter(tensors)] * 4, strict=True)
         return tuple(
             op.nn.relu(op.nn.conv2d(x, w, *settings) + bias + residual)
-            for (x, w, bias, residual), (_, _, *settings) in zip(
-                quadruples, CASES.values(), strict=True
-            )
+            for (x, w, bias, residual), (_, _, *settings) in zip(quadruples, layers, strict=True)
         )
 
     found = offload(program(body, *(x.shape for x in arrays)))(*arrays)
     for ours, theirs in zip(found, expected, strict=True):
         assert_close(ours, theirs, "float16")
+
+
+def random_layer(random):
+    """As a row of CASES. Channels may be odd, and a filter larger than its image."""
+    groups, inputs, outputs = (
+        int(random.choice(each)) for each in ((1, 1, 2, 5), (1, 3, 8, 33), (1, 7, 16))
+    )
+    window, stride, dilation = (random.integers(1, high, 2) for high in (6, 4, 3))
+    size, padding = random.integers(1, 12, 2), random.integers(0, 3, 4)
+    padding[2:] += np.maximum(dilation * (window - 1) + 1 - size - padding[:2] - padding[2:], 0)
+    image = (int(random.integers(1, 4)), groups * inputs, *size.tolist())
+    filters = (groups * outputs, inputs, *window.tolist())
+    return image, filters, stride.tolist(), padding.tolist(), dilation.tolist(), groups
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_windows(offload, seed):
+    random = np.random.default_rng(seed)
+    check_layers(offload, [random_layer(random) for _ in range(8)])
 
 
 def test_other_types(offload):

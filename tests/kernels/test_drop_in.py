@@ -2,13 +2,16 @@
 
 import numpy as np
 import pytest
+import tvm
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy import special
+from tvm import relax, te
 from tvm.relax import op
 from tvm.relax.backend.cuda.cutlass import partition_for_cutlass
 
 from samples import programs
 from samples.programs import assert_close, program, random_array
+from tvm_cutlass_byoc.patterns import partitions, read_workload
 
 
 def attend(q, k, v, bias=0):
@@ -56,9 +59,12 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize(
+on_each_side = pytest.mark.parametrize(
     "build", [programs.with_references, pytest.param(programs.on_gpu, marks=pytest.mark.gpu)]
 )
+
+
+@on_each_side
 @pytest.mark.parametrize("case", CASES)
 def test_tvms_partitions_run(case, build):
     body, expected, shapes = CASES[case]
@@ -85,3 +91,84 @@ def test_a_partition_that_no_kernel_takes_goes_back_to_tvm():
     random = np.random.default_rng(0)
     *heads, w = (random_array(random, shape, "float16") for shape in shapes)
     assert_close(programs.with_references(mod)(*heads, w), attend(*heads) @ w, "float16")
+
+
+def in_tir(name, compute, *tensors):
+    return relax.BlockBuilder.current().emit_te(compute, *tensors, primfunc_name_hint=name)
+
+
+def decoder(bits, first_half=0):
+    def decode(packed, scales):
+        k, n = packed.shape[0], scales.shape[1]
+
+        def weight(i, j):
+            value = packed[i, j // (8 // bits)].astype("int32")
+            if bits == 4:
+                value = value << 28 - 4 * ((j + first_half) % 2).astype("int32") >> 28
+            return value.astype("float16") * scales[i // (k // scales.shape[0]), j]
+
+        return te.compute((k, n), weight)
+
+    return lambda x, packed, scales: op.matmul(x, in_tir("decode", decode, packed, scales))
+
+
+def decoding_case(bits, groups, first_half=0):
+    random = np.random.default_rng(0)
+    values = random.integers(-(1 << bits - 1), 1 << bits - 1, (128, 64))
+    low, high = values[:, first_half::2], values[:, 1 - first_half :: 2]
+    packed = values if bits == 8 else low % 16 + 16 * high
+    x, scales = (
+        random_array(random, shape, "float16", 0.1) for shape in ((2, 5, 128), (groups, 64))
+    )
+    mod = program(decoder(bits, first_half), ("n", 5, 128), (*packed.shape, "int8"), scales.shape)
+    return mod, (x, packed, scales), x @ (values * np.repeat(scales, 128 // groups, 0))
+
+
+@on_each_side
+@pytest.mark.parametrize(("bits", "groups"), [(4, 1), (4, 2), (8, 2)])
+def test_a_decoder_in_tir_runs_inside_the_gemm(build, bits, groups):
+    mod, arrays, expected = decoding_case(bits, groups)
+    mod = partition_for_cutlass(mod)
+    assert [read_workload(function).bits for _, function in partitions(mod)] == [bits]
+    assert_close(build(mod)(*arrays), expected, "float16")
+
+
+def test_a_decoder_of_another_layout_is_not_taken_at_its_name():
+    mod, arrays, expected = decoding_case(4, 1, first_half=1)
+    with pytest.warns(UserWarning, match="decode does not compute what"):
+        mod = partition_for_cutlass(mod)
+    assert_close(programs.with_references(mod)(*arrays), expected, "float16")
+
+
+def test_preprocessing_leaves_weights_as_they_are():
+    packed = np.arange(12, dtype="int8").reshape(3, 4)
+    found = tvm.get_global_func("cutlass.ft_preprocess_weight")(
+        tvm.runtime.tensor(packed), 80, True
+    )
+    np.testing.assert_array_equal(found.numpy(), packed)
+
+
+def tir_norm(epsilon, offset=0):
+    def rms_norm(x, gain):
+        k = te.reduce_axis((0, 64))
+        wide = te.compute(x.shape, lambda *at: x[at].astype("float32"))
+        squares = te.compute(x.shape[:1], lambda i: te.sum(wide[i, k] * wide[i, k], k))
+        scaled = te.compute(x.shape, lambda i, j: wide[i, j] * te.rsqrt(squares[i] / 64 + epsilon))
+        return te.compute(x.shape, lambda i, j: (scaled[i, j] * (gain[j] + offset)).astype(x.dtype))
+
+    return program(lambda *tensors: in_tir("rms_norm", rms_norm, *tensors), ("n", 64), (64,))
+
+
+@on_each_side
+@pytest.mark.parametrize("epsilon", [1e-6, 1e-5])
+def test_an_rms_norm_in_tir_keeps_its_own_epsilon(build, epsilon):
+    mod, random = partition_for_cutlass(tir_norm(epsilon)), np.random.default_rng(0)
+    assert len(partitions(mod)) == 1
+    x, gain = random_array(random, (5, 64), "float16", 1e-3), random_array(random, 64, "float16")
+    expected = x / np.sqrt(np.mean(x * x, 1, keepdims=True) + epsilon) * gain
+    assert_close(build(mod)(x, gain), expected, "float16")
+
+
+def test_a_norm_that_adds_one_to_its_gain_stays_with_tvm():
+    with pytest.warns(UserWarning, match="rms_norm does not compute what"):
+        assert not partitions(partition_for_cutlass(tir_norm(1e-6, offset=1)))

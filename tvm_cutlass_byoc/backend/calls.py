@@ -8,7 +8,7 @@ from tvm import relax
 from ..fusions import folding, gating, rotary
 from ..graph import Graph, Node, rule
 from ..program import Program
-from ..rewrites import constants, widen
+from ..rewrites import constants, quantized, widen
 from ..workloads import Workload
 
 # For the ops of our own that no kernel took.
@@ -16,6 +16,7 @@ _EXPANSIONS = (
     folding.expand_moments,
     gating.expand_paired_matmul,
     rotary.expand_rotary,
+    quantized.expand_quantized_matmul,
     constants.fold_item,
 )
 

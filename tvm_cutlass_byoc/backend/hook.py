@@ -1,5 +1,6 @@
 """`relax.ext.cutlass`: what TVM's `RunCodegen` calls to compile the partitions of a module."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -14,10 +15,13 @@ from ..errors import CutlassError
 from ..options import Options
 from ..patterns.partitions import CONFIG, read_workload
 from ..profiler.search import plan_all
-from ..workloads import Declined, Workload
+from ..workloads import Declined, Norm, Workload
 from .kernels import compile_kernels
+from .lowering import guard_default_pipeline
 
 NAME = "relax.ext.cutlass"
+# TVM's options that replace a norm's own epsilon, as TVM spells them: whether each is LayerNorm's.
+_EPSILONS = {"rms_eps": False, "layer_nrom_eps": True}
 
 
 def register() -> None:
@@ -27,10 +31,16 @@ def register() -> None:
 def generate(
     functions: Sequence[relax.Function], options: Mapping[str, Any] | None, _constant_names: Any
 ) -> list[tvm.runtime.Module]:
+    guard_default_pipeline()
     given = dict(options or {})
+    epsilons = {
+        kind: _epsilon(name, given.pop(name)) for name, kind in _EPSILONS.items() if name in given
+    }
     asks_to_profile = any(given.get(name) for name in ("profile_all", "profile_all_alignments"))
     parsed = Options.parse({"tune": asks_to_profile, **given})
-    found = {_symbol(each): (_workload(each), _stored_plan(each, parsed)) for each in functions}
+    found = {
+        _symbol(each): (_workload(each, epsilons), _stored_plan(each, parsed)) for each in functions
+    }
     fresh = plan_all([workload for workload, plan in found.values() if not plan], parsed)
     calls = {symbol: (each, plan or fresh[each]) for symbol, (each, plan) in found.items()}
     return [compile_kernels(calls, parsed)]
@@ -43,14 +53,24 @@ def _symbol(function: relax.Function) -> str:
     return symbol
 
 
-def _workload(function: relax.Function) -> Workload:
+def _epsilon(name: str, value: Any) -> float:
+    number = getattr(value, "value", value)
+    if not (isinstance(number, int | float) and 0 <= number < math.inf):
+        raise CutlassError(f"Option {name} is {value!r}; it must be a number, and not negative.")
+    return float(number)
+
+
+def _workload(function: relax.Function, epsilons: Mapping[bool, float]) -> Workload:
     try:
-        return read_workload(function)
+        workload = read_workload(function)
     except Declined as declined:
         raise CutlassError(
             f"Cannot compile the partition {_symbol(function)}: {declined}. "
             "tvm_cutlass_byoc.partition_for_cutlass leaves such work to TVM."
         ) from None
+    if isinstance(workload, Norm):
+        return replace(workload, epsilon=epsilons.get(workload.subtracts_mean, workload.epsilon))
+    return workload
 
 
 def _stored_plan(function: relax.Function, options: Options) -> Plan | None:

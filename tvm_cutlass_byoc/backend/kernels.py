@@ -14,6 +14,9 @@ from ..options import Options
 from ..toolchain.nvcc import bundled, compile_objects, link_object
 from ..workloads import Workload
 
+# Each library claims a function of this name, by which `has_kernels` knows it.
+_MARK = "tvm_cutlass_byoc"
+
 
 def compile_kernels(
     calls: Mapping[str, tuple[Workload, Plan]], options: Options
@@ -29,7 +32,11 @@ def compile_kernels(
     objects += compile_objects([host], options.sm, flags=["--x=c++"])
     with tempfile.TemporaryDirectory() as scratch:
         merged = link_object(objects, Path(scratch) / "cutlass.o")
-        return tvm.runtime.load_static_library(str(merged), list(calls))
+        return tvm.runtime.load_static_library(str(merged), [*calls, _MARK])
+
+
+def has_kernels(mod: tvm.IRModule) -> bool:
+    return any(each.implements_function(_MARK) for each in mod.get_attr("external_mods") or ())
 
 
 def _keep_sources(sources: Mapping[str, str], folder: Path) -> None:

@@ -9,8 +9,10 @@ import warnings
 import tvm
 from tvm import relax
 
+from ..graph import relax_ir
 from ..patterns import partitions, read_workload
 from ..workloads import Declined
+from .prim_funcs import with_relax_ops
 
 _WORKSPACE = "WorkspaceSize"
 _TOKEN_BYTES = 8  # Scripts expect attention to get a workspace, and our kernels read none.
@@ -24,14 +26,18 @@ def review_partitions(mod: tvm.IRModule) -> tvm.IRModule:
         if not (is_new and isinstance(composite, relax.Function)):
             continue
         try:
+            if any(
+                relax_ir.op_name(b.value) == "call_tir" for b in relax_ir.bindings(composite.body)
+            ):
+                function = _with_composite(function, with_relax_ops(composite, mod))
             read_workload(function)
         except Declined as reason:
             pattern = composite.attrs["Composite"]
             warnings.warn(f"TVM will compile a {pattern}, as {reason}.", stacklevel=1)
             declined.add(name)
         else:
-            if "attention" in composite.attrs["Composite"]:
-                mod[name] = _with_workspace(function)
+            is_attention = "attention" in composite.attrs["Composite"]
+            mod[name] = _with_workspace(function, composite) if is_attention else function
     if not declined:
         return mod
     bodies = {name: _composite_of(mod[name]) for name in declined}
@@ -48,12 +54,16 @@ def _composite_of(partition: relax.Function) -> relax.Function:
     return relax.utils.copy_with_new_vars(partition.body.blocks[0].bindings[0].value)
 
 
-def _with_workspace(partition: relax.Function) -> relax.Function:
+def _with_workspace(partition: relax.Function, composite: relax.Function) -> relax.Function:
+    marked = _with_composite(partition, composite.with_attr(_WORKSPACE, _TOKEN_BYTES))
+    return marked.with_attr(_WORKSPACE, _TOKEN_BYTES)
+
+
+def _with_composite(partition: relax.Function, composite: relax.Function) -> relax.Function:
     (block,) = partition.body.blocks
     first, *rest = block.bindings
-    marked = relax.VarBinding(first.var, first.value.with_attr(_WORKSPACE, _TOKEN_BYTES))
-    body = relax.SeqExpr([type(block)([marked, *rest])], partition.body.body)
-    function = relax.Function(
+    bindings = [relax.VarBinding(first.var, composite), *rest]
+    body = relax.SeqExpr([type(block)(bindings)], partition.body.body)
+    return relax.Function(
         partition.params, body, partition.ret_ty, partition.is_pure, partition.attrs
     )
-    return function.with_attr(_WORKSPACE, _TOKEN_BYTES)

@@ -30,7 +30,7 @@ class EntryPoint:
 
 def entry_for(symbol: str, workload: Workload, plan: Plan) -> EntryPoint:
     writer = _Writer(workload.signature)
-    lines = [*writer.checks(), *writer.dispatch(workload, plan)]
+    lines = [*writer.checks(workload), *writer.dispatch(workload, plan)]
     label = string_literal(f"cutlass.{workload.describe()}")
     body = "\n".join(_indented(lines, 4))
     return EntryPoint(_ENTRY.format(symbol=symbol, label=label, body=body), tuple(writer.units))
@@ -44,16 +44,20 @@ class _Writer:
         self._names = signature.size_names
         self.units: list[Unit] = []
 
-    def checks(self) -> Iterator[str]:
+    def checks(self, workload: Workload) -> Iterator[str]:
         signature = self._signature
+        read = {
+            view.buffer for each in (workload, *workload.placed_parts) for view in each.operands
+        }
         yield f"Arguments arguments(values, count, {len(signature.buffers)});"
         for number, known in enumerate(signature.symbols):
             high = "INT64_MAX" if known.high is None else known.high
             place = "{}, {}".format(*signature.locate(number))
-            read = f"arguments.symbol({place}, {string_literal(known.name)}, {known.low}, {high})"
-            yield f"int64_t const {self._names[number]} = {read};"
+            size = f"arguments.symbol({place}, {string_literal(known.name)}, {known.low}, {high})"
+            yield f"int64_t const {self._names[number]} = {size};"
         for number, buffer in enumerate(signature.buffers):
-            yield _expectation(number, buffer, self._names)
+            if buffer.shape or number in read:  # A scalar that no kernel reads may be on the host.
+                yield _expectation(number, buffer, self._names)
 
     def dispatch(self, workload: Workload, plan: Plan) -> Iterator[str]:
         """Tries the plan's cases in their order."""

@@ -17,6 +17,7 @@ from .base import Config, Members, ceil_div
 
 # Queries and keys.
 _TILES = ((64, 32), (64, 64), (64, 128), (128, 64), (128, 128))
+_SCALAR_TILE, _WIDE_SCALAR_TILE = (64, 32), (32, 16)  # The second is for fp32 heads over 128.
 _HOPPER_TILES = (*itertools.product((64, 128, 192), (64, 128)), (256, 64))
 # The most registers of a consumer, by the queries of a block and the blocks of a multiprocessor.
 _HOPPER_REGISTERS = {(64, 1): 255, (64, 2): 168, (128, 1): 232, (192, 1): 160, (256, 1): 112}
@@ -52,6 +53,7 @@ class _AttentionTile(Config[Attention]):
             "kAfter": after,
             "kHidesQueries": mask.hides_queries,
             "kOutside": attention.number_of(mask.outside),
+            "kStarts": len(attention.inputs) - 2 if attention.starts else -1,
             "Lookups": f"List<{', '.join(lookups)}>",
             "kHead": head,
             "kValueHead": value_head,
@@ -73,13 +75,14 @@ class TiledAttention(_AttentionTile):
         size = DTYPES[attention.query.dtype].bytes
         products = "scalar" if size == 4 else "ampere"
         key_row, value_row = _row_bytes(attention)
-        for queries, keys in _TILES[:1] if products == "scalar" else _TILES:
+        scalar_tile = _WIDE_SCALAR_TILE if max(attention.head_sizes) > 128 else _SCALAR_TILE
+        for queries, keys in [scalar_tile] if products == "scalar" else _TILES:
             needed = queries * max(key_row, value_row) + 2 * keys * (key_row + value_row + 4)
             registers = keys * 3 // 4 + value_row // size // 2 + 44
             blocks = min(
                 options.gpu.shared_memory() // (needed + 1024), 32768 // queries // registers
             )
-            if needed <= options.gpu.block_limit and (registers <= 255 or keys == 32):
+            if needed <= options.gpu.block_limit and (registers <= 255 or keys <= 32):
                 yield cls(queries, keys, 1 if products == "scalar" else max(blocks, 1), products)
 
     @classmethod
@@ -213,6 +216,7 @@ def _has_tma_operands(attention: Attention) -> bool:
     fewest_keys = attention.key.shape[ROW].at([s.low for s in attention.signature.symbols])
     return (
         DTYPES[attention.query.dtype].bytes == 2
+        and not attention.starts
         and fewest_keys > 0
         and all(width % 8 == 0 for width in attention.head_sizes)
         and all(view.is_aligned(COLUMN, 8) for view in views)

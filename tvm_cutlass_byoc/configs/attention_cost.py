@@ -65,7 +65,8 @@ def _steps(sight: tuple[int, int], queries: int, keys: int, tile: tuple[int, int
 def _work(attention: Attention, tile: tuple[int, int]) -> tuple[int, int, Steps]:
     """The number of heads in all sequences, and the blocks of queries of each, with their steps."""
     batch, heads, queries, keys, _ = (s.coefficient for s in attention.dimensions().values())
-    steps = _steps(attention.mask.sight(keys), queries, keys, tile)
+    sight = attention.mask.sight(max(queries, keys))
+    steps = _steps(sight, queries, keys, (max(tile[0], _GROUP), tile[1]))
     return batch * heads, ceil_div(queries, tile[0]), steps
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..options import Options
-from ..workloads import Declined, Workload
+from ..workloads import Declined, QuantizedGemm, Workload
 from .attention import HopperAttention, TiledAttention
 from .base import Config
 from .convolution import StripDepthwise
@@ -13,6 +13,7 @@ from .fused import RunParts
 from .hopper_gemm import HopperGemm
 from .norm import RowNorm
 from .projected import HopperProjectedAttention
+from .quantized_gemm import AmpereQuantizedGemm
 from .rotary import HopperRotaryGemm, WarpRotary
 from .tiled_gemm import AmpereGemm, AnyGemm
 
@@ -21,6 +22,7 @@ FAMILIES: tuple[type[Config], ...] = (
     HopperGemm,
     AmpereGemm,
     AnyGemm,
+    AmpereQuantizedGemm,
     HopperAttention,
     TiledAttention,
     RowNorm,
@@ -33,6 +35,8 @@ FAMILIES: tuple[type[Config], ...] = (
 
 
 def families_for(workload: Workload) -> list[type[Config]]:
+    if isinstance(workload, QuantizedGemm):  # No other GEMM's main loop can read its B.
+        return [AmpereQuantizedGemm]
     return [family for family in FAMILIES if isinstance(workload, family.serves)]
 
 

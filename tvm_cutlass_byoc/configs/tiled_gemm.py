@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import ClassVar, Protocol, Self
 
 from ..gpus import Gpu
 from ..options import Options
@@ -87,15 +87,16 @@ class AmpereGemm(Config[Gemm]):
                 sums_bytes = tile[0] * (tile[1] + 8) * DTYPES[gemm.accumulator].bytes
                 stages = min(options.gpu.block_limit // stage_bytes, 4)
                 if stages >= 3 and sums_bytes <= options.gpu.block_limit:
-                    for slices in _slices(gemm, options):
+                    for slices in slices_of_k(gemm, options):
                         yield cls(*tile, stages, math, alignment, slices)
 
     def clocks(self, gemm: Gemm, gpu: Gpu) -> float:
         size = DTYPES[gemm.a.dtype].bytes
         bandwidth = 32 * (self.alignment * size / 16) ** 0.5 if size < 4 else 32
-        resident = gpu.shared_memory() // (_stage_bytes(self, gemm) * self.stages)
+        stage = _stage_bytes(self, gemm)
+        resident = gpu.shared_memory() // (stage * self.stages)
         rate, latency = _RATES.get(self.math, 100), 800 / (self.stages - 1)
-        return _clocks(self, gemm, gpu, rate, bandwidth, latency, resident)
+        return tiled_clocks(self, gemm, gpu, stage, rate, bandwidth, latency, resident)
 
     def launch_count(self, gemm: Gemm) -> int:
         return 1 + bool(gemm.moments) + (self.split_k > 1)
@@ -150,7 +151,7 @@ class AnyGemm(Config[Gemm]):
 
     @classmethod
     def candidates(cls, gemm: Gemm, options: Options) -> Iterator[Self]:
-        return map(cls, _slices(gemm, options))
+        return map(cls, slices_of_k(gemm, options))
 
     @classmethod
     def plainest(cls, gemm: Gemm, options: Options) -> Self:
@@ -158,8 +159,10 @@ class AnyGemm(Config[Gemm]):
 
     def clocks(self, gemm: Gemm, gpu: Gpu) -> float:
         size = DTYPES[gemm.a.dtype].bytes
-        rate = 300 if size <= 2 else 30
-        return _clocks(self, gemm, gpu, rate, bandwidth=4 * size, latency=1000, resident=3)
+        stage, rate = _stage_bytes(self, gemm), 300 if size <= 2 else 30
+        return tiled_clocks(
+            self, gemm, gpu, stage, rate, bandwidth=4 * size, latency=1000, resident=3
+        )
 
     def launch_count(self, gemm: Gemm) -> int:
         return 1 + bool(gemm.moments) + (self.split_k > 1)
@@ -182,22 +185,37 @@ class AnyGemm(Config[Gemm]):
         return "any" + (f" split={self.split_k}" if self.split_k > 1 else "")
 
 
-def _stage_bytes(config: AmpereGemm | AnyGemm, gemm: Gemm) -> int:
+class _Tiling(Protocol):
+    @property
+    def tile_m(self) -> int: ...
+    @property
+    def tile_n(self) -> int: ...
+    @property
+    def tile_k(self) -> int: ...
+    @property
+    def split_k(self) -> int: ...
+
+
+def _stage_bytes(config: _Tiling, gemm: Gemm) -> int:
     return (config.tile_m + config.tile_n) * config.tile_k * DTYPES[gemm.a.dtype].bytes
 
 
-def _clocks(
-    config: AmpereGemm | AnyGemm,
+def tiled_clocks(
+    config: _Tiling,
     gemm: Gemm,
     gpu: Gpu,
+    stage: int,
     rate: float,
     bandwidth: float,
     latency: float,
     resident: int,
 ) -> float:
-    """`resident` blocks share a multiprocessor, and hide each other's `latency` of a step."""
+    """`resident` blocks share a multiprocessor, and hide each other's `latency` of a step.
+
+    A step loads `stage` bytes.
+    """
     m, n, k, batch = (max(size.coefficient, 1) for size in (gemm.m, gemm.n, gemm.k, gemm.batch))
-    stage, area = _stage_bytes(config, gemm), config.tile_m * config.tile_n
+    area = config.tile_m * config.tile_n
     blocks = batch * ceil_div(m, config.tile_m) * ceil_div(n, config.tile_n) * config.split_k
     waves = ceil_div(blocks, gpu.multiprocessors)
     busy = max(area * config.tile_k / rate, stage / bandwidth) + stage / 256
@@ -221,7 +239,7 @@ def _is_aligned(gemm: Gemm, elements: int) -> bool:
     )
 
 
-def _slices(gemm: Gemm, options: Options) -> list[int]:
+def slices_of_k(gemm: Gemm, options: Options) -> list[int]:
     """The ways to cut K for which the workspace has room."""
     outputs = max(gemm.work.coefficient, 1) * DTYPES[gemm.accumulator].bytes
     most = min(

@@ -34,6 +34,8 @@ def shrink_masks(graph: Graph) -> None:
             if node.op in ops.ATTENTIONS and _has_full_bias(graph, node):
                 try:
                     require_attention_kernel(node)
+                    if ops.window_of(node):
+                        raise Declined("it has a window_size as well as a bias")
                     if node.args[0].shape[1] != node.args[1].shape[1]:
                         raise Declined("its queries and keys differ in number")
                     replacements[node] = _shrunk(graph, node, readers(node.args[0].shape[1]))

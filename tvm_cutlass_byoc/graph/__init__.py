@@ -2,5 +2,5 @@
 
 from .function import Function, is_offloaded, map_functions, map_regions
 from .graph import OUTPUT, Graph, Rule, rule
-from .node import HALVES, Node
+from .node import BYTES, HALVES, Node
 from .sizes import Extent, Extents

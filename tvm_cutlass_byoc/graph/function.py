@@ -194,4 +194,4 @@ def _is_operand(expr: relax.Expr) -> bool:
     if isinstance(expr, relax.Tuple):
         return all(map(_is_operand, expr.fields))
     is_literal = isinstance(expr, relax.GlobalVar | relax.ExternFunc | tvm.ir.StringImm)
-    return is_literal or tvm.ir.is_prim_expr(expr) or relax_ir.is_known(expr.ty)
+    return is_literal or tvm.ir.is_prim_expr(expr) or relax_ir.is_readable(expr.ty)

@@ -14,6 +14,7 @@ from tvm.ir import prim
 from . import relax_ir, sizes
 
 HALVES = ("float16", "bfloat16")
+BYTES = ("int8", "uint8")
 FLOATS = (*HALVES, "float32", "float64")
 
 

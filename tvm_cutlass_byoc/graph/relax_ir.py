@@ -110,6 +110,13 @@ def is_known(ty: relax.Type) -> bool:
     return isinstance(ty, relax.TupleType) and all(map(is_known, ty.fields))
 
 
+def is_readable(ty: relax.Type) -> bool:
+    """A known type, or a scalar on any device: variable-length attention takes two on the host."""
+    return is_known(ty) or (
+        isinstance(ty, relax.TensorType) and ty.ndim == 0 and ty.dtype is not None
+    )
+
+
 def may_write_tensors(function: relax.Function) -> bool:
     callees = (b.value.op for b in bindings(function.body) if isinstance(b.value, relax.Call))
     return any(

@@ -4,13 +4,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ..graph import Node
-from ..rewrites.ops import ATTENTIONS, is_last_axis, under
+from ..rewrites import quantized
+from ..rewrites.ops import ATTENTIONS, VAR_LEN_ATTENTION, is_last_axis, under
 from ..workloads import (
     Attention,
     Declined,
     Gemm,
     Moments,
     Norm,
+    QuantizedGemm,
     Rotary,
     Signature,
     Size,
@@ -58,7 +60,29 @@ def read_region(
 
 
 def _read_matmul(operands: Operands, node: Node, results: Sequence[Node]) -> Gemm:
-    a, b = map(operands.view, node.args)
+    return _read_product(operands, node, results, *map(operands.view, node.args))
+
+
+def _read_quantized_matmul(operands: Operands, node: Node, results: Sequence[Node]) -> Gemm:
+    a, packed, *scales = map(operands.view, node.args)
+    if packed != View.whole(packed.buffer, "int8", packed.shape):
+        raise Declined("its weights are not one contiguous tensor")
+    if a.dtype != node.args[0].dtype or not all(
+        v.is_aligned(len(v.shape) - 1, 1) for v in (a, *scales)
+    ):
+        raise Declined("its activations or its scales are not contiguous rows of their own type")
+    if any(each.dtype != a.dtype for each in scales):
+        raise Declined("its scales have another type than its activations")
+    decoded = View.whole(packed.buffer, a.dtype, (a.shape[-1], operands.shape(node)[-1]))
+    gemm = _read_product(operands, node, results, a, decoded)
+    fields = vars(gemm) | {"b": replace(gemm.b, dtype=packed.dtype)}
+    by_group = scales[0].with_unit_axis(0).with_unit_axis(0) if scales else None
+    return QuantizedGemm(**fields, bits=node.attrs, scales=by_group)
+
+
+def _read_product(
+    operands: Operands, node: Node, results: Sequence[Node], a: View, b: View
+) -> Gemm:
     # A pair's products are the items that the results read.
     items = (n for n in operands.nodes_behind(results) if n.op == "item" and n.args[0] is node)
     products = {node: 0} if node.is_tensor else {item: item.expr.index for item in items}
@@ -170,10 +194,14 @@ def _read_rotary(operands: Operands, node: Node, results: Sequence[Node]) -> Rot
 MATMULS = ("matmul", "paired_matmul")
 ANCHORS = {
     **dict.fromkeys(MATMULS, Anchor(_read_matmul)),
+    quantized.OP: Anchor(_read_quantized_matmul),
     "nn.conv2d": Anchor(read_convolution),
     **dict.fromkeys(POOLS, Anchor(read_pool)),
     "rotary": Anchor(_read_rotary, has_epilogue=False),
-    **dict.fromkeys((*ATTENTIONS, "masked_attention"), Anchor(_read_attention, has_epilogue=False)),
+    **dict.fromkeys(
+        (*ATTENTIONS, VAR_LEN_ATTENTION, "masked_attention"),
+        Anchor(_read_attention, has_epilogue=False),
+    ),
     "nn.layer_norm": Anchor(_read_norm, has_prologue=True),
     "nn.rms_norm": Anchor(_read_norm, has_prologue=True),
 }

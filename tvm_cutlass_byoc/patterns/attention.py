@@ -3,13 +3,16 @@
 import math
 from dataclasses import dataclass
 
-from ..graph import Node
+from ..graph import HALVES, Node
+from ..rewrites.ops import VAR_LEN_ATTENTION, window_of
 from ..workloads import Attention, Declined, Lookup, Mask, Signature, View, Window
 from ..workloads.attention import MAX_HEAD_SIZE
 from ..workloads.mask import CORNERS
 from ..workloads.sizes import ONE
 from ..workloads.views import COLUMN, INNER, OUTER, ROW
 from .operands import Operands
+
+_DTYPES = (*HALVES, "float32")
 
 
 @dataclass(frozen=True)
@@ -28,15 +31,22 @@ class MaskLayout:
 def require_attention_kernel(node: Node) -> None:
     """Raises Declined unless a kernel takes this op's types and heads, in some layout."""
     q, _, v = operands = node.args[:3]
-    limit = MAX_HEAD_SIZE.get(node.dtype)
-    if limit is None or any(each.dtype != node.dtype for each in operands):
-        raise Declined(f"attention kernels take one of {', '.join(MAX_HEAD_SIZE)} throughout")
-    if not all(isinstance(head, int) and 0 < head <= limit for head in (q.shape[-1], v.shape[-1])):
-        raise Declined(f"the head size must be static, and at most {limit} in {node.dtype}")
+    if node.dtype not in _DTYPES or any(each.dtype != node.dtype for each in operands):
+        raise Declined(f"attention kernels take one of {', '.join(_DTYPES)} throughout")
+    if not all(isinstance(n, int) and 0 < n <= MAX_HEAD_SIZE for n in (q.shape[-1], v.shape[-1])):
+        raise Declined(f"the head size must be static, and at most {MAX_HEAD_SIZE}")
     if isinstance(node.attrs, MaskLayout):
         return
-    if node.attrs.window_size is not None:
-        raise Declined("Relax gives window_size no lowering, so its meaning is not settled")
+    if node.attrs.window_size is not None and not window_of(node):
+        raise Declined("a window needs a positive size, a causal mask, and as many keys as queries")
+    if node.op == VAR_LEN_ATTENTION:
+        queries, keys = node.args[3:5]
+        if q.shape[0] != 1 or queries.shape != keys.shape or queries.rank != 1:
+            raise Declined(
+                "its sequences are not one batch, with a start for the queries and keys of each"
+            )
+        if (queries.dtype, keys.dtype) != ("int32", "int32"):
+            raise Declined("the starts of its sequences are not int32")
     if node.attrs.causal_mask not in (None, *CORNERS):
         raise Declined(f"the causal mask {node.attrs.causal_mask!r} is unknown")
     if node.op == "nn.attention_bias" and node.args[3].rank != 4:
@@ -49,7 +59,8 @@ def layout_of(node: Node) -> MaskLayout:
     scale = None if attrs.scale is None else attrs.scale.value
     has_bias = node.op == "nn.attention_bias"
     causal = attrs.causal_mask and str(attrs.causal_mask)
-    return MaskLayout(scale, causal, Window(), biases=int(has_bias))
+    window = Window(size - 1) if (size := window_of(node)) else Window()
+    return MaskLayout(scale, causal, window, biases=int(has_bias))
 
 
 def read_attention(operands: Operands, node: Node, output: View) -> Attention:
@@ -72,4 +83,7 @@ def read_attention(operands: Operands, node: Node, output: View) -> Attention:
     bias, outside, *_ = *biases, None, None
     mask = Mask(layout.causal, bias, layout.window, layout.hides_queries, outside, tuple(lookups))
     scale = 1 / math.sqrt(query.shape[COLUMN].coefficient) if layout.scale is None else layout.scale
-    return Attention(Signature(()), (output,), query, key, value, mask, scale)
+    # The longest lengths follow the starts. No kernel needs them.
+    starts = [next(others) for _ in range(2 * (node.op == VAR_LEN_ATTENTION))]
+    starts = [each.reshape((ONE, ONE, ONE, *each.shape)) for each in starts]
+    return Attention(Signature(()), (output,), query, key, value, mask, scale, tuple(starts))

@@ -7,6 +7,7 @@ from tvm import relax
 
 from ..graph import Graph, Node, relax_ir
 from ..graph.graph import post_order
+from ..rewrites import quantized
 from ..workloads import Declined, Workload
 from .anchors import ANCHORS, read_region
 
@@ -37,9 +38,13 @@ def read_workload(function: relax.Function) -> Workload:
     arguments = [graph.add(parameter) for parameter in function.params]
     returned = _inline(graph, function, arguments)
     nodes = post_order([returned])
-    if not all(relax_ir.is_known(node.expr.ty) for node in (*arguments, *nodes) if node.is_tensor):
+    if not all(
+        relax_ir.is_readable(node.expr.ty) for node in (*arguments, *nodes) if node.is_tensor
+    ):
         raise Declined("a shape is unknown; R.match_cast can give it symbolic dimensions")
-    anchors = [node for node in nodes if node.op in ANCHORS]
+    if any(node.op == "matmul" and node.args[1].op != "leaf" for node in nodes):
+        returned = _with_packed_weights(graph, returned)
+    anchors = [node for node in post_order([returned]) if node.op in ANCHORS]
     if len(anchors) != 1:
         raise Declined("it does not hold exactly one matmul, convolution, attention or norm")
     results = list(returned.args) if returned.op == "tuple" else [returned]
@@ -48,6 +53,13 @@ def read_workload(function: relax.Function) -> Workload:
     weights, settled = ([*map(int, function.attrs.get(key, ()))] for key in (WEIGHTS, SETTLED))
     assert isinstance(scratch, int)
     return workload.with_weights(weights, settled).with_workspace(scratch)
+
+
+def _with_packed_weights(graph: Graph, returned: Node) -> Node:
+    """Any other partition stays as it is spelt."""
+    graph.roots = [returned]
+    quantized.find_quantized_layers(graph)
+    return graph.roots[0] if any(node.op == quantized.OP for node in graph.nodes()) else returned
 
 
 def _inline(graph: Graph, function: relax.Function, arguments: Sequence[Node]) -> Node:

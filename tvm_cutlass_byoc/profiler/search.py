@@ -166,6 +166,8 @@ class Search:
         return min(slowdowns, key=slowdowns.__getitem__)
 
     def _untimed(self, workload: Workload) -> list[Values]:
+        if not workload.can_be_timed:
+            return []
         sizes = dict.fromkeys([*self._sizes[workload], *self._named(workload)])
         has_output = (v for v in sizes if all(size.at(v) for size in workload.outputs[0].shape))
         has_choice = (v for v in has_output if not workload.parts or self._rivals(workload, v))

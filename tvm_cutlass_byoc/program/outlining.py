@@ -9,12 +9,13 @@ from tvm import relax
 from ..configs import Plan
 from ..graph import Graph, Node, relax_ir
 from ..graph.function import write_bindings
+from ..graph.graph import post_order
 from ..options import Options
 from ..patterns import partitions, read_workload
 from ..patterns.partitioner import arguments_of
 from ..patterns.partitions import CONFIG, ORIGINAL, SETTLED, WEIGHTS, WORKSPACE, is_partition
 from ..patterns.regions import Region
-from ..rewrites import widen
+from ..rewrites import quantized, widen
 from ..workloads import Workload
 from .program import DECLINED, Program
 
@@ -39,6 +40,8 @@ def with_partitions(program: Program, annotate_codegen: bool) -> tvm.IRModule:
         return graph.add(relax.Call(names[workload], [arg.handle for arg in kernel.args]))
 
     program.replace_kernels(call_partition)
+    for graph in program.graphs():
+        quantized.expand_all(graph)
     program.source = builder.get()
     mod = widen(program.to_relax())
     for name in program.functions:
@@ -81,7 +84,8 @@ def _outline(graph: Graph, region: Region, workload: Workload) -> relax.Function
     arguments = enumerate(arguments_of(graph, region))
     parameters = {node: relax.Var(f"p{number}", node.expr.ty) for number, node in arguments}
     results = [relax.Var("result", node.expr.ty) for node in region.results]
-    bindings = list(write_bindings(region.nodes, region.results, results, parameters=parameters))
+    nodes, roots = _in_relax_ops(graph, region)
+    bindings = list(write_bindings(nodes, roots, results, parameters=parameters))
     signature = workload.signature
     attributes: dict[str, Any] = {
         WEIGHTS: [number for number, buffer in enumerate(signature.buffers) if buffer.constant],
@@ -95,6 +99,19 @@ def _outline(graph: Graph, region: Region, workload: Workload) -> relax.Function
         attributes[WORKSPACE] = True
     function = _function(list(parameters.values()), bindings, results, attributes)
     return relax.utils.copy_with_new_vars(function)
+
+
+def _in_relax_ops(graph: Graph, region: Region) -> tuple[list[Node], list[Node]]:
+    """Its nodes and its results."""
+    new: dict[Node, Node] = {}
+    nodes: list[Node] = []
+    for node in region.nodes:
+        args = [new.get(arg, arg) for arg in node.args]
+        with graph.under_rules([quantized.expand_quantized_matmul]):
+            new[node] = graph.rebuild(node, args)
+        known = set(post_order(args)) if node.op == quantized.OP else None
+        nodes += [n for n in post_order([new[node]]) if n not in known] if known else [new[node]]
+    return nodes, [new[result] for result in region.results]
 
 
 def _for_codegen(function: relax.Function, label: str, symbol: str) -> relax.Function:

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from tvm import relax
 
-from ..graph import HALVES, Graph, Node, rule, sizes
+from ..graph import BYTES, HALVES, Graph, Node, rule, sizes
 from ..ops import OPS, Op
 from . import ops
 
@@ -43,6 +43,8 @@ def spell_as_logic(graph: Graph, node: Node) -> Node | None:
 def fold_elementwise(graph: Graph, node: Node) -> Node | None:
     if not all(arg.op == "const" and _numpy_has(arg) for arg in node.args) or not _numpy_has(node):
         return None
+    if any(arg.dtype in BYTES and arg.rank > 1 for arg in node.args):
+        return None  # They may be weights that a kernel reads as they are.
     largest = max(_count(arg) for arg in node.args)
     if _count(node) > max(largest, MAX_NEW_ELEMENTS):
         return None

@@ -12,6 +12,7 @@ SEVERAL_STEPS = tuple(
 VIEWS = ("reshape", "permute_dims")
 NORMS = ("nn.layer_norm", "nn.rms_norm")
 ATTENTIONS = ("nn.attention", "nn.attention_bias")
+VAR_LEN_ATTENTION = "nn.attention_var_len"
 REDUCTIONS = ("sum", "mean", "variance", "std", "prod", "cumsum", "cumprod")
 
 
@@ -29,6 +30,19 @@ def transposition(rank: int) -> list[int]:
 
 def is_last_axis(axes: list[int] | None, rank: int) -> bool:
     return rank > 0 and [int(axis) % rank for axis in axes or range(rank)] == [rank - 1]
+
+
+def window_of(attention: Node) -> int | None:
+    """How many keys a query sees, its own the last, if Relax's `window_size` says that.
+
+    TVM's references and its kernels agree only on causal attention with as many keys as queries.
+    """
+    (q, k, _, *starts), attrs = attention.args, attention.attrs
+    is_square = (
+        starts[0] is starts[1] if attention.op == VAR_LEN_ATTENTION else q.shape[1] == k.shape[1]
+    )
+    is_settled = is_square and attrs.causal_mask is not None and attrs.window_size is not None
+    return int(attrs.window_size) if is_settled and int(attrs.window_size) > 0 else None
 
 
 def either_order(node: Node) -> list[tuple[Node, Node]]:

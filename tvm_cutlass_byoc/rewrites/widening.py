@@ -72,7 +72,7 @@ def expand_attention(graph: Graph, node: Node) -> Node | None:
     TVM's own lowering sums in 16 bits, gives NaN for such a row, and loses precision under a
     causal mask.
     """
-    if node.attrs.window_size is not None:
+    if node.attrs.window_size is not None and not ops.window_of(node):
         return None
     op, call = relax.op, graph.call
     dtype = "float64" if node.dtype == "float64" else "float32"
@@ -100,7 +100,7 @@ def scores_and_values(graph: Graph, node: Node, operands: str, dtype: str) -> tu
     for bias in node.args[3:]:
         scores = call(op.add, scores, graph.cast(bias, dtype))
     if node.attrs.causal_mask is not None:
-        visible = _causal_mask(graph, scores.shape[2], scores.shape[3], node.attrs.causal_mask)
+        visible = _causal_mask(graph, node, scores.shape[2], scores.shape[3])
         scores = call(op.where, visible, scores, graph.const(-math.inf, dtype))
     return scores, v
 
@@ -117,12 +117,17 @@ def _per_query_head(graph: Graph, x: Node, heads: sizes.Extent) -> Node:
     return graph.reshape(x, (batch, heads, *rest))
 
 
-def _causal_mask(graph: Graph, queries: sizes.Extent, keys: sizes.Extent, corner: str) -> Node:
+def _causal_mask(graph: Graph, node: Node, queries: sizes.Extent, keys: sizes.Extent) -> Node:
     rows, columns = graph.arange(queries, "int64"), graph.arange(keys, "int64")
-    if corner == "BottomRight":
+    if node.attrs.causal_mask == "BottomRight":
         lead = graph.call(relax.op.subtract, *(graph.extent(n, "int64") for n in (keys, queries)))
         rows = graph.call(relax.op.add, rows, graph.call(relax.op.abs, lead))
-    return graph.call(relax.op.less_equal, columns, graph.reshape(rows, (queries, 1)))
+    lag = graph.call(relax.op.subtract, graph.reshape(rows, (queries, 1)), columns)
+    visible = graph.call(relax.op.greater_equal, lag, graph.const(0, "int64"))
+    if size := ops.window_of(node):
+        is_near = graph.call(relax.op.less, lag, graph.const(size, "int64"))
+        return graph.call(relax.op.logical_and, visible, is_near)
+    return visible
 
 
 _RULES = (sum_in_fp32, compute_in_fp32, expand_attention)

@@ -8,6 +8,7 @@ from .gemm import Gemm, Moments
 from .mask import Lookup, Mask, Window
 from .norm import Norm
 from .projected import ProjectedAttention
+from .quantized import QuantizedGemm
 from .rotary import Rotary, RotaryProjection, Rotation
 from .sizes import Size
 from .trees import Source, Step, Tree

@@ -13,7 +13,7 @@ from .sizes import Size, product
 from .views import COLUMN, INNER, ROW, View
 
 # The widest head whose tiles fit the 99 KiB of shared memory of the smallest supported GPU.
-MAX_HEAD_SIZE = {"float16": 256, "bfloat16": 256, "float32": 128}
+MAX_HEAD_SIZE = 256
 
 
 @dataclass(frozen=True)
@@ -25,10 +25,17 @@ class Attention(Workload):
     value: View
     mask: Mask
     scale: float
+    # The one sequence may be several, each of which attends to itself alone. These are then where
+    # each one's queries and keys start, and where the last one's end.
+    starts: tuple[View, ...] = ()
 
     @property
     def inputs(self) -> tuple[View, ...]:
-        return (self.query, self.key, self.value, *self.mask.views)
+        return (self.query, self.key, self.value, *self.mask.views, *self.starts)
+
+    @property
+    def can_be_timed(self) -> bool:
+        return not self.starts
 
     @property
     def head_sizes(self) -> tuple[int, int]:
@@ -53,7 +60,7 @@ class Attention(Workload):
 
     @property
     def stored_name(self) -> str:
-        return "_".join(["attention", *self.mask.labels])
+        return "_".join(["attention", *["var_len"] * bool(self.starts), *self.mask.labels])
 
     @property
     def stored_variant(self) -> object:
@@ -78,8 +85,10 @@ class Attention(Workload):
         def read(view: View) -> np.ndarray:
             return view.of(arrays, values).astype(np.float64)
 
+        if self.starts:
+            return [self._attend_each(read)]
         if self.signature.packing is None:
-            return [self._attend(read)]
+            return [self._attend(read, *map(read, self.inputs[:3]))]
         batch, heads, length, width = read(self.outputs[0]).shape
         packed = {view: np.concatenate(read(view), axis=1)[None] for view in self.by_token()[0]}
 
@@ -92,11 +101,25 @@ class Attention(Workload):
         starts = arrays[self.signature.packing][1 : batch + 2]
         for number, ends in enumerate(itertools.pairwise(starts)):
             rows = slice(*ends)
-            output[:, :, rows] = self._attend(functools.partial(read_sequence, number, rows))
+            read_own = functools.partial(read_sequence, number, rows)
+            output[:, :, rows] = self._attend(read_own, *map(read_own, self.inputs[:3]))
         return [np.concatenate(np.split(output, range(length, batch * length, length), ROW))]
 
-    def _attend(self, read: Callable[[View], np.ndarray]) -> np.ndarray:
-        query, key, value = map(read, (self.query, self.key, self.value))
+    def _attend_each(self, read: Callable[[View], np.ndarray]) -> np.ndarray:
+        output = np.full_like(read(self.outputs[0]), np.nan)
+        ends = (itertools.pairwise(read(view).ravel().astype(int)) for view in self.starts)
+        for queries, keys in zip(*(itertools.starmap(slice, each) for each in ends), strict=True):
+            key, value = (read(view)[:, :, keys] for view in (self.key, self.value))
+            output[:, :, queries] = self._attend(read, read(self.query)[:, :, queries], key, value)
+        return output
+
+    def _attend(
+        self,
+        read: Callable[[View], np.ndarray],
+        query: np.ndarray,
+        key: np.ndarray,
+        value: np.ndarray,
+    ) -> np.ndarray:
         group = query.shape[INNER] // max(key.shape[INNER], 1)
         key, value = (np.repeat(shared, group, axis=INNER) for shared in (key, value))
         terms = self.mask.terms(read, query.shape[ROW], key.shape[ROW])

@@ -112,6 +112,11 @@ class Workload(ABC):
         return 0
 
     @property
+    def can_be_timed(self) -> bool:
+        """Whether random values are legal in all its operands."""
+        return True
+
+    @property
     def label(self) -> str:
         """A short name for people, such as dense_bias_gelu."""
         return self.stored_name

@@ -173,8 +173,11 @@ class Gemm(Workload):
         is_narrow = 0 < self.work.at(least) <= _NARROW_OUTPUT
         return _WORKSPACE_ELEMENTS * DTYPES[self.accumulator].bytes if is_deep and is_narrow else 0
 
+    def read_b(self, arrays: Sequence[np.ndarray], values: Sequence[int]) -> np.ndarray:
+        return self.b.of(arrays, values).astype(np.float64)
+
     def compute(self, arrays: Sequence[np.ndarray], values: Sequence[int]) -> list[np.ndarray]:
-        a, b = (view.of(arrays, values).astype(np.float64) for view in (self.a, self.b))
+        a, b = self.a.of(arrays, values).astype(np.float64), self.read_b(arrays, values)
         if self.moments:
             self.moments.write(a, arrays, values)
         anchors = [product := a @ b.swapaxes(ROW, COLUMN)]

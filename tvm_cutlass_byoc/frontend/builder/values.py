@@ -86,7 +86,10 @@ def stored(name: str, array: np.ndarray) -> Constant:
     is_learned = array.size > 1 or name.endswith(("weight", "bias"))
     is_a_mask = array.ndim > 1 and array.size and array.flat[0] == 0 and is_mask(array)
     is_weight = is_learned and (dtype in ("int8", "uint8") or (is_float(dtype) and not is_a_mask))
-    return Constant(array, dtype, name if is_weight else None)
+    # Bytes stay bytes, for the kernels that read them so.
+    return Constant(
+        array, dtype, name if is_weight else None, keeps_type=is_weight and array.itemsize == 1
+    )
 
 
 def foldable(*values: Value) -> list[np.ndarray]:

@@ -1,9 +1,6 @@
 // Attention's two products on mma.sync.
 #pragma once
 
-#include <cutlass/arch/memory_sm75.h>
-#include <cutlass/layout/matrix.h>
-
 #include "kernels/attention/attention.cuh"
 #include "kernels/common/mma_sync.cuh"
 
@@ -14,14 +11,6 @@ struct AmpereProducts {
   using T = typename Config::Element;
   static constexpr int kKeys = Config::kKeys;
   static constexpr int kOutputColumns = ceil_div(Config::kValueHead, 16) * 16;
-
-  // Four 8x8 matrices; each lane names one row.
-  template <class Layout = cutlass::layout::RowMajor>
-  __device__ static cutlass::Array<uint32_t, 4> load_matrices(T const* row) {
-    cutlass::Array<uint32_t, 4> registers;
-    cutlass::arch::ldsm<Layout, 4>(registers, row);
-    return registers;
-  }
 
   template <class Queries, class Keys>
   __device__ static void multiply_qk(float (&scores)[kKeys / 2], Queries& queries, Keys& keys) {

@@ -18,15 +18,24 @@ struct AttentionParams {
 
   explicit AttentionParams(Call const& call)
       : operands(call),
-        query_blocks(ceil_div(call.operands[kQuery].size[kRow], Config::kQueries)),
+        query_blocks(ceil_div(call.operands[kQuery].size[kRow], Config::kQueries) + sequences()),
         heads(call.operands[kQuery].size[kInner]),
         heads_per_key_head(heads / std::max<int64_t>(call.operands[kKey].size[kInner], 1)),
         count(call.operands[kQuery].size[kOuter] * heads * query_blocks),
         scale(call.scalar * kLog2E),
         packing(call.packing) {}
 
+  // Those of a variable-length call, each of which may leave one more block part empty.
+  __host__ __device__ int sequences() const {
+    if constexpr (Config::kStarts < 0)
+      return 0;
+    else
+      return operands.all[Config::kStarts].size[kColumn] - 1;
+  }
+
   bool is_legal() const {
-    return count <= INT_MAX && heads_per_key_head * operands.all[kKey].size[kInner] == heads;
+    return sequences() >= 0 && count <= INT_MAX &&
+           heads_per_key_head * operands.all[kKey].size[kInner] == heads;
   }
 };
 
@@ -35,7 +44,8 @@ template <class Config>
 struct QueryBlock {
   AttentionParams<Config> const& params;
   int batch, head, first, queries, keys;
-  int outer, first_row;  // Where its sequence lies.
+  int outer, first_row;   // Where its sequence lies.
+  int first_key_row = 0;  // Of a variable-length call, whose keys have starts of their own.
 
   __device__ QueryBlock(AttentionParams<Config> const& params, unsigned sequence_and_head,
                         int query_block)
@@ -47,7 +57,9 @@ struct QueryBlock {
         keys(params.operands.all[kKey].size[kRow]),
         outer(batch),
         first_row(0) {
-    if (params.packing) {
+    if constexpr (Config::kStarts >= 0) {
+      find_sequence(query_block);
+    } else if (params.packing) {
       outer = 0, first_row = params.packing[1 + batch];
       queries = keys = params.packing[2 + batch] - first_row;
     }
@@ -55,12 +67,37 @@ struct QueryBlock {
 
   __device__ Position position(int operand, int row) const {
     bool const is_shared = operand == kKey || operand == kValue;
-    return {outer, int(is_shared ? head / params.heads_per_key_head : head), first_row + row, 0};
+    row += is_shared && Config::kStarts >= 0 ? first_key_row : first_row;
+    return {outer, int(is_shared ? head / params.heads_per_key_head : head), row, 0};
   }
 
   template <class T = typename Config::Element>
   __device__ T* start(int operand, int row) const {
     return row_start<T>(params.operands.all[operand], position(operand, row));
+  }
+
+ private:
+  // Sequence s owns the blocks from start(s) / kQueries + s on, which are enough for any length.
+  // So the grid's size needs no length, and the host reads nothing back.
+  __device__ void find_sequence(int query_block) {
+    grid_dependency_wait();
+    auto const start = [&](int operand, int sequence) {
+      Operand const& starts = params.operands.all[Config::kStarts + operand];
+      int const row = static_cast<int const*>(
+          starts.data)[min(sequence, params.sequences()) * starts.stride[kColumn]];
+      return min(max(row, 0), int(params.operands.all[operand].size[kRow]));
+    };
+    auto const first_block = [&](int sequence) {
+      return start(kQuery, sequence) / Config::kQueries + sequence;
+    };
+    int low = 0;
+    for (int high = params.sequences(); high - low > 1;) {
+      int const middle = (low + high) / 2;
+      (first_block(middle) <= query_block ? low : high) = middle;
+    }
+    first = max(query_block - first_block(low), 0) * Config::kQueries;
+    first_row = start(kQuery, low), queries = start(kQuery, low + 1) - first_row;
+    first_key_row = start(kKey, low), keys = start(kKey, low + 1) - first_key_row;
   }
 };
 

@@ -1,6 +1,9 @@
 // CuTe's warp-level atoms. accumulator.cuh says where their 16x8 sums lie.
 #pragma once
 
+#include <cutlass/arch/memory_sm75.h>
+#include <cutlass/layout/matrix.h>
+
 #include <cute/arch/mma_sm80.hpp>
 
 #include "kernels/common/numeric.cuh"
@@ -14,6 +17,14 @@ using IntegerAtom =
                                           cute::SM80_16x8x32_S32S8U8S32_TN>,
                        std::conditional_t<std::is_signed_v<B>, cute::SM80_16x8x32_S32U8S8S32_TN,
                                           cute::SM80_16x8x32_S32U8U8S32_TN>>;
+
+// Four 8x8 matrices of 16-bit elements; each lane names one row.
+template <class Layout = cutlass::layout::RowMajor>
+__device__ cutlass::Array<uint32_t, 4> load_matrices(void const* row) {
+  cutlass::Array<uint32_t, 4> registers;
+  cutlass::arch::ldsm<Layout, 4>(registers, row);
+  return registers;
+}
 
 // sums += A B, 32 bytes deep.
 template <class A, class B = A, class Sum>
