@@ -14,6 +14,11 @@ class Gpu:
     has_wgmma: bool = False
 
     @property
+    def has_float8(self) -> bool:
+        """Whether its tensor cores multiply fp8, as they do from Ada on."""
+        return self.sm >= 89
+
+    @property
     def nvcc_targets(self) -> list[str]:
         """Where it can, a build also holds its PTX, which the driver compiles for a newer GPU."""
         arch, codes = (f"{self.sm}a", ["sm"]) if self.has_wgmma else (self.sm, ["sm", "compute"])

@@ -32,6 +32,7 @@ class Options:
     tmp_dir: str | None = None
     dump_dir: str | None = None
     multiprocessors: int | None = None
+    quantize: str | None = None
 
     @classmethod
     def parse(cls, given: Mapping[str, Any] | None) -> "Options":
@@ -55,9 +56,21 @@ class Options:
         card = gpu_info()
         if "sm" not in values:
             return cls.parse({**values, "sm": card.sm if card else 90})
+        if "quantize" in values and not GPUS[values["sm"]].has_float8:
+            raise CutlassError(
+                f"A GPU of sm {values['sm']} has no fp8 tensor cores. Build without quantize, or "
+                "for Ada or later: sm 89 and up."
+            )
         if card and card.sm == values["sm"] and "tracker" not in values:
             values.setdefault("multiprocessors", card.multiprocessors)
         return cls(**values)
+
+    @classmethod
+    def without_quantize(cls, given: Mapping[str, Any]) -> "Options":
+        """For the ways in that have no step at which to calibrate."""
+        if (options := cls.parse(given)).quantize:
+            raise CutlassError("Only compile_model and optimize take the option quantize.")
+        return options
 
     @property
     def gpu(self) -> Gpu:
@@ -66,9 +79,8 @@ class Options:
 
     def numerics(self) -> "Options":
         """Only the options that change what a kernel computes, or where it runs."""
-        return Options(
-            self.sm, self.float32, self.use_fast_math, multiprocessors=self.multiprocessors
-        )
+        numerics = Options(self.sm, self.float32, self.use_fast_math, quantize=self.quantize)
+        return replace(numerics, multiprocessors=self.multiprocessors)
 
     def to_dict(self) -> dict[str, Any]:
         """The options that differ from their defaults, as `parse` and `RunCodegen` take them."""
@@ -115,6 +127,7 @@ _PATH = (os.fspath, "a path")
 _PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "sm": (_one_of(tuple(GPUS), _integer), f"one of {tuple(GPUS)}: Ampere or later"),
     "float32": (_one_of(FLOAT32_MODES, str), f"one of {FLOAT32_MODES}"),
+    "quantize": (_one_of(("float8",), str), "'float8'"),
     "use_3xtf32": _FLAG,
     "use_fast_math": _FLAG,
     "tune": _FLAG,

@@ -1,9 +1,10 @@
 """The ways into the compiler. stages.py has what they run."""
 
 import dataclasses
+import functools
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from . import profiler
 from .backend import hook, library
 from .backend.calls import with_external_calls
 from .backend.kernels import compile_kernels
-from .deploy import signature
+from .deploy import samples, signature
 from .deploy.folder import replacing
 from .errors import CutlassError
 from .files import replacing_file
@@ -27,15 +28,17 @@ from .patterns import partitions, read_workload
 from .patterns.partitions import CONFIG
 from .program import Program
 from .program.outlining import from_partitions, num_cutlass_partitions, with_partitions
+from .quantization.calibration import calibrate
 from .report import report_on
 from .runtime import embedding
 from .runtime.library import open_library, sha256_of
-from .runtime.manifest import LIBRARY, WEIGHTS
+from .runtime.manifest import LIBRARY, WEIGHTS, Recipe
 from .runtime.weights import write_weights
 from .stages import run_stages
 from .toolchain import locate
 
 Params = Mapping[str, np.ndarray]
+Calibration = Iterable[Mapping[str, Any]]  # Typical calls: each is a model's inputs by name.
 
 # Calls that bring a tensor's values to the host, which a CUDA graph cannot do.
 _READS_ON_HOST = re.compile(
@@ -86,7 +89,7 @@ def tune_cutlass_kernels(mod: tvm.IRModule, sm: int, **options: Any) -> tuple[tv
 
     Returns the module and the number of partitions.
     """
-    program = from_partitions(require_module(mod), Options.parse({"sm": sm, **options}))
+    program = from_partitions(require_module(mod), Options.without_quantize({"sm": sm, **options}))
     profiler.choose_kernels(program)
     tuned = mod.clone()
     for name, function in partitions(mod):
@@ -99,7 +102,7 @@ def build_cutlass_kernels(
     mod: tvm.IRModule, sm: int, lib_path: str | os.PathLike[str] = "compile.so", **options: Any
 ) -> tvm.runtime.Module:
     """Build a partitioned module into the library `lib_path`, and return that, loaded."""
-    parsed = Options.parse({"sm": sm, **options})
+    parsed = Options.without_quantize({"sm": sm, **options})
     mod = relax.transform.RunCodegen({"cutlass": parsed.to_dict()})(require_module(mod))
     executable = library.build_executable(mod, parsed.sm)
     path = Path(lib_path).expanduser()
@@ -115,6 +118,7 @@ def compile_model(
     sm: int | None = None,
     *,
     drop_padding: bool = False,
+    calibration: Calibration | None = None,
     _extra_files: Mapping[str, bytes] | None = None,
     **options: Any,
 ) -> Path:
@@ -122,6 +126,7 @@ def compile_model(
 
     Needs no GPU. Where there is one, it times the kernels on it, unless `tune=False`. With
     `drop_padding`, the tokens that the attention mask hides are not computed, and come back as 0.
+    With `quantize="float8"`, dense layers run in fp8, at scales that suit `calibration`.
     """
     parsed = Options.parse({"sm": sm, **options})
     folder, params = Path(folder).expanduser().resolve(), _arrays(params or {})
@@ -137,7 +142,8 @@ def compile_model(
         ThreadPoolExecutor(1) as background,
     ):
         session = background.submit(library.compile_session, parsed.sm)
-        program = as_compiled(mod, params, parsed, drop_padding)
+        recipe = calibrated(mod, params, parsed, calibration)
+        program = as_compiled(mod, params, parsed, drop_padding, recipe=recipe)
         executable = _build(program)
         _require_capturable(executable)
         library.export(executable, draft / LIBRARY, [session.result()])
@@ -146,6 +152,7 @@ def compile_model(
             manifest,
             library_sha256=sha256_of(draft / LIBRARY),
             drops_padding=drop_padding,
+            float8_recipe=recipe,
             explanation=str(report_on(program)),
         ).write(draft)
     return folder
@@ -157,6 +164,7 @@ def as_compiled(
     options: Options,
     drop_padding: bool = False,
     before: str | None = None,
+    recipe: Recipe | None = None,
 ) -> Program:
     """The program that `compile_model` builds, or what it is before a named stage."""
     # Pooling reads no padded token, so where nothing else is returned, none need be computed.
@@ -167,7 +175,26 @@ def as_compiled(
     main = signature.inputs_first(mod["main"], params)
     mod["main"] = main.with_attr("relax.memory_plan_dynamic_func_output", 1)
     program = Program(mod, options, is_loaded=True, packs=drop_padding, may_pack=may_pack)
+    program.recipe = calibrated(mod, params, options) if recipe is None else recipe
     return run_stages(program, before)
+
+
+def calibrated(
+    mod: tvm.IRModule, params: Params, options: Options, inputs: Calibration | None = None
+) -> Recipe | None:
+    """The scales of a build in fp8, from these inputs or from random ones. None for any other."""
+    samples.require_use(inputs, options)
+    if not options.quantize:
+        return None
+    manifest = signature.describe(signature.inputs_first(mod["main"], params), params, options.sm)
+    if inputs is None:
+        batches = [samples.random_inputs(manifest, samples.modest_sizes(manifest))]
+    else:
+        batches = [samples.conforming(manifest, each) for each in samples.batches_of(inputs)]
+    plain = dataclasses.replace(options, quantize=None, dump_dir=None)
+    program = as_compiled(mod.without_attr(embedding.FILES), params, plain, before="quantize")
+    finish = functools.partial(run_stages, before="choose_kernels")
+    return calibrate(program, finish, params, batches, are_noise=inputs is None)
 
 
 def _build(program: Program) -> relax.VMExecutable:

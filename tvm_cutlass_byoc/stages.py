@@ -11,6 +11,7 @@ from .files import replacing_file
 from .fusions import batch_norms, folding, gating, masking, rotary
 from .graph import Graph
 from .program import Program, joining, lifting, padding
+from .quantization import float8
 from .rewrites import merging, quantized
 
 
@@ -43,7 +44,9 @@ STAGES = (
     # After the rotation is found, which needs to know only Relax's own attention.
     _on_each_graph(masking.shrink_masks, needs_load=True),
     _on_each_graph(folding.fold_norms, needs_load=True),
-    # After the fold, which then needs to know nothing of pairs.
+    # After the fold, which needs 16-bit weights to centre, and moves the input of a dense layer.
+    Stage("quantize", float8.quantize, needs_load=True),
+    # After those two, which then need to know nothing of pairs.
     _on_each_graph(gating.pair_gates, needs_load=True),
     _on_each_graph(merging.note_unmerged_layers),
     Stage("partition", Program.partition),
@@ -58,14 +61,15 @@ STAGES = (
 
 
 def run_stages(program: Program, before: str | None = None) -> Program:
-    """Runs every stage that applies, or those that come before a named one."""
+    """Runs every stage that applies and has not yet run, or those that come before a named one."""
     names = [stage.name for stage in STAGES]
     prefix = STAGES[: names.index(before) if before else None]
     stages = [stage for stage in prefix if program.is_loaded or not stage.needs_load]
-    progress = tqdm(stages, unit="stage", leave=False, disable=None, delay=1)
-    for number, stage in enumerate(progress, start=1):
+    progress = tqdm(stages[program.stages_run :], unit="stage", leave=False, disable=None, delay=1)
+    for stage in progress:
         progress.set_description(stage.name, refresh=False)
         stage.run(program)
+        program.stages_run = number = program.stages_run + 1
         if folder := program.options.dump_dir:
             with replacing_file(
                 Path(folder).expanduser() / f"{number:02}-{stage.name}.py"

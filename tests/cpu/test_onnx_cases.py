@@ -17,9 +17,9 @@ from tvm_cutlass_byoc.frontend.onnx.ops import CONVERTERS
 
 # Every reason for which a case may be refused, and the ops that may give it.
 REFUSALS = {
-    "unsupported type (FLOAT[48]|U?INT[24])": "Cast CastLike",
+    "unsupported type (FLOAT[48]|U?INT[24])": "Cast CastLike QuantizeLinear DequantizeLinear",
     "unsupported type STRING": "Equal",
-    "always saturates": "Cast CastLike",
+    "always saturates": "Cast CastLike QuantizeLinear",
     "is no tensor": "Identity",
     "must return one or more tensors": "SplitToSequence",
     "training mode": "BatchNormalization Dropout",

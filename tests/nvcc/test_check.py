@@ -7,8 +7,9 @@ import pytest
 import torch
 import tvm
 
-from tests.support import models
+from tests.support import models, sentences
 from tvm_cutlass_byoc.cli import main
+from tvm_cutlass_byoc.runtime.manifest import Manifest
 from tvm_cutlass_byoc.runtime.weights import read_weights, write_weights
 
 RELAY = Path(__file__).parents[1] / "fixtures/relay"
@@ -84,3 +85,15 @@ def test_a_relay_file_is_held_to_its_own_graph(tmp_path, capsys):
     assert main(["compile", *model, "--no-tune", "--no-check", "-o", str(tmp_path)]) == 0
     assert main(["check", str(tmp_path), "--against", *model]) == 0
     assert "against the imported graph in float32" in capsys.readouterr().out
+
+
+def test_a_build_in_fp8_takes_its_scales_from_texts_and_reports_its_loss(tmp_path, capsys):
+    source, texts = sentences.save_transformer(tmp_path / "source"), tmp_path / "texts.txt"
+    texts.write_text("\n".join(sentences.TEXTS), "utf-8-sig", newline="\r\n")
+    calibration = "--calibration", str(texts)
+    assert compile_bert(source, tmp_path / "out", *calibration) == 2
+    assert 'Pass quantize="float8" too' in capsys.readouterr().err
+    assert compile_bert(source, tmp_path / "out", "--quantize", "float8", *calibration) == 0
+    assert "Dense layers run in fp8" in capsys.readouterr().out
+    assert Manifest.read(tmp_path / "out").float8_recipe == (1, 1, 1, 1)
+    assert main(["check", str(tmp_path / "out"), "--against", source, "--limit", "5e-3"]) == 1

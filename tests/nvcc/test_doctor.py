@@ -42,7 +42,7 @@ def test_one_wrong_element_fails_its_family_alone(references, capsys, wrong):
     assert main(["doctor"]) == 1
     found = verdicts(capsys)
     assert found.pop("joined attention, float16") == "no"
-    assert list(found.values()) == ["ok"] * 12
+    assert list(found.values()) == ["ok"] * (len(probes.probes_for(90)) - 1)
 
 
 def test_a_kernel_that_does_not_launch_hides_no_other(references, capsys, monkeypatch):
@@ -64,6 +64,7 @@ def test_the_probes_build_every_family(tmp_path):
     templates = {re.search(r"return (\w+)<", source)[1] for source in sources.values()}
     assert templates >= {"HopperGemm", "AmpereGemm", "AnyGemm", "ProjectedAttention"}
     assert templates >= {"HopperAttention", "ScalarAttention", "Norm", "RotaryGemm"}
+    assert templates >= {"QuantizedGemm", "Depthwise"}
     assert all(any(kind in name for name in sources) for kind in ("moments", "gated"))
 
 
@@ -77,4 +78,4 @@ def test_every_family_is_right_on_this_gpu(capsys):
 @pytest.mark.gpu
 def test_every_family_of_an_sm_80_build_is_right():
     results = list(probes.try_all(probes.probes_for(80), 80))
-    assert [is_right for is_right, _ in results] == [True] * 12, results
+    assert [is_right for is_right, _ in results] == [True] * len(probes.probes_for(80)), results

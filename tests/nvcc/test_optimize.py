@@ -102,3 +102,22 @@ def test_a_mistake_is_named():
         optimize(torch.nn.Linear(2, 2))
     with pytest.raises(CutlassError, match="Unknown option 'bach'"):
         optimize(models.tiny_model(), bach=2)
+
+
+@torch.no_grad()
+def test_a_build_in_fp8_is_for_one_calibration(classifier, device, monkeypatch):
+    theirs, ids = classifier[0], torch.randint(5, 30, (2, 7))
+    calibration = [{"input_ids": ids, "attention_mask": torch.ones_like(ids)}]
+    settings = {"batch": 2, "seq": 16, "quantize": "float8"}
+    ours = optimize(theirs, calibration=iter(calibration), **settings)
+    assert (
+        1e-3
+        < models.relative_error(
+            ours(ids.to(device)).logits.cpu(), theirs(ids.to(theirs.device)).logits.cpu()
+        )
+        < 0.3
+    )
+    monkeypatch.setattr(builds, "compile_model", lambda *_, **__: 1 / 0)
+    optimize(theirs, calibration=calibration, **settings)
+    with pytest.raises(ZeroDivisionError):
+        optimize(theirs, **settings)

@@ -37,7 +37,7 @@ def generate(
         kind: _epsilon(name, given.pop(name)) for name, kind in _EPSILONS.items() if name in given
     }
     asks_to_profile = any(given.get(name) for name in ("profile_all", "profile_all_alignments"))
-    parsed = Options.parse({"tune": asks_to_profile, **given})
+    parsed = Options.without_quantize({"tune": asks_to_profile, **given})
     found = {
         _symbol(each): (_workload(each, epsilons), _stored_plan(each, parsed)) for each in functions
     }

@@ -46,7 +46,7 @@ def _decoders(graph: Graph, node: Node) -> Iterator[Node]:
     ):
         k, n = map(int, node.expr.ty.shape)
         groups = int(scales.expr.ty.shape[0]) if scales.rank == 2 else 1
-        bits = {(k, n): 8, (k, n / 2): 4}.get(packed.shape)
+        bits = next((each for each in (8, 4) if packed.shape == (k, n * each / 8)), None)
         if bits and sizes.pad(scales.shape, 2) == (groups, n) and groups and k % groups == 0:
             yield quantized.decoded(
                 graph, packed, graph.reshape(scales, (groups, n)), bits, node.dtype

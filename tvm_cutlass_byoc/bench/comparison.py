@@ -13,8 +13,9 @@ from tqdm import tqdm
 
 from .. import rewrites
 from ..backend import library
-from ..checking.samples import random_inputs
+from ..checking.comparison import FLOAT8_LIMIT
 from ..deploy import signature
+from ..deploy.samples import random_inputs
 from ..errors import CutlassError
 from ..options import Options
 from ..pipeline import compile_model
@@ -42,9 +43,9 @@ class Result:
     failure: str | None = None
     tuning: Tuning | None = None
 
-    def checked(self) -> "Result":
+    def checked(self, limit: float = MAX_ERROR) -> "Result":
         """A wrong engine fails, and its time does not count. A NaN is wrong too."""
-        if self.error is None or self.error <= MAX_ERROR:
+        if self.error is None or self.error <= limit:
             return self
         return replace(self, timing=None, failure=f"its outputs have an error of {self.error:.1e}")
 
@@ -96,7 +97,8 @@ class Comparison:
             for name, error in errors.items()
         ]
         results += [Result(name, failure=failure) for name, failure in failures.items()]
-        return [result.checked() for result in results]
+        limits = {OURS: FLOAT8_LIMIT} if self._options.get("quantize") else {}
+        return [result.checked(limits.get(result.engine, MAX_ERROR)) for result in results]
 
     def profile(self) -> list[KernelTime]:
         return profile_kernels(

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import tvm
 
+from ..deploy.samples import conforming
 from ..errors import CutlassError
 from ..frontend import precision
 from ..options import Options
 from ..pipeline import Params
-from ..runtime import arguments
 from ..runtime.device import require_gpu
 from ..runtime.manifest import WEIGHTS, Manifest
 from ..runtime.model import load
@@ -27,6 +27,7 @@ Arrays = Mapping[str, np.ndarray]
 
 # Several times what rounding leaves a deep encoder, by the coarsest type in the model.
 LIMITS = {"bfloat16": 1e-1, "float16": 2e-2, "float32": 1e-4}
+FLOAT8_LIMIT = 0.3
 # Multiply-adds that two cores get through in about a minute, in float64.
 _QUICK_ON_A_CPU = 5e11
 
@@ -43,6 +44,7 @@ class Findings:
     errors: Mapping[str, float]
     limit: float
     overflow: str | None
+    is_float8: bool = False
 
     @property
     def passed(self) -> bool:
@@ -55,6 +57,8 @@ class Findings:
             lines.append(
                 f"  {verdict:5} {name}: relative error {error:.1e}, limit {self.limit:.0e}"
             )
+        if self.is_float8:
+            lines.append("Dense layers run in fp8, so these errors are mostly what that loses.")
         if self.overflow:
             lines.append(
                 f"The model outgrows float16 in {self.overflow}. "
@@ -73,7 +77,7 @@ def compare(
 ) -> Findings:
     """`mod` and `params` are the imported `source`: a PyTorch module, an ONNX file, or None."""
     manifest = Manifest.read(folder)
-    inputs = _conforming(manifest, inputs)
+    inputs = conforming(manifest, inputs)
     if _has_gpu_for(manifest):
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
             engine = "the compiled model on the GPU"
@@ -86,7 +90,9 @@ def compare(
         # Where the folder's weights are the source's, one copy serves both.
         weights = {k: params[k] if _same(x, params[k]) else x for k, x in weights.items()}
         options = Options(manifest.sm, tune=False)
-        found = simulate(mod, weights, options, manifest.drops_padding)(**inputs)
+        found = simulate(mod, weights, options, manifest.drops_padding, manifest.float8_recipe)(
+            **inputs
+        )
 
     if isinstance(source, Path):
         expected = from_onnxruntime(source, inputs)
@@ -94,9 +100,9 @@ def compare(
         expected = source and from_pytorch(source, inputs)
     expected = expected or from_graph(mod, params, inputs)
     errors = errors_by_output(manifest, inputs, found, expected)
-    findings = Findings(
-        (engine, expected.engine), errors, limit or LIMITS[coarsest_dtype(manifest)], None
-    )
+    is_float8 = any(isinstance(each, float) for each in manifest.float8_recipe or ())
+    limit = limit or (FLOAT8_LIMIT if is_float8 else LIMITS[coarsest_dtype(manifest)])
+    findings = Findings((engine, expected.engine), errors, limit, None, is_float8)
     if findings.passed:
         return findings
     return replace(findings, overflow=first_overflow(mod, params, inputs))
@@ -120,20 +126,6 @@ def _has_gpu_for(manifest: Manifest) -> bool:
     except CutlassError:
         return False
     return True
-
-
-def _conforming(manifest: Manifest, inputs: Arrays) -> dict[str, np.ndarray]:
-    """The inputs as `load` would take them, so that no engine gets what another refuses."""
-    names = [spec.name for spec in manifest.inputs]
-    arrays = list(map(np.asarray, arguments.bind(manifest, names, (), inputs)))
-    sizes = arguments.check_shapes(manifest, [array.shape for array in arrays])
-    for spec, array in zip(manifest.inputs, arrays, strict=True):
-        low, high = allowed = arguments.value_range(spec, sizes)
-        for position in np.flatnonzero((array < low) | (array > high)) if spec.index_range else ():
-            raise arguments.refuse_value(
-                spec, array.shape, allowed, int(position), array.flat[position]
-            )
-    return {s.name: array.astype(s.dtype) for s, array in zip(manifest.inputs, arrays, strict=True)}
 
 
 def coarsest_dtype(manifest: Manifest) -> str:

@@ -61,6 +61,12 @@ def _convolutions(x: Any, filters: Any, depthwise: Any) -> relax.Expr:
     return op.nn.conv2d(y, depthwise, padding=1, groups=64)
 
 
+def _packed(x: Any, weight: Any, scales: Any) -> relax.Expr:
+    values = op.astype(op.astype(weight * relax.const(500, "float16"), "int8"), "float16")
+    groups = op.reshape(values, (-1, 6, 128)) * (scales * relax.const(1 / 512, "float16"))
+    return op.linear(x, op.reshape(groups, weight.ty.shape))
+
+
 def probes_for(sm: int) -> list[Probe]:
     dense, odd = [(1000, 768), (2304, 768)], [(100, 75), (50, 75)]
     layers = [(200, 128), (256, 128), (256,), (256,), (128, 256)]
@@ -70,6 +76,7 @@ def probes_for(sm: int) -> list[Probe]:
         Probe("GEMM", "int8", lambda x, w: op.linear(x, w, out_dtype="int32"), dense),
         Probe("unaligned GEMM", "float16", op.linear, odd),
         Probe("GEMM with moments", "float16", _norm_between_layers, layers),
+        Probe("packed weights", "float16", _packed, [*dense, (2304, 6, 1)]),
         Probe("gated GEMM", "float16", _gated, [*dense, dense[1]]),
         Probe("rotary", "float16", _rotary, [(8, 300, 1, 128), (192, 128), *[(300, 1, 64)] * 2]),
         *(Probe("attention", t, _attention, [(8, 300, 384)]) for t in ("float16", "float32")),

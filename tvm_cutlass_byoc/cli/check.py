@@ -47,7 +47,7 @@ def check(
 
 def sample(folder: Path, manifest: Manifest) -> dict[str, Any]:
     """Real sentences where the model has a tokenizer and room for them, else random values."""
-    from ..checking.samples import modest_sizes, random_inputs
+    from ..deploy.samples import modest_sizes, random_inputs
     from ..runtime.arguments import check_shapes
 
     try:

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import CutlassError
-from . import check, source, text
+from . import calibration, check, source, text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     source.add_model_arguments(parser)
     source.add_build_arguments(parser)
+    calibration.add_argument(parser)
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="FOLDER")
     parser.add_argument(
         "--drop-padding", action="store_true", help="skip masked tokens, which come back as zeros"
@@ -60,12 +61,12 @@ def compile_into(
     from ..pipeline import compile_model
     from ..toolchain.locate import find_nvcc
 
-    options = source.build_options(arguments)
+    options, typical = source.build_options(arguments), calibration.read(arguments)
     find_nvcc()
     model = source.import_model(arguments)
-    takes_text = model.module is not None and model.module.main_input_name == "input_ids"
     hub = source.hub_options(arguments)
-    files = text.tokenizer_files(arguments.model, **hub) if takes_text else {}
+    files = text.tokenizer_files(arguments.model, **hub) if model.takes_text else {}
+    options["calibration"] = calibration.batches(typical, arguments, model)
     folder = compile_model(
         model.mod, model.params, folder, drop_padding=drop_padding, _extra_files=files, **options
     )

@@ -7,7 +7,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from ..errors import CutlassError
-from . import arrays
+from . import arrays, text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,14 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _lines(path: Path, size: int) -> Iterator[str]:
-    """A blank line is a text too, so that line n is always row n."""
-    with (
-        path.open(encoding="utf-8-sig") as file,
-        tqdm(total=size or None, unit="B", unit_scale=True, disable=None) as progress,
-    ):
-        try:
-            for line in file:
-                progress.update(len(line.encode()))
-                yield line.removesuffix("\n")
-        except UnicodeDecodeError as error:
-            raise CutlassError(f"{path} is not UTF-8: {error.reason}. Save it as UTF-8.") from None
+    with tqdm(total=size or None, unit="B", unit_scale=True, disable=None) as progress:
+        for line in text.lines(path):
+            progress.update(len(line.encode()) + 1)
+            yield line

@@ -4,12 +4,13 @@ import argparse
 from pathlib import Path
 
 from ..runtime.manifest import Manifest
-from . import source
+from . import calibration, source
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     source.add_model_arguments(parser, f"a compiled folder; or {source.MODEL_HELP}")
     source.add_build_arguments(parser)
+    calibration.add_argument(parser)
     parser.add_argument("--drop-padding", action="store_true", help="as for compile")
 
 
@@ -19,9 +20,16 @@ def run(arguments: argparse.Namespace) -> None:
         print(Manifest.read(folder).explanation or unknown)
         return
     from ..options import Options
-    from ..pipeline import as_compiled
+    from ..pipeline import as_compiled, calibrated
     from ..report import report_on
 
     options = Options.parse({**source.build_options(arguments), "tune": False})
-    model = source.import_model(arguments)
-    print(report_on(as_compiled(model.mod, model.params, options, arguments.drop_padding)))
+    typical, model = calibration.read(arguments), source.import_model(arguments)
+    recipe = calibrated(
+        model.mod, model.params, options, calibration.batches(typical, arguments, model)
+    )
+    print(
+        report_on(
+            as_compiled(model.mod, model.params, options, arguments.drop_padding, recipe=recipe)
+        )
+    )

@@ -14,7 +14,7 @@ from ..runtime.manifest import LIBRARY, MANIFEST
 
 MODEL_HELP = "a HuggingFace hub name or folder, a .onnx file, or a Relay .json file"
 HUGGINGFACE, ONNX, RELAY = "a HuggingFace model", "an ONNX file", "a Relay file"
-_OPTION_FLAGS = ("sm", "log", "budget", "tracker", "sizes")
+_OPTION_FLAGS = ("sm", "log", "budget", "tracker", "sizes", "quantize")
 _HUB_FLAGS = ("revision", "token", "subfolder")
 _IMPORT_FLAGS = ("outputs", "image_size", "choices", "decoder_seq")
 # The flags that each kind of model has no use for.
@@ -32,6 +32,10 @@ class ImportedModel:
     # The PyTorch module of a HuggingFace model.
     module: Any = None
     onnx: Path | None = None
+
+    @property
+    def takes_text(self) -> bool:
+        return self.module is not None and self.module.main_input_name == "input_ids"
 
 
 def add_model_arguments(
@@ -67,6 +71,7 @@ def add_build_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("build").add_argument
     add("--sm", type=int, help="compute capability; default: this machine's GPU, else 90")
     add("--no-tune", action="store_true", help="choose kernels without timing them")
+    add("--quantize", choices=("float8",), help="run dense layers in fp8, at some loss")
     add("--log", metavar="FILE", help="the tuning log; default: one in the kernel cache")
     add("--budget", type=float, metavar="SECONDS", help="stop timing kernels after this long")
     add("--tracker", metavar="HOST:PORT/KEY", help="time kernels on TVM's RPC servers")

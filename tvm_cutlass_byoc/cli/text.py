@@ -1,7 +1,7 @@
 """Turns sentences into the inputs of a compiled HuggingFace model."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +10,29 @@ from ..errors import CutlassError
 from ..runtime.manifest import TOKENIZER, Manifest
 
 
-def tokenizer_files(model: str, **hub: str) -> dict[str, bytes]:
-    """The model's tokenizer by its paths in a compiled folder, or nothing if it has none."""
+def lines(path: Path) -> Iterator[str]:
+    """A blank line is a text too."""
+    with path.open(encoding="utf-8-sig") as file:
+        try:
+            yield from (line.removesuffix("\n") for line in file)
+        except UnicodeDecodeError as error:
+            raise CutlassError(f"{path} is not UTF-8: {error.reason}. Save it as UTF-8.") from None
+
+
+def tokenizer_of(model: str, **hub: str) -> Any:
+    """None if the model has none."""
     try:
         folder = Path(model).expanduser()
         tokenizer = _load(folder if folder.exists() else model, **hub)
     except (OSError, ValueError, TypeError, ImportError):
-        return {}
+        return None
     # Where it finds no vocabulary, transformers makes one of the special tokens alone.
-    if len(tokenizer) <= len(tokenizer.all_special_tokens):
+    return tokenizer if len(tokenizer) > len(tokenizer.all_special_tokens) else None
+
+
+def tokenizer_files(model: str, **hub: str) -> dict[str, bytes]:
+    """The model's tokenizer by its paths in a compiled folder, or nothing if it has none."""
+    if not (tokenizer := tokenizer_of(model, **hub)):
         return {}
     with tempfile.TemporaryDirectory() as scratch:
         tokenizer.save_pretrained(Path(scratch, TOKENIZER))
@@ -27,7 +41,7 @@ def tokenizer_files(model: str, **hub: str) -> dict[str, bytes]:
 
 
 def tokenize(texts: Sequence[str], folder: Path, manifest: Manifest) -> dict[str, Any]:
-    """Pads up to the smallest batch and sequence that the build takes. Never truncates."""
+    """With the folder's own tokenizer. Never truncates."""
     if not any(map(Path.is_file, folder.glob(f"{TOKENIZER}/*"))):
         raise CutlassError(
             "This model has no tokenizer. Compile a HuggingFace model that has one with "
@@ -37,6 +51,13 @@ def tokenize(texts: Sequence[str], folder: Path, manifest: Manifest) -> dict[str
         tokenizer = _load(folder / TOKENIZER)
     except (OSError, ValueError) as error:
         raise CutlassError(f"Cannot read the tokenizer in {folder / TOKENIZER}: {error}") from None
+    return encode(tokenizer, texts, manifest)
+
+
+def encode(
+    tokenizer: Any, texts: Sequence[str], manifest: Manifest, cut: int | None = None
+) -> dict[str, Any]:
+    """Pads up to the smallest batch and sequence that the build takes. `cut` is the most tokens."""
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     batch, *_, seq = manifest.smallest_shapes()[0]
     rows = [*texts, *[texts[-1]] * (batch - len(texts))]
@@ -44,7 +65,8 @@ def tokenize(texts: Sequence[str], folder: Path, manifest: Manifest) -> dict[str
     encoded = tokenizer(
         rows,
         padding="max_length",
-        max_length=longest,
+        max_length=min(longest, cut or longest),
+        truncation=bool(cut),
         return_token_type_ids=True,
         return_tensors="np",
     )

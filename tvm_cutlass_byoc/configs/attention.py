@@ -46,6 +46,7 @@ class _AttentionTile(Config[Attention]):
         )
         return {
             "Element": DTYPES[attention.query.dtype].cuda,
+            "Result": DTYPES[attention.outputs[0].dtype].cuda,
             "Bias": DTYPES[(mask.bias or attention.query).dtype].cuda,
             "kBiasKind": f"BiasKind::k{mask.bias_kind}",
             "kCausal": f"Causal::k{mask.causal}",

@@ -21,6 +21,7 @@ from .tiled_gemm import operand_members
 _MIN_STAGES, _MAX_STAGES = 3, 16  # Fewer stages cannot hide TMA's latency.
 _SWIZZLE_SIZE = 8
 _BARRIER_BYTES = 512
+_SHORT_K = 1024
 
 # Tile rows and columns, by how warpgroups divide the work.
 _TILES: dict[str, dict[int, tuple[int, ...]]] = {
@@ -99,7 +100,7 @@ class HopperGemm(Config[Gemm]):
             or not _has_tma_operands(gemm)
         ):
             return
-        promotes = gemm.a.dtype in FLOAT8 and not options.use_fast_math
+        promotes = promotes_sums(gemm, options)
         for config in cls._legal(_Layout.of(gemm), promotes, _has_tma_output(gemm)):
             if config.split_k in (options.split_k_slices or (config.split_k,)):
                 yield from config._variants(gemm)
@@ -235,10 +236,16 @@ class HopperGemm(Config[Gemm]):
         yield self
         if is_tall:
             yield replace(self, swizzle_size=1)
-        if gemm.moments and sees_rows:
+        if gemm.finds_moments_in_a and sees_rows:
             yield replace(self, fuses_moments=True)
             if has_runs:
                 yield replace(self, fuses_moments=True, swizzle_size=1)
+
+
+def promotes_sums(gemm: Gemm, options: Options) -> bool:
+    """Tensor cores keep about 14 bits of an fp8 sum. Over a short K, quantizing loses far more."""
+    is_short = not gemm.k.symbols and gemm.k.coefficient <= _SHORT_K
+    return gemm.a.dtype in FLOAT8 and not (options.use_fast_math or (options.quantize and is_short))
 
 
 def _is_tma_aligned(view: View, axis: int) -> bool:

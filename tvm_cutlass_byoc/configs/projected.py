@@ -10,13 +10,14 @@ from typing import Self
 from ..gpus import Gpu
 from ..options import Options
 from ..workloads import ProjectedAttention
+from ..workloads.dtypes import FLOAT8
 from ..workloads.gemm import contiguous_axis
 from ..workloads.sizes import Size
 from ..workloads.views import COLUMN
 from .attention import HopperAttention
 from .base import Config, Members, ceil_div
 from .fused import first_unmet, reads_only_vectors
-from .hopper_gemm import HopperGemm
+from .hopper_gemm import HopperGemm, promotes_sums
 
 _LONGEST, _HEAD = 128, 64
 _GEMM = HopperGemm(_LONGEST, 3 * _HEAD, "shared", stages=4)
@@ -45,7 +46,9 @@ class HopperProjectedAttention(Config[ProjectedAttention]):
             "padded sequences": workload.signature.packing is None,
             f"heads of {_HEAD}": attention.query.shape[COLUMN] == Size(_HEAD),
             f"sequences of at most {_LONGEST} tokens": shortest <= _LONGEST,
-            "aligned 16-bit operands that lie along K": gemm.a.dtype == attention.query.dtype
+            "sums that stay in the tensor cores": not promotes_sums(gemm, options),
+            "aligned 16-bit or fp8 operands that lie along K": gemm.a.dtype
+            in (attention.query.dtype, *FLOAT8)
             and not gemm.k.symbols
             and contiguous_axis(gemm.a) == contiguous_axis(gemm.b) == COLUMN
             and _GEMM.always_takes(gemm)
@@ -77,19 +80,25 @@ class HopperProjectedAttention(Config[ProjectedAttention]):
         return _GEMM.runtime_setting
 
     def members(self, workload: ProjectedAttention) -> Members:
-        gemm = replace(_GEMM, fuses_moments=workload.producer.moments is not None)
         return {
             **_ATTENTION.members(workload.consumer),
-            **gemm.members(workload.producer),
+            **_gemm_of(workload).members(workload.producer),
             "kAttentionOperands": len(workload.consumer.operands),
             "kScoreScale": repr(workload.consumer.scale),
         }
+
+    def launch_count(self, workload: ProjectedAttention) -> int:
+        return _gemm_of(workload).launch_count(workload.producer)
 
     def always_takes(self, workload: ProjectedAttention) -> bool:
         return True  # `condition` and the timed sizes keep longer sequences away.
 
     def __str__(self) -> str:
         return f"wgmma {_GEMM.tile_m}x{_GEMM.tile_n} with attention"
+
+
+def _gemm_of(workload: ProjectedAttention) -> HopperGemm:
+    return replace(_GEMM, fuses_moments=workload.producer.finds_moments_in_a)
 
 
 def _extents(workload: ProjectedAttention) -> tuple[Size, Size]:

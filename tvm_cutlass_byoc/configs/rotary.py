@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 from ..gpus import Gpu
 from ..options import Options
 from ..workloads import Gemm, Rotary, RotaryProjection, Workload
-from ..workloads.dtypes import DTYPES
+from ..workloads.dtypes import DTYPES, FLOAT8
 from ..workloads.views import COLUMN
 from .base import Config, Members
 from .fused import first_unmet, reads_only_vectors
@@ -68,8 +68,8 @@ class HopperRotaryGemm(HopperGemm):
             and rotation.head % 8 == 0,
             "partners that are neighbours or a multiple of 8 apart": rotation.distance == 1
             or rotation.distance % 8 == 0,
-            "aligned 16-bit operands": gemm.a.dtype == workload.outputs[0].dtype
-            and DTYPES[gemm.a.dtype].bytes == 2
+            "aligned 16-bit or fp8 operands": gemm.a.dtype in (workload.outputs[0].dtype, *FLOAT8)
+            and DTYPES[workload.outputs[0].dtype].bytes == 2
             and HopperGemm(64, 64, "single", 4).always_takes(gemm),
             "an epilogue that reads only vectors": reads_only_vectors(gemm),
         }

@@ -17,6 +17,8 @@ from .convolution import patches_member
 _TENSOR_TILES = ((128, 256, 64, 64), (128, 128, 64, 64), (64, 128, 32, 64), (64, 64, 32, 32))
 _TILES = {
     "exact": ((128, 128, 32, 64), (64, 64, 32, 32)),
+    # CUTLASS keeps a second set of sums, since tensor cores keep few bits of an fp8 sum.
+    "float8": ((128, 128, 64, 32), (64, 128, 32, 64), (64, 64, 32, 32)),
     "3xtf32": ((128, 64, 64, 32), (64, 64, 32, 32)),
     "float64": ((128, 128, 64, 32), (64, 64, 32, 32), (32, 32, 16, 16)),
     "hopper_float64": (
@@ -31,6 +33,7 @@ _TILES = {
 _INSTRUCTIONS = {
     "16bit": ((16, 8, 16), "OpMultiplyAdd", 32),
     "int8": ((16, 8, 32), "OpMultiplyAddSaturate", 64),
+    "float8": ((16, 8, 32), "OpMultiplyAdd", 64),
     "exact": ((1, 1, 1), "OpMultiplyAdd", 8),
     "tf32": ((16, 8, 8), "OpMultiplyAdd", 16),
     "3xtf32": ((16, 8, 8), "OpMultiplyAddFastF32", 16),
@@ -40,10 +43,12 @@ _INSTRUCTIONS = {
 }
 # Multiply-adds a clock that one multiprocessor reaches.
 _RATES = {"16bit": 900, "int8": 1800, "tf32": 400, "float16": 450, "3xtf32": 150, "exact": 80}
+_RATES["float8"] = _RATES["int8"]
 
 
 def operand_members(gemm: Gemm) -> Members:
     moments = gemm.moments
+    rows = (moments and moments.rows) or gemm.a
     return {
         "A": DTYPES[gemm.a.dtype].cuda,
         "B": DTYPES[gemm.b.dtype].cuda,
@@ -52,6 +57,8 @@ def operand_members(gemm: Gemm) -> Members:
         "kTransposedA": contiguous_axis(gemm.a) == ROW,
         "kTransposedB": contiguous_axis(gemm.b) == ROW,
         "kPaired": gemm.is_paired,
+        "MomentRows": DTYPES[rows.dtype].cuda,
+        "kMomentRows": gemm.number_of(rows),
         "kScale": gemm.number_of(moments.scale if moments else None),
         "kMean": gemm.number_of(moments.mean if moments else None),
         "kSubtractsMean": bool(moments and moments.subtracts_mean),
@@ -75,7 +82,10 @@ class AmpereGemm(Config[Gemm]):
     @classmethod
     def candidates(cls, gemm: Gemm, options: Options) -> Iterator[Self]:
         size, math = DTYPES[gemm.a.dtype].bytes, _math(gemm, options)
-        if gemm.a.dtype in FLOAT8 or (size == 1 and ROW in map(contiguous_axis, (gemm.a, gemm.b))):
+        if size == 1 and ROW in map(contiguous_axis, (gemm.a, gemm.b)):
+            return
+        # Hopper multiplies fp8 by wgmma alone, and would run mma.sync in fp16.
+        if math == "float8" and (options.gpu.has_wgmma or not options.gpu.has_float8):
             return
         # cp.async moves 4, 8 or 16 bytes, and CUTLASS's fp64 and scalar loops one element.
         is_scalar = math == "exact" or size == 8
@@ -228,7 +238,7 @@ def tiled_clocks(
 def _math(gemm: Gemm, options: Options) -> str:
     float64 = "hopper_float64" if options.gpu.has_wgmma else "float64"
     names = {"float32": options.float32, "float64": float64, "int8": "int8", "uint8": "int8"}
-    return names.get(gemm.a.dtype, "16bit")
+    return "float8" if gemm.a.dtype in FLOAT8 else names.get(gemm.a.dtype, "16bit")
 
 
 def _is_aligned(gemm: Gemm, elements: int) -> bool:

@@ -15,6 +15,7 @@ from ..patterns.operands import is_elementwise, is_view
 from ..rewrites.linear import is_dense
 from ..rewrites.merging import Projection, Users, projection_of
 from ..workloads import Declined
+from ..workloads.dtypes import FLOAT8
 from ..workloads.gemm import PAIRED_RUN
 from .columns import Columns
 
@@ -89,7 +90,11 @@ def _paired(graph: Graph, *matmuls: Node) -> list[Node]:
     if not all(layer and layer.matmul.args[1].is_fixed for layer in layers):
         raise Declined("its two matrices are not both weights")
     dtypes = {x.dtype, weight.dtype, second.args[1].dtype}
-    if first.dtype != second.dtype or len(dtypes) > 1 or x.dtype not in (*HALVES, "float32"):
+    if (
+        first.dtype != second.dtype
+        or len(dtypes) > 1
+        or x.dtype not in (*FLOAT8, *HALVES, "float32")
+    ):
         raise Declined("its two products are not of one floating-point type")
     depth, width = weight.shape
     if not isinstance(width, int) or width % PAIRED_RUN:

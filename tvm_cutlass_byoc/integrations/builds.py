@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ import tvm
 import tvm_ffi
 from filelock import FileLock
 
+from ..deploy.samples import require_use
 from ..errors import CutlassError
 from ..options import Options
 from ..pipeline import Params, compile_model
@@ -21,7 +22,7 @@ from ..toolchain import cache
 from ..toolchain.locate import PACKAGE_ROOT
 
 # The arguments of `compile_model` that are no `Options`.
-_FLAGS = ("drop_padding",)
+_FLAGS = ("drop_padding", "calibration")
 
 
 def gpu_of(device: torch.device) -> int:
@@ -32,20 +33,26 @@ def gpu_of(device: torch.device) -> int:
 
 
 def check_options(options: Mapping[str, Any]) -> Options:
-    return Options.parse({name: value for name, value in options.items() if name not in _FLAGS})
+    parsed = Options.parse({name: value for name, value in options.items() if name not in _FLAGS})
+    require_use(options.get("calibration"), parsed)
+    return parsed
 
 
 def cached_model(
     mod: tvm.IRModule, params: Params, gpu: int, options: Mapping[str, Any]
 ) -> runtime.Model:
-    """The key is the imported graph, so a build serves any weights, and no changed code."""
+    """The key is the imported graph, so a build serves any weights, and no changed code.
+
+    Scales in fp8 suit one set of weights and inputs, so those are then part of it.
+    """
     options = {"tune": False, **options}
     facts = [
         _package_digest(),
         tvm_ffi.structural_hash(mod),
         [var.name for var in mod["main"].params],
         check_options(options),
-        [options.get(name) for name in _FLAGS],
+        [options.get("drop_padding")],
+        options.get("quantize") and _digest([params, *(options.get("calibration") or ())]),
     ]
     folder = cache.entry_for(["model", repr(facts)])
     with suppress(CutlassError):
@@ -57,6 +64,13 @@ def cached_model(
         compile_model(mod, params, folder, **options)
         (folder / WEIGHTS).unlink()
     return runtime.load(folder, weights=params, device=gpu)
+
+
+def _digest(named_arrays: Sequence[Params]) -> str:
+    digest = hashlib.sha256()
+    for name, array in (pair for each in named_arrays for pair in each.items()):
+        digest.update(repr((name, array.shape)).encode() + array.tobytes())
+    return digest.hexdigest()
 
 
 @functools.cache

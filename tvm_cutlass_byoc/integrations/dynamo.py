@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from ..errors import CutlassError
+from ..options import Options
 from .builds import check_options, gpu_of
 from .graphs import Build, Declined, GraphSignature
 from .splitting import has_heavy_op, split_round_unsupported_ops
@@ -24,7 +25,7 @@ def backend(
     mode: str | None = None,
 ) -> Callable[..., Any]:
     """`options` are those of `compile_model`. Every `mode` gets a CUDA graph."""
-    check_options(options := dict(options or {}))
+    Options.without_quantize(check_options(options := dict(options or {})).to_dict())
     if not has_heavy_op(graph):
         return graph.forward
     if torch.get_float32_matmul_precision() != "highest":

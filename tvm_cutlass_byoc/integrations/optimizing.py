@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import transformers
 
+from ..deploy.samples import batches_of
 from ..errors import CutlassError
 from ..frontend import precision
 from ..frontend.huggingface.inputs import Extent
@@ -19,6 +20,8 @@ def optimized_copy(
     model: Any, batch: Extent | None, seq: Extent | None, dtype: str | None, options: dict[str, Any]
 ) -> Any:
     check_options(options)
+    if options.get("calibration") is not None:
+        options = options | {"calibration": batches_of(options["calibration"])}
     dtype = dtype and precision.check_dtype(dtype)
     if not (isinstance(model, torch.nn.Module) and _transformers_in(model)):
         raise CutlassError(

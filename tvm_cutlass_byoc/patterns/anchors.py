@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ..graph import Node
 from ..rewrites import quantized
@@ -26,7 +27,7 @@ from ..workloads.sizes import ONE, ZERO, product
 from ..workloads.views import COLUMN, ROW, to_four_axes
 from .attention import read_attention
 from .convolution import POOLS, read_convolution, read_pool
-from .operands import RESHAPES, Operands, TreeBuilder, outputs_of
+from .operands import RESHAPES, Operands, TreeBuilder, is_float8_cast, outputs_of
 from .products import accumulator_of, add_product
 
 # A reader takes the anchor and the region's results. The caller fills the signature in.
@@ -39,6 +40,7 @@ class Anchor:
     read: Reader
     has_prologue: bool = False
     has_epilogue: bool = True
+    writes_float8: bool = False  # With no epilogue, it can still round its one result to fp8.
 
 
 def read_region(
@@ -75,7 +77,7 @@ def _read_quantized_matmul(operands: Operands, node: Node, results: Sequence[Nod
         raise Declined("its scales have another type than its activations")
     decoded = View.whole(packed.buffer, a.dtype, (a.shape[-1], operands.shape(node)[-1]))
     gemm = _read_product(operands, node, results, a, decoded)
-    fields = vars(gemm) | {"b": replace(gemm.b, dtype=packed.dtype)}
+    fields: dict[str, Any] = vars(gemm) | {"b": replace(gemm.b, dtype=packed.dtype)}
     by_group = scales[0].with_unit_axis(0).with_unit_axis(0) if scales else None
     return QuantizedGemm(**fields, bits=node.attrs, scales=by_group)
 
@@ -115,7 +117,8 @@ def _read_product(
     a, b = a.broadcast((*batch, m, k)), b.broadcast((*batch, k, n))
     # Seen from the result's axes, B is one column that all rows share.
     column = replace(b, shape=a.shape, strides=(*b.strides[:-2], ZERO, b.strides[-2]))
-    a, column, *others = to_four_axes([a, column, *others], shared_by_rows=1)
+    rows = operands.view(next(iter(moments)).args[0].args[0]).broadcast(a.shape) if moments else a
+    a, column, rows, *others = to_four_axes([a, column, rows, *others], shared_by_rows=1)
     b = replace(
         b,
         shape=(*column.shape[:ROW], n, k),
@@ -127,7 +130,8 @@ def _read_product(
     found = None
     if moments:
         epsilon, subtracts_mean = next(iter(moments)).args[0].attrs
-        found = Moments(others[0], others[1] if len(moments) > 1 else None, epsilon, subtracts_mean)
+        mean = others[1] if len(moments) > 1 else None
+        found = Moments(others[0], mean, epsilon, subtracts_mean, None if rows == a else rows)
     return Gemm(
         _UNSIGNED, tuple(outputs), a, b, tree.build(steps, sources), found, len(anchors) > 1
     )
@@ -143,7 +147,7 @@ def _is_matrix(operand: View) -> bool:
 
 
 def _read_attention(operands: Operands, node: Node, results: Sequence[Node]) -> Attention:
-    if len(results) != 1 or results[0] is not node:
+    if len(results) != 1 or not (results[0] is node or is_float8_cast(results[0], node)):
         raise Declined("attention takes no epilogue")
     (output,) = outputs_of(operands, results, operands.shape(node))
     return read_attention(operands, node, output)
@@ -200,7 +204,7 @@ ANCHORS = {
     "rotary": Anchor(_read_rotary, has_epilogue=False),
     **dict.fromkeys(
         (*ATTENTIONS, VAR_LEN_ATTENTION, "masked_attention"),
-        Anchor(_read_attention, has_epilogue=False),
+        Anchor(_read_attention, has_epilogue=False, writes_float8=True),
     ),
     "nn.layer_norm": Anchor(_read_norm, has_prologue=True),
     "nn.rms_norm": Anchor(_read_norm, has_prologue=True),

@@ -7,11 +7,11 @@ import tvm
 from tvm import relax
 from tvm_ffi import StructuralKey
 
-from ..graph import Extent, Node, sizes
+from ..graph import HALVES, Extent, Node, sizes
 from ..ops import OPS
 from ..rewrites.ops import axes_of
 from ..workloads import Buffer, Declined, Size, Source, Step, Symbol, Tree, View
-from ..workloads.dtypes import DTYPES, is_exact_cast
+from ..workloads.dtypes import DTYPES, FLOAT8, is_exact_cast
 from ..workloads.sizes import ONE, ZERO, Shape
 
 
@@ -125,6 +125,22 @@ def is_view(node: Node) -> bool:
 
 def is_free_cast(node: Node) -> bool:
     return node.op == "astype" and is_exact_cast(node.args[0].dtype, node.dtype)
+
+
+def is_float8_cast(node: Node, source: Node) -> bool:
+    return (
+        node.op == "astype"
+        and node.dtype in FLOAT8
+        and node.args[0] is source
+        and source.dtype in HALVES
+    )
+
+
+def before_float8(node: Node) -> Node:
+    """`x`, if `node` is its copy in fp8, times a constant or not. Any other node is itself."""
+    if not (node.args and is_float8_cast(node, source := node.args[0])):
+        return node
+    return source.args[0] if source.op == "multiply" and source.args[1].op == "const" else source
 
 
 def is_literal(node: Node) -> bool:

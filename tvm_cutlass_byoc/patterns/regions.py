@@ -9,7 +9,9 @@ from ..rewrites.ops import under
 from .anchors import ANCHORS, MATMULS
 from .operands import (
     RESHAPES,
+    before_float8,
     is_elementwise,
+    is_float8_cast,
     is_free_cast,
     is_literal,
     is_row_lookup,
@@ -67,7 +69,9 @@ class RegionFinder:
         # The first dense layer on a matrix finds the moments of its rows.
         matrices = {n.args[0]: n for n in self._nodes if n.op == "moments"}
         dense = (n for n in self.anchors if n.op in MATMULS and n.args[1].rank == 2)
-        self._moments = {n: matrices.pop(n.args[0]) for n in dense if n.args[0] in matrices}
+        self._moments = {
+            n: matrices.pop(x) for n in dense if (x := before_float8(n.args[0])) in matrices
+        }
         finders = {moments: anchor for anchor, moments in self._moments.items()}
         # The position of the last anchor that each node depends on.
         self._waits_for: dict[Node, int] = {}
@@ -121,6 +125,8 @@ class RegionFinder:
     def _with_trees(self, anchor: Node, moments: list[Node]) -> set[Node]:
         pattern = ANCHORS[anchor.op]
         owned = self._epilogue(anchor, moments) if pattern.has_epilogue else {anchor}
+        if pattern.writes_float8 and all(is_float8_cast(n, anchor) for n in self._users[anchor]):
+            owned.update(self._users[anchor][:1])
         # Side branches, such as the product in `a @ b + beta * c`, come along.
         feeding = {arg for node in owned - {anchor} for arg in node.args} - set(anchor.args)
         self._take_producers(anchor, owned, feeding, in_prologue=False)

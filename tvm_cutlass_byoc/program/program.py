@@ -13,6 +13,7 @@ from ..options import Options
 from ..patterns.operands import RESHAPES
 from ..patterns.regions import Region
 from ..rewrites.ops import under
+from ..runtime.manifest import Recipe
 from ..workloads import Workload
 
 # An attribute of a function: each fusion that was not made in it, and why.
@@ -47,6 +48,8 @@ class Program:
             for name, function in relax_ir.functions(mod)
             if not is_offloaded(function)
         }
+        self.stages_run = 0
+        self.recipe: Recipe | None = None  # With one, dense layers run in fp8.
         self.regions: dict[Workload, Region] = {}
         self.plans: dict[Workload, Plan] = {}
 

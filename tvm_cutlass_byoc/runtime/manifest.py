@@ -14,6 +14,8 @@ MANIFEST, LIBRARY, WEIGHTS = "manifest.json", "model.so", "weights.safetensors"
 TOKENIZER = "tokenizer"
 FORMAT_VERSION = 1
 MAX_MANIFEST_BYTES = 64 << 20
+# For each tensor that dense layers read, in order: its scale in fp8, or why it keeps 16 bits.
+Recipe = tuple[float | str, ...]
 
 
 class Lookup(NamedTuple):
@@ -55,6 +57,7 @@ class Manifest:
     drops_padding: bool = False
     explanation: str = ""  # What `explain` said of the build.
     unpacked_outputs: int | None = None  # How many outputs a call's tuple holds, if not all.
+    float8_recipe: Recipe | None = None
 
     def input_shapes(self, sizes: dict[str, int]) -> tuple[tuple[int, ...], ...]:
         """The inputs' shapes when the dynamic dimensions have these sizes."""
@@ -128,6 +131,12 @@ def _parse(fields: dict[str, Any]) -> Manifest:
     digest, files = str(fields["library_sha256"]), dict(fields.get("files", {}))
     build = bool(fields.get("drops_padding")), str(fields.get("explanation", ""))
     unpacked = fields.get("unpacked_outputs") and int(fields["unpacked_outputs"])
-    manifest = Manifest(int(fields["sm"]), digest, dimensions, *tensors, files, *build, unpacked)
+    recipe = fields.get("float8_recipe")
+    recipe = (
+        None if recipe is None else tuple(x if isinstance(x, str) else float(x) for x in recipe)
+    )
+    manifest = Manifest(
+        int(fields["sm"]), digest, dimensions, *tensors, files, *build, unpacked, recipe
+    )
     manifest.input_shapes(dict.fromkeys(dimensions, 1))  # Every dimension must have its range.
     return manifest

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .base import Workload
+from .dtypes import rounded
 from .mask import Mask
 from .sizes import Size, product
 from .views import COLUMN, INNER, ROW, View
@@ -128,4 +129,7 @@ class Attention(Workload):
         top = scores.max(axis=COLUMN, keepdims=True, initial=-np.inf)
         weights = np.exp(scores - np.where(np.isneginf(top), 0, top))
         total = weights.sum(axis=COLUMN, keepdims=True)
-        return weights @ value / np.where(total == 0, 1, total)
+        attended = weights @ value / np.where(total == 0, 1, total)
+        # Kernels round to fp8 from a tile of the queries' type.
+        is_cast = self.outputs[0].dtype != self.query.dtype
+        return rounded(attended, self.query.dtype).astype(np.float64) if is_cast else attended

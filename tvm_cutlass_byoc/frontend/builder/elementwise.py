@@ -171,6 +171,16 @@ def saturated(number: float, dtype: str) -> Constant:
     return constant(min(max(number, kind(info.min)), kind(info.max)), dtype)
 
 
+def saturating_cast(x: Value, dtype: str, may_saturate: bool = True) -> Value:
+    """A cast that gives fp8's largest value for any that is larger, on every target."""
+    if dtype.startswith("float8") and x.dtype != dtype:
+        if not may_saturate:
+            raise ValueError("a cast to fp8 always saturates on a GPU")
+        largest = float(ml_dtypes.finfo(dtype).max)
+        x = clip(cast(x, "float32"), constant(-largest, "float32"), constant(largest, "float32"))
+    return cast(x, dtype)
+
+
 def clip(x: Value, low: Value | None, high: Value | None) -> Value:
     bounds = foldable(low, high) if low and high and not foldable(x) else []
     is_fixed = all(bound.size == 1 and bound.dtype != object for bound in bounds)

@@ -10,6 +10,7 @@ from ..builder.elementwise import apply, cast, fill, in_fp32, where
 from ..builder.functions import scaled
 from ..builder.source import Converter, SourceOp
 from ..builder.values import Value, constant
+from . import quantized
 from .reader import dtype_name
 
 _GELUS = {b"none": "gelu", b"tanh": "gelu_tanh"}
@@ -19,7 +20,16 @@ def _gemm(node: SourceOp, a: Value, b: Value, c: Value | None = None) -> Value:
     get = node.attrs.get
     a = layout.swap_last_axes(a) if get("transA") and len(a.shape) > 1 else a
     b = layout.transpose(b) if get("transB") else b
+    if y := quantized.product(a, b):
+        y = functions.scaled(y, get("alpha", 1))
+        return cast(
+            apply("add", y, functions.scaled(cast(c, y.dtype), get("beta", 1))) if c else y, a.dtype
+        )
     return layers.gemm(a, b, c, get("alpha", 1), get("beta", 1))
+
+
+def _matmul(node: SourceOp, a: Value, b: Value) -> Value:
+    return cast(quantized.product(a, b) or layers.matmul(a, b), a.dtype)
 
 
 def _softmax(op: str, node: SourceOp, x: Value) -> Value:
@@ -124,7 +134,7 @@ def split_heads(x: Value, heads: int) -> Value:
 
 
 CONVERTERS: dict[str, Converter] = {
-    "MatMul": lambda node, a, b: layers.matmul(a, b),
+    "MatMul": _matmul,
     "Gemm": _gemm,
     "Einsum": lambda node, *operands: einsum(node.attrs["equation"].decode(), operands),
     "Attention": _attention,

@@ -1,15 +1,14 @@
 """The table from ONNX op to Relax."""
 
 import functools
-import math
 from typing import Any
 
 from ..builder import functions, indexing, layers, layout, limits, resizing, scatter
 from ..builder.dimensions import Dim, at_most, is_static, maximum, plain, product
-from ..builder.elementwise import apply, cast, clip, fill, in_fp32, saturated, where, widened
+from ..builder.elementwise import apply, cast, clip, fill, in_fp32, saturating_cast, where, widened
 from ..builder.source import Converter, SourceOp
 from ..builder.values import Value, constant, is_float, known, scalar, sizes
-from . import contrib, images
+from . import contrib, images, quantized
 from . import layers as onnx_layers
 from .reader import dtype_name
 
@@ -82,12 +81,7 @@ def _is_inf(node: SourceOp, x: Value) -> Value:
 
 
 def _cast(node: SourceOp, x: Value, dtype: str) -> Value:
-    if dtype.startswith("float8") and x.dtype != dtype:
-        if not node.attrs.get("saturate", 1):
-            raise ValueError("a cast to fp8 always saturates on a GPU")
-        largest = float(saturated(math.inf, dtype).array)
-        x = clip(cast(x, "float32"), constant(-largest, "float32"), constant(largest, "float32"))
-    return cast(x, dtype)
+    return saturating_cast(x, dtype, node.attrs.get("saturate", 1))
 
 
 def _pad(
@@ -215,6 +209,7 @@ CONVERTERS: dict[str, Converter] = {
     **onnx_layers.CONVERTERS,
     **contrib.CONVERTERS,
     **images.CONVERTERS,
+    **quantized.CONVERTERS,
     **{name: functools.partial(_elementwise, op) for name, op in _ELEMENTWISE.items()},
     **{name: functools.partial(_variadic, op) for name, op in _VARIADIC.items()},
     "Sum": _sum,

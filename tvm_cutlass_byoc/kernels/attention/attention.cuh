@@ -73,7 +73,7 @@ struct Attention {
     cutlass::arch::cp_async_wait<0>();
     __syncthreads();
     softmax.template write<kValueHead>(shared.queries);
-    T* const output = block.start(kOutput, block.first);
+    auto* const output = block.output();
     if (params.is_vectorized) {
       shared.queries.template store_own_rows<kValueHead>(output, stride(kOutput), rows, [] {});
     } else {
@@ -83,9 +83,10 @@ struct Attention {
 
   static cudaError_t launch(Call const& call) {
     bool is_vectorized = kHead * sizeof(T) % 16 == 0 && kValueHead * sizeof(T) % 16 == 0;
-    for (int operand : {int(kQuery), int(kKey), int(kValue), kOutput})
+    for (int operand : {kQuery, kKey, kValue})
       is_vectorized &= is_aligned(call.operands[operand], kColumn, sizeof(T), 16);
-    Params const params{AttentionParams<Config>(call), is_vectorized};
+    AttentionParams<Config> const attention(call);
+    Params const params{attention, is_vectorized && attention.is_output_aligned()};
     if (!params.is_legal()) return kDeclined;
     return Launcher<Attention>::launch(params.count, call.stream, params);
   }

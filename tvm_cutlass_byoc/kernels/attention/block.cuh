@@ -33,6 +33,13 @@ struct AttentionParams {
       return operands.all[Config::kStarts].size[kColumn] - 1;
   }
 
+  // Whether as many results as 16 bytes of a tile hold can be stored at once.
+  bool is_output_aligned() const {
+    constexpr int kBytes = sizeof(typename Config::Result);
+    return is_aligned(operands.all[Config::kOperands - 1], kColumn, kBytes,
+                      16 / sizeof(typename Config::Element) * kBytes);
+  }
+
   bool is_legal() const {
     return sequences() >= 0 && count <= INT_MAX &&
            heads_per_key_head * operands.all[kKey].size[kInner] == heads;
@@ -74,6 +81,10 @@ struct QueryBlock {
   template <class T = typename Config::Element>
   __device__ T* start(int operand, int row) const {
     return row_start<T>(params.operands.all[operand], position(operand, row));
+  }
+
+  __device__ auto* output() const {
+    return start<typename Config::Result>(Config::kOperands - 1, first);
   }
 
  private:

@@ -270,7 +270,7 @@ struct HopperAttention : Config {
         cutlass::arch::fence_view_async_shared();
         release(shared.queries_empty[query_state.stage]);
       };
-      queries.template store_own_rows<kValueHead>(block.start(kOutput, block.first),
+      queries.template store_own_rows<kValueHead>(block.output(),
                                                   params.operands.all[kOutput].stride[kRow],
                                                   block.queries - block.first, release_queries);
       query_state.advance();
@@ -306,9 +306,7 @@ struct HopperAttention : Config {
   static cudaError_t launch(Call const& call) {
     Params params{AttentionParams<Config>(call)};
     bool const has_keys = call.operands[kKey].size[kRow] > 0;
-    if (!params.is_legal() || !has_keys ||
-        !is_aligned(call.operands[kOutput], kColumn, sizeof(T), 16))
-      return kDeclined;
+    if (!params.is_legal() || !has_keys || !params.is_output_aligned()) return kDeclined;
     for (int number : {kQuery, kKey, kValue}) {
       Operand operand = call.operands[number];
       if (call.packing) {  // The sequences are one run of rows.

@@ -39,7 +39,7 @@ struct AttendingEpilogue : HopperTree<Config, Tree, Atoms, Width, 3, true> {
 
     cudaError_t describe() const {
       Operand const& output = attention.operands.all[kOutput];
-      bool const fits = output.size[kRow] <= kKeys && is_aligned(output, kColumn, sizeof(T), 16);
+      bool const fits = output.size[kRow] <= kKeys && attention.is_output_aligned();
       return fits && Base::Evaluate::allows(operands.all, 2) ? cudaSuccess : kDeclined;
     }
 
@@ -89,7 +89,7 @@ struct AttendingEpilogue : HopperTree<Config, Tree, Atoms, Width, 3, true> {
     finish_products(weights, softmax.sums);
     softmax.template write<kHead>(queries);
     queries.template store_own_rows<kHead>(
-        block.start(kOutput, 0), attention.operands.all[kOutput].stride[kRow], this->m, [] {});
+        block.output(), attention.operands.all[kOutput].stride[kRow], this->m, [] {});
   }
 
   __device__ void drain() const {}

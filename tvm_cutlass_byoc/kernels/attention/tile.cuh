@@ -41,8 +41,8 @@ struct Tile {
 
   // Each warp copies out the 16 rows that it wrote, as far as they are among the first `rows`.
   // `release` runs once the tile has been read, so that no fence in it waits for the stores.
-  template <int Width, class Release>
-  __device__ void store_own_rows(T* to, int64_t stride, int rows, Release release) {
+  template <int Width, class Result, class Release>
+  __device__ void store_own_rows(Result* to, int64_t stride, int rows, Release release) {
     // Eight lanes take 128 bytes of a row, so a warp takes four rows at a time.
     constexpr int kPanels = ceil_div(Width, 8 * kVector);
     int const lane = threadIdx.x % 32, row = threadIdx.x / 32 * 16 + lane / 8;
@@ -61,22 +61,31 @@ struct Tile {
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
         if (row + i * 4 < rows && column + panel * 8 * kVector < Width)
-          store_pack(to + panel * 8 * kVector, vectors[i][panel]);
+          store_pack(to + panel * 8 * kVector, as<Result>(vectors[i][panel]));
       }
     }
   }
 
   // The same one element at a time, for any alignment.
-  template <int Width>
-  __device__ void store_own_elements(T* to, int64_t stride, int rows) {
+  template <int Width, class Result>
+  __device__ void store_own_elements(Result* to, int64_t stride, int rows) {
     __syncwarp();
     for (unsigned i = threadIdx.x % 32; i < 16 * Width; i += 32) {
       int const row = threadIdx.x / 32 * 16 + i / Width, column = i % Width;
-      if (row < rows) to[row * stride + column] = *at(row, column);
+      if (row < rows) to[row * stride + column] = as<Result>(*at(row, column));
     }
   }
 
  private:
+  // The output may be fp8, for the GEMM that reads it.
+  template <class Result, class Values>
+  __device__ static auto as(Values const& values) {
+    if constexpr (std::is_same_v<Result, T>)
+      return values;
+    else
+      return convert<Result>(values);
+  }
+
   template <int Width, int Step, int Threads, class Visit>
   __device__ static void for_each(Visit visit) {
     constexpr unsigned kPerRow = Width / Step, kCount = Rows * kPerRow;

@@ -3,6 +3,7 @@
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
 #include <cutlass/numeric_types.h>
 
 #include <type_traits>
@@ -49,6 +50,17 @@ __device__ Pack<To, N> convert(Pack<From, N> const& from) {
       pairs[i / 2] = std::is_same_v<To, half_t>
                          ? bit_cast<uint32_t>(__floats2half2_rn(from[i], from[i + 1]))
                          : bit_cast<uint32_t>(__floats2bfloat162_rn(from[i], from[i + 1]));
+    }
+    to = bit_cast<Pack<To, N>>(pairs);
+  } else if constexpr (std::is_class_v<To> && sizeof(To) == 1 && !std::is_same_v<From, To> &&
+                       N > 1) {
+    // The same for fp8, which saturates.
+    Pack<__nv_fp8x2_storage_t, N / 2> pairs;
+#pragma unroll
+    for (int i = 0; i < N; i += 2) {
+      pairs[i / 2] =
+          __nv_cvt_float2_to_fp8x2({float(from[i]), float(from[i + 1])}, __NV_SATFINITE,
+                                   std::is_same_v<To, float_e4m3_t> ? __NV_E4M3 : __NV_E5M2);
     }
     to = bit_cast<Pack<To, N>>(pairs);
   } else {

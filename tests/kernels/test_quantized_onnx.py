@@ -1,0 +1,119 @@
+"""Models that onnxruntime's quantizers wrote, against onnxruntime."""
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from onnx import TensorProto, helper, numpy_helper
+from onnxruntime import quantization
+from onnxruntime.quantization import QuantFormat, QuantType
+
+from tests.support import models
+from tvm_cutlass_byoc.frontend import from_onnx
+
+RANDOM = np.random.default_rng(0)
+X = RANDOM.standard_normal((40, 64), "float32")
+
+
+def saved(path, nodes, weights, kind=TensorProto.FLOAT):
+    x, y = (helper.make_tensor_value_info(name, kind, [40, None]) for name in "xy")
+    x.type.tensor_type.shape.dim[1].dim_value = 64
+    tensors = [numpy_helper.from_array(array, name) for name, array in weights.items()]
+    graph = helper.make_graph(nodes, "model", [x], [y], tensors)
+    opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
+    onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=10), path)
+    return path
+
+
+@pytest.fixture
+def mlp(tmp_path):
+    shapes = {"up": (64, 96), "down": (32, 96), "bias": (32,)}
+    weights = {
+        name: RANDOM.standard_normal(shape, "float32") / 8 + 0.02 for name, shape in shapes.items()
+    }
+    nodes = [
+        helper.make_node("MatMul", ["x", "up"], ["a"]),
+        helper.make_node("Tanh", ["a"], ["b"]),
+        helper.make_node("Gemm", ["b", "down", "bias"], ["y"], transB=1),
+    ]
+    return saved(tmp_path / "mlp.onnx", nodes, weights)
+
+
+def by_onnxruntime(path, x=X):
+    """Op by op: its fused integer kernels saturate their sums on some CPUs."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(path, options).run(None, {"x": x})[0]
+
+
+def assert_runs_in_8_bits(serve, path, count=2):
+    module = from_onnx(path)
+    products = [each for each in models.workloads_in(*module) if each.flops]
+    assert [np.dtype(each.a.dtype).itemsize for each in products] == [1] * count
+    # A value that lies on a boundary may round either way.
+    assert models.relative_error(serve(*module)(x=X)[0], by_onnxruntime(path)) < 1e-3
+
+
+class Reader(quantization.CalibrationDataReader):
+    def __init__(self):
+        self.batches = [{"x": X}]
+
+    def get_next(self):
+        return self.batches.pop() if self.batches else None
+
+
+@pytest.mark.parametrize(
+    ("activations", "weights", "per_channel"),
+    [
+        (QuantType.QInt8, QuantType.QInt8, True),
+        (QuantType.QUInt8, QuantType.QInt8, False),
+        (QuantType.QUInt8, QuantType.QUInt8, True),
+    ],
+)
+def test_qdq(serve, mlp, activations, weights, per_channel):
+    types = {"activation_type": activations, "weight_type": weights}
+    quantization.quantize_static(
+        mlp, mlp, Reader(), QuantFormat.QDQ, per_channel=per_channel, **types
+    )
+    assert_runs_in_8_bits(serve, mlp)
+
+
+@pytest.mark.parametrize("weights", [QuantType.QInt8, QuantType.QUInt8])
+def test_dynamic_quantization(serve, mlp, weights):
+    quantization.quantize_dynamic(
+        mlp, mlp, per_channel=True, reduce_range=True, weight_type=weights
+    )
+    assert_runs_in_8_bits(serve, mlp)
+
+
+def test_qdq_in_fp8(serve, tmp_path):
+    weights = {
+        "scale": np.array(1 / 200, "float32"),  # The largest inputs saturate.
+        "zero": np.zeros((), "float8_e4m3fn"),
+        "w8": (50 * RANDOM.standard_normal((64, 32))).astype("float8_e4m3fn"),
+        "columns": RANDOM.random(32, "float32"),
+    }
+    nodes = [
+        helper.make_node("QuantizeLinear", ["x", "scale", "zero"], ["x8"]),
+        helper.make_node("DequantizeLinear", ["x8", "scale", "zero"], ["a"]),
+        helper.make_node("DequantizeLinear", ["w8", "columns"], ["w"], axis=1),
+        helper.make_node("MatMul", ["a", "w"], ["y"]),
+    ]
+    assert_runs_in_8_bits(serve, saved(tmp_path / "model.onnx", nodes, weights), 1)
+
+
+@pytest.mark.parametrize(("bits", "has_zeros"), [(4, False), (8, False), (4, True)])
+def test_matmul_n_bits(serve, tmp_path, bits, has_zeros):
+    weights = {
+        "packed": RANDOM.integers(0, 256, (48, 2, 4 * bits), "uint8"),
+        "scales": RANDOM.random(96, "float32") / 2**bits,
+        **({"zeros": RANDOM.integers(0, 256, 48, "uint8")} if has_zeros else {}),
+    }
+    attributes = {"K": 64, "N": 48, "block_size": 32, "bits": bits, "domain": "com.microsoft"}
+    node = helper.make_node("MatMulNBits", ["x", *weights], ["y"], **attributes)
+    path = saved(tmp_path / "model.onnx", [node], weights)
+    module = from_onnx(path, dtype="float16")
+    # Less a zero point of its own, a value of 4 bits needs 5.
+    assert [each.bits for each in models.workloads_in(*module)] == [8 if has_zeros else bits]
+    found = serve(*module)(x=X.astype("float16"))[0]
+    assert models.relative_error(found, by_onnxruntime(path)) < 2e-3

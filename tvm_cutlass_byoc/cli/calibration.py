@@ -1,0 +1,57 @@
+"""`--calibration`: a file of typical inputs, from which a build in fp8 takes its scales."""
+
+import argparse
+import itertools
+from pathlib import Path
+from typing import Any
+
+from ..errors import CutlassError
+from . import arrays, source, text
+
+_MOST_TEXTS, _TEXTS_A_BATCH = 128, 8  # The CPU runs them, and more change no scale.
+
+
+def add_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--calibration",
+        type=Path,
+        metavar="FILE",
+        help=f"for --quantize: texts, one a line, of which {_MOST_TEXTS} are read; or inputs.npz",
+    )
+
+
+def read(arguments: argparse.Namespace) -> dict[str, Any] | list[str] | None:
+    """Before the model is imported, so that a slip costs no time."""
+    from ..deploy.samples import require_use
+    from ..options import Options
+
+    require_use(path := arguments.calibration, Options.parse(source.build_options(arguments)))
+    if path is None:
+        return None
+    if path.suffix.lower() == ".npz":
+        return arrays.read(path)
+    lines = filter(str.strip, text.lines(path.expanduser()))
+    if not (texts := list(itertools.islice(lines, _MOST_TEXTS))):
+        raise CutlassError(f"{path} holds no text. Put one typical text on each line.")
+    return texts
+
+
+def batches(
+    given: dict[str, Any] | list[str] | None,
+    arguments: argparse.Namespace,
+    model: source.ImportedModel,
+) -> list[dict[str, Any]] | None:
+    from ..deploy import signature
+
+    if not isinstance(given, list):
+        return None if given is None else [given]
+    if not (
+        tokenizer := model.takes_text
+        and text.tokenizer_of(arguments.model, **source.hub_options(arguments))
+    ):
+        raise CutlassError("This model has no tokenizer. Give --calibration an .npz of its inputs.")
+    manifest = signature.describe(model.mod["main"], model.params, 0)
+    (fewest, *_), (most, *_, longest) = manifest.smallest_shapes()[0], manifest.largest_shapes()[0]
+    count = max(min(_TEXTS_A_BATCH, most), fewest)
+    groups = (given[first : first + count] for first in range(0, len(given), count))
+    return [text.encode(tokenizer, each, manifest, longest) for each in groups]
