@@ -4,7 +4,8 @@
     python -m benchmarks.models qwen3:8x512 gemma:4x200:dynamic --profile
 
 A row is `model:BATCHxSEQ`. With `:dynamic`, a build for all sizes is timed too. With `:unpadded`,
-lengths are uniform from 16 up, and we drop the padding while the peer computes it.
+lengths are uniform from 16 up, and we drop the padding while the peer computes it. With `:float8`,
+we quantize, and `torch._scaled_mm` is a second peer. An image or a clip has no SEQ: write 1.
 """
 
 import argparse
@@ -19,6 +20,7 @@ import numpy as np
 import torch
 
 from benchmarks.reports import MIB, gpu_bytes_in_use, guarded, row, run_jobs
+from benchmarks.scaled_mm import with_scaled_mm
 from samples.encoders import CHECKPOINTS, random_encoder
 from samples.models import sample_inputs
 from tvm_cutlass_byoc import compile_model, load
@@ -31,6 +33,7 @@ ROWS = [
     *(f"{name}:{shape}:dynamic" for name, seq in LONG.items() for shape in (f"8x{seq}", "1x64")),
     *("modernbert:1x8192", "modernbert:32x512:unpadded", "qwen3:32x512:unpadded"),
 ]
+VARIANTS = {"unpadded": {"drop_padding": True}, "float8": {"quantize": "float8"}}
 DYNAMIC = (1, 32), (1, 512)
 MOST_ERROR = 1.5  # Times that of PyTorch in the same type.
 
@@ -63,16 +66,16 @@ def extents(shape):
     return DYNAMIC if shape == "dynamic" else tuple(map(int, shape.split("x")))
 
 
-def folder_of(settings, name, shape, is_unpadded=False):
-    return settings.work / "-".join([name, shape, *["unpadded"] * is_unpadded])
+def folder_of(settings, name, shape, variant=None):
+    return settings.work / "-".join([name, shape, *[variant] * (variant in VARIANTS)])
 
 
-def build(settings, name, shape, is_unpadded=False):
-    folder = folder_of(settings, name, shape, is_unpadded)
+def build(settings, name, shape, variant=None):
+    folder = folder_of(settings, name, shape, variant)
     shutil.rmtree(folder, ignore_errors=True)  # A failed build must not leave an old one to time.
     model, start = model_of(settings, name), time.perf_counter()
     mod, params = from_huggingface(model, *extents(shape), settings.dtype)
-    compile_model(mod, params, folder, drop_padding=is_unpadded, tune=False, **settings.options)
+    compile_model(mod, params, folder, tune=False, **VARIANTS.get(variant, {}), **settings.options)
     yield row("import and compile", time.perf_counter() - start, "s")
 
 
@@ -99,6 +102,9 @@ def case(settings, name, shape, variant=None):
     runs = {}
     if not settings.no_peer:
         runs["torch.compile"] = engines.torch_compile(model, inputs, settings.dtype)
+        if variant == "float8":
+            runs["scaled_mm"] = engines.torch_compile(with_scaled_mm(model), inputs, settings.dtype)
+    peers = list(runs)
     torch.cuda.empty_cache()
     yield None
 
@@ -106,27 +112,28 @@ def case(settings, name, shape, variant=None):
         typed = {k: x.to(narrow.dtype) if x.is_floating_point() else x for k, x in inputs.items()}
         return functools.partial(load(folder), **typed)
 
-    before, folder = gpu_bytes_in_use(), folder_of(settings, name, shape, is_unpadded)
+    before, folder = gpu_bytes_in_use(), folder_of(settings, name, shape, variant)
     runs["ours"] = engine(folder)
     runs["ours"]()
-    memory = gpu_bytes_in_use() - before - (folder / "weights.safetensors").stat().st_size
-    yield row("GPU memory beyond the weights", memory / MIB, "MiB")
+    memory, weights = gpu_bytes_in_use() - before, (folder / "weights.safetensors").stat().st_size
+    yield row("GPU memory beyond the 16-bit weights", (memory - weights) / MIB, "MiB")
     if variant == "dynamic":
         runs["dynamic"] = engine(folder_of(settings, name, "dynamic"))
     (theirs,) = relative_errors([narrow], [expected])
-    for title in runs.keys() - {"torch.compile"}:
+    if "scaled_mm" in runs:
+        (theirs,) = relative_errors([runs["scaled_mm"]()[0][kept]], [expected])
+    for title in runs.keys() - peers:
         (error,) = relative_errors([runs[title]()[0][kept]], [expected])
         label = f"error of {title} over PyTorch's {theirs:.1e}"
         yield row(label, error / theirs, "x", at_most=MOST_ERROR)
 
     times = {title: each.median_ms for title, each in time_interleaved(runs).items()}
     yield from (row(title, median, "ms") for title, median in times.items())
-    if "torch.compile" in times:
-        yield row("speed over torch.compile", times["torch.compile"] / times["ours"], "x", 1)
+    yield from (row(f"speed over {peer}", times[peer] / times["ours"], "x", 1) for peer in peers)
     if "dynamic" in times:
         yield row("dynamic over static", times["dynamic"] / times["ours"], "x", at_most=1.05)
     if settings.profile:  # Last, since CUPTI slows all later launches.
-        for title in sorted(runs.keys() - {"torch.compile"}):
+        for title in sorted(runs.keys() - peers):
             yield from guarded(profile(title, runs[title]))
 
 
@@ -139,13 +146,11 @@ def main():
     settings, builds, cases = parse_arguments(), {}, {}
     for title in settings.rows:
         name, shape, *variant = title.split(":")
-        cases[title], is_unpadded = ("case", name, shape, *variant), variant == ["unpadded"]
-        builds[f"build {folder_of(settings, name, shape, is_unpadded).name}"] = (
-            "build",
-            name,
-            shape,
-            is_unpadded,
+        cases[title], folder = (
+            ("case", name, shape, *variant),
+            folder_of(settings, name, shape, *variant),
         )
+        builds[f"build {folder.name}"] = "build", name, shape, *variant
         if variant == ["dynamic"]:
             builds[f"build {name}-dynamic"] = "build", name, "dynamic"
     cases = {} if settings.build_only else cases

@@ -38,7 +38,8 @@ CHECKPOINTS = [
     "google/vit-base-patch16-224",
     "openai-community/gpt2",
     "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "Xenova/all-MiniLM-L6-v2",
+    "Xenova/all-MiniLM-L6-v2/onnx/model.onnx",
+    "Xenova/all-MiniLM-L6-v2/onnx/model_quantized.onnx",
     "microsoft/resnet-50",
     "facebook/detr-resnet-50",
     "openai/whisper-tiny",
@@ -50,7 +51,6 @@ IN_FLOAT16 = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": transformers.AutoModel,
     "google/flan-t5-small": transformers.T5EncoderModel,
 }
-ONNX_FILES = {"Xenova/all-MiniLM-L6-v2": "onnx/model.onnx"}
 
 
 def tokenize(name):
@@ -61,8 +61,10 @@ def tokenize(name):
 
 def imported(name):
     """The module, its weights, a request, and the source's outputs for that."""
-    if name in ONNX_FILES:
-        path, inputs = huggingface_hub.hf_hub_download(name, ONNX_FILES[name]), tokenize(name)
+    if name.endswith(".onnx"):
+        owner, repository, file = name.split("/", 2)
+        name = f"{owner}/{repository}"
+        path, inputs = huggingface_hub.hf_hub_download(name, file), tokenize(name)
         expected = onnxruntime.InferenceSession(path).run(None, inputs)
         return *from_onnx(path, dict.fromkeys(inputs, RANGES)), inputs, expected
     model = load_model(name).float()

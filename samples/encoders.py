@@ -3,6 +3,7 @@
 import torch
 import transformers as hf
 from transformers.initialization import no_init_weights
+from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
 
 def _sizes(layers, width, inner, heads, vocabulary, **others):
@@ -28,6 +29,12 @@ _DEBERTA = {
 }
 _GEMMA = {"use_bidirectional_attention": True, "sliding_window": 512}
 _T5 = {"d_model": 768, "d_ff": 2048, "num_heads": 12, "num_layers": 12}
+_WHISPER = {
+    "d_model": 768,
+    "encoder_layers": 12,
+    "encoder_attention_heads": 12,
+    "encoder_ffn_dim": 3072,
+}
 
 CHECKPOINTS = {
     "modernbert": (hf.ModernBertModel, _sizes(22, 768, 1152, 12, 50368, **_NO_TOKENS)),
@@ -40,12 +47,14 @@ CHECKPOINTS = {
     "deberta": (hf.DebertaV2Model, _sizes(12, 768, 3072, 12, 128100, **_DEBERTA)),
     "llama": (hf.LlamaModel, _sizes(30, 576, 1536, 9, 49152, num_key_value_heads=3)),
     "bert": (hf.BertModel, _sizes(12, 768, 3072, 12, 30522)),
+    "bert-large": (hf.BertModel, _sizes(24, 1024, 4096, 16, 30522)),
     "t5": (hf.T5EncoderModel, _T5 | {"feed_forward_proj": "gated-gelu"}),
     "dinov2": (hf.Dinov2Model, {}),
     "swin": (hf.SwinModel, {}),
     "resnet": (hf.ResNetModel, {"image_size": 224}),
     "convnext": (hf.ConvNextModel, {}),
     "mobilenet": (hf.MobileNetV2Model, {}),
+    "whisper": (WhisperEncoder, _WHISPER),
 }
 
 

@@ -64,6 +64,9 @@ def sample_inputs(model, batch, seq, seed=0):
     if model.main_input_name == "pixel_values":
         shape = (batch, config.num_channels, config.image_size, config.image_size)
         return {"pixel_values": random.standard_normal(shape, dtype="float32")}
+    if model.main_input_name == "input_features":
+        shape = (batch, config.num_mel_bins, 2 * config.max_source_positions)
+        return {"input_features": random.standard_normal(shape, dtype="float32")}
     is_choice = type(model).__name__.endswith("ForMultipleChoice")
     shape = (batch, 2, seq) if is_choice else (batch, seq)
     lengths = np.linspace(seq, (seq + 1) // 2, np.prod(shape[:-1]), dtype=int)

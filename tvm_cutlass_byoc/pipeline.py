@@ -192,7 +192,8 @@ def calibrated(
     else:
         batches = [samples.conforming(manifest, each) for each in samples.batches_of(inputs)]
     plain = dataclasses.replace(options, quantize=None, dump_dir=None)
-    program = as_compiled(mod.without_attr(embedding.FILES), params, plain, before="quantize")
+    unpacked = mod.clone().without_attr(embedding.FILES)  # A row of padding is then never garbage.
+    program = as_compiled(unpacked, params, plain, before="quantize")
     finish = functools.partial(run_stages, before="choose_kernels")
     return calibrate(program, finish, params, batches, are_noise=inputs is None)
 

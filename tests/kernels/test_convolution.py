@@ -7,6 +7,7 @@ import transformers as hf
 from torch.nn import functional as F
 from tvm.relax import op
 
+from samples.encoders import random_encoder
 from samples.programs import assert_close, program, random_array
 from tests.support import models
 from tvm_cutlass_byoc.frontend import from_huggingface
@@ -167,3 +168,14 @@ def test_tvm_only_reads_a_resnets_image_and_writes_its_outputs():
         "dense_bias_residual_relu",
         "conv2d_bias_residual_relu",
     }
+
+
+def test_a_1d_convolution_takes_its_epilogue(serve):
+    sizes = {"d_model": 64, "encoder_ffn_dim": 64, "encoder_attention_heads": 2}
+    model = random_encoder("whisper", encoder_layers=1, max_source_positions=20, **sizes)
+    module = from_huggingface(model, (1, 2))
+    # The positions are the same for each clip, so their sum is left out of the second epilogue.
+    assert models.kernels_of(*module)[1:3] == ["conv2d_bias_gelu"] * 2
+    requests = [models.sample_inputs(model, 2, 0)]
+    for ours, theirs in models.errors_beside_torch(serve(*module), model, requests).values():
+        assert ours < 1.5 * theirs

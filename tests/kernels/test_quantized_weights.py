@@ -2,12 +2,14 @@
 
 import numpy as np
 import pytest
+import torch
 from tvm import relax
 from tvm.relax import op
 
 from samples.programs import assert_close, program, random_array, workloads_of
 from tests.support import models
 from tvm_cutlass_byoc import explain, partition_for_cutlass
+from tvm_cutlass_byoc.frontend import from_torch
 from tvm_cutlass_byoc.workloads.dtypes import rounded
 
 
@@ -113,3 +115,21 @@ def test_a_near_miss_is_decoded_first(weight, scales, dtype, reason):
     report = explain(partition_for_cutlass(program(body, (4, 32), weight, scales, dtype=dtype)))
     assert reason in report.unfused[0]
     assert report.offloaded[0].startswith("cutlass.dense ")
+
+
+class Int8Linear(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("weight", torch.randint(-128, 128, (48, 64), dtype=torch.int8))
+        self.register_buffer("scales", torch.rand(48) / 100)
+
+    def forward(self, x):
+        return torch.nn.functional.linear(x, self.weight.to(x.dtype)) * self.scales
+
+
+def test_a_pytorch_buffer_of_bytes_stays_packed(serve):
+    torch.manual_seed(0)
+    layer, x = Int8Linear(), torch.randn(5, 64).half().float()
+    module = from_torch(layer, (x,), dtype="float16")
+    assert [each.bits for each in models.workloads_in(*module)] == [8]
+    assert_close(serve(*module)(x=x.half().numpy())[0], layer(x).numpy(), "float16")

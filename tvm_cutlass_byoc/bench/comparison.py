@@ -22,6 +22,7 @@ from ..pipeline import compile_model
 from ..program.lifting import with_weights_lifted
 from ..runtime.model import load
 from . import engines, stock
+from .autotvm import AutoTvmTuning, OldTvm
 from .engines import Engine
 from .floor import calls_of
 from .kernels import KernelTime, profile_kernels
@@ -41,7 +42,7 @@ class Result:
     # The worst relative L2 error of an output.
     error: float | None = None
     failure: str | None = None
-    tuning: Tuning | None = None
+    tuning: Tuning | AutoTvmTuning | None = None
 
     def checked(self, limit: float = MAX_ERROR) -> "Result":
         """A wrong engine fails, and its time does not count. A NaN is wrong too."""
@@ -62,10 +63,11 @@ class Comparison:
         work: Path,
         trials: int,
         database: Path,
+        old_tvm: OldTvm | None = None,
     ) -> None:
         """`trials` and `database` are MetaSchedule's. Every build goes into `work`."""
-        self._trials, self._database = trials, database
-        self._tunings: dict[str, Tuning] = {}
+        self._trials, self._database, self._old_tvm = trials, database, old_tvm
+        self._tunings: dict[str, Tuning | AutoTvmTuning] = {}
         self._mod, self._params, self._module = mod, params, module
         self._options, self._work, self._sm = options, work, Options.parse(options).sm
         main = signature.inputs_first(mod["main"], params)
@@ -116,6 +118,10 @@ class Comparison:
             path, search = self._work / f"{name}.so", (self._database, self._trials)
             self._tunings[name] = build_tuned(self._static, self._sm, path, *search)
             return self._on_plain_vm(path)
+        if name == "autotvm" and self._old_tvm:
+            inputs = random_inputs(self._manifest, self._sizes)
+            self._tunings[name] = self._old_tvm.build(inputs, f"cuda -arch=sm_{self._sm}")
+            return self._old_tvm
         build = {"torch": engines.torch_eager, "torch-compile": engines.torch_compile}[name]
         return build(self._module, self.inputs, self._manifest.outputs[0].dtype)
 

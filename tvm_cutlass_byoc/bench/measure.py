@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from .autotvm import OldTvm
 from .engines import Engine
 
 WARM_UP_ROUNDS = 3
@@ -22,6 +23,8 @@ class Latency:
 
 def time_once(engine: Engine) -> float:
     """The wall time of a call and a synchronize, in milliseconds."""
+    if isinstance(engine, OldTvm):
+        return engine.time_ms()
     start = time.perf_counter()
     engine()
     torch.cuda.synchronize()
@@ -57,5 +60,5 @@ def relative_errors(outputs: Sequence[Any], references: Sequence[Any]) -> list[f
     errors = []
     for pair in zip(outputs, references, strict=True):
         found, expected = (torch.from_dlpack(tensor).double() for tensor in pair)
-        errors.append(float((found - expected).norm() / (expected.norm() or 1)))
+        errors.append(float((found.to(expected.device) - expected).norm() / (expected.norm() or 1)))
     return errors

@@ -4,14 +4,20 @@ import argparse
 import dataclasses
 import json
 import tempfile
+from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from .. import frontend
+from ..errors import CutlassError
 from ..files import replacing_file
 from ..runtime.device import require_gpu
 from . import source
 
-PEERS = ("tvm", "tvm-tuned", "torch", "torch-compile")
+if TYPE_CHECKING:
+    from ..bench.autotvm import OldTvm
+
+PEERS = ("tvm", "tvm-tuned", "torch", "torch-compile", "autotvm")
 JSON_VERSION = 1
 
 
@@ -22,8 +28,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--profile", action="store_true", help="print our time by kernel")
     parser.add_argument("--json", type=Path, metavar="FILE", help="save the results")
     parser.add_argument("--plot", type=Path, metavar="FILE.png", help="draw them, as PNG or SVG")
-    add = parser.add_argument_group("tvm-tuned").add_argument
-    add("--trials", type=int, default=512, help="MetaSchedule's budget; default 512")
+    add = parser.add_argument_group("tvm-tuned and autotvm").add_argument
+    add("--trials", type=int, default=512, help="in all, or AutoTVM's for each task; default 512")
+    add("--old-python", metavar="PATH", help="for autotvm: the Python of a TVM that has Relay")
+    add("--autotvm-log", type=Path, metavar="FILE", help="a log to build with, in place of tuning")
     add(
         "--database",
         type=Path,
@@ -34,13 +42,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    gpu = require_gpu(0)
-    frontend._require_extra("bench", "torch", "matplotlib", "sklearn")
-    from ..bench import comparison, kernels, plot
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
+        old_tvm = None
+        if "autotvm" in arguments.against:
+            old_tvm = stack.enter_context(closing(_old_tvm(arguments, Path(scratch))))
+        gpu = require_gpu(0)
+        frontend._require_extra("bench", "torch", "matplotlib", "sklearn")
+        from ..bench import comparison, kernels, plot
 
-    options, model = source.build_options(arguments), source.import_model(arguments)
-    with tempfile.TemporaryDirectory() as scratch:
-        places = Path(scratch), arguments.trials, arguments.database
+        options, model = source.build_options(arguments), source.import_model(arguments)
+        places = Path(scratch), arguments.trials, arguments.database, old_tvm
         trial = comparison.Comparison(model.mod, model.params, model.module, options, *places)
         results = trial.run(arguments.against)
     shapes = {name: list(tensor.shape) for name, tensor in trial.inputs.items()}
@@ -60,6 +71,21 @@ def run(arguments: argparse.Namespace) -> int:
         size = "x".join(map(str, next(iter(shapes.values()), ())))
         plot.draw_latencies({size: medians}, title, arguments.plot)
     return int(any(result.failure for result in results))
+
+
+def _old_tvm(arguments: argparse.Namespace, work: Path) -> "OldTvm":
+    from ..bench.autotvm import NEEDED, OldTvm, RelayJob
+
+    if source.kind_of(arguments) != source.RELAY:
+        raise CutlassError("AutoTVM runs Relay alone. Name a Relay .json file, and its --params.")
+    if not arguments.old_python:
+        raise CutlassError(f"No TVM that installs today has AutoTVM. {NEEDED}")
+    given = arguments.autotvm_log and arguments.autotvm_log.expanduser()
+    if given and not given.is_file():
+        raise CutlassError(f"There is no log {given}. Without --autotvm-log, one is tuned.")
+    log, trials = (given, 0) if given else (arguments.database / "autotvm.log", arguments.trials)
+    files = Path(arguments.model).expanduser(), arguments.params and arguments.params.expanduser()
+    return OldTvm(RelayJob(arguments.old_python, *files, arguments.dtype, log, trials), work)
 
 
 def _peers(text: str) -> list[str]:

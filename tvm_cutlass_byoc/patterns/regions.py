@@ -4,7 +4,8 @@ import heapq
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from ..graph import Graph, Node
+from ..graph import Graph, Node, sizes
+from ..rewrites.layouts import SLIDING_OPS
 from ..rewrites.ops import under
 from .anchors import ANCHORS, MATMULS
 from .operands import (
@@ -50,6 +51,12 @@ _BORROWING: tuple[Callable[[Node], bool], ...] = (
     lambda node: node.op == "permute_dims",
     lambda node: False,
 )
+
+
+def _reads_by_pixel(node: Node) -> bool:
+    """A window's kernel has one axis for all pixels, so an operand must vary over all or none."""
+    pixels = (sizes.squeezed(under(arg, "broadcast_to").shape[:-1]) for arg in node.args)
+    return all(each in ((), sizes.squeezed(node.shape[:-1])) for each in pixels)
 
 
 class RegionFinder:
@@ -147,6 +154,7 @@ class RegionFinder:
                 and is_elementwise(node)
                 and node.shape == products[0].shape
                 and not self._may_fill_padding(node, anchor)
+                and (anchor.op not in SLIDING_OPS or _reads_by_pixel(node))
                 and self._is_lifted(node) == self._is_lifted(anchor)
             ):
                 owned.add(node)

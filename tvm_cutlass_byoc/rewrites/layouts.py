@@ -9,12 +9,13 @@ from typing import Any
 
 from tvm import relax
 
-from ..graph import HALVES, Graph, Node, sizes
+from ..graph import HALVES, Graph, Node, rule, sizes
 from . import ops
 
 _POOLS = ("nn.max_pool2d", "nn.avg_pool2d")
 SLIDING_OPS = ("nn.conv2d", *_POOLS)
 _REDUCTIONS = ("mean", "sum", "max", "min")
+_LONGEST_EPILOGUE = 8
 _ALIGNED = 8  # Channels of 16 bits, for TMA and for cp.async.
 _NARROW = 32  # With fewer channels, Hopper's kernel takes a whole row of a window as one pixel.
 
@@ -50,6 +51,31 @@ def align_channels(graph: Graph) -> None:
         return graph.call(relax.op.nn.conv2d, image, filters, **_layouts("OHWI"), **settings)
 
     graph.apply((), rebuild)
+
+
+@rule(*ops.ELEMENTWISE)
+def keep_unit_height(graph: Graph, node: Node) -> Node | None:
+    """relu(reshape(conv2d(x, w)))  ->  reshape(relu(conv2d(x, w))), for a 1-D convolution"""
+
+    def as_image(shape: sizes.Extents) -> sizes.Extents:
+        batch, width, channels = sizes.pad(shape, 3)
+        return batch, 1, width, channels
+
+    def is_squeezed(x: Node) -> bool:
+        is_alone = x.op == "reshape" and x.shape == node.shape and not graph.is_shared(x)
+        return is_alone and x.args[0].shape == as_image(x.shape) and _is_epilogue(x.args[0])
+
+    if node.rank != 3 or not any(map(is_squeezed, node.args)):
+        return None
+    args = [graph.reshape(x, as_image(x.shape)) if x.rank > 1 else x for x in node.args]
+    return graph.reshape(graph.rebuild(node, args), node.shape)
+
+
+def _is_epilogue(node: Node, steps: int = _LONGEST_EPILOGUE) -> bool:
+    follows = steps > 0 and node.op in ops.ELEMENTWISE
+    return node.op in SLIDING_OPS or (
+        follows and any(_is_epilogue(x, steps - 1) for x in node.args)
+    )
 
 
 class _Twins:

@@ -51,6 +51,7 @@ def move_channels_last(graph: Graph) -> None:
         layouts.move_channels_last(graph)
         layouts.align_channels(graph)
         graph.apply((*TIDY, *norms.RULES))
+        graph.apply((*TIDY, layouts.keep_unit_height))
 
 
 def drop_casts(graph: Graph) -> None:

@@ -1,7 +1,7 @@
 """Dense layers whose weights are small integers times scales, which a kernel decodes as it goes.
 
     x @ (half(values) * scales)        ->   half(quantized_matmul(x, values) * float(scales))
-    x @ reshape(groups * scales)       ->   half(quantized_matmul(x, values, scales))
+    x @ reshape(groups * scales)       ->   quantized_matmul(x, values, scales)
 
 The values may be spelt in any way. What they can hold says whether they take 8 bits or 4.
 workloads/quantized.py gives their layout.
@@ -98,7 +98,8 @@ def _quantized(graph: Graph, matmul: Node) -> Node | None:
                 f"a group needs a {x.dtype} scale, and a multiple of {GROUP_MULTIPLE} rows"
             )
         args, scales = [*args, scales], None
-    result = graph.own_op(OP, args, bits, relax.TensorType(matmul.expr.ty.shape, "float32"))
+    ty = relax.TensorType(matmul.expr.ty.shape, "float32" if scales else matmul.dtype)
+    result = graph.own_op(OP, args, bits, ty)
     if scales:
         result = graph.call(op.multiply, result, graph.cast(graph.reshape(scales, (n,)), "float32"))
     return graph.cast(result, matmul.dtype)

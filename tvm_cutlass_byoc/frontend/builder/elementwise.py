@@ -122,7 +122,14 @@ def cast(x: Value, dtype: str) -> Value:
     while isinstance(base, Tensor) and base.op in layout.VIEWS and len(views) < limits.NESTING:
         views.append(base)
         base = base.operands[0]
-    if isinstance(base, Tensor) or base.keeps_type or (base.is_symbolic and "int" not in dtype):
+    # A matrix of bytes that becomes floats may be a weight, which a kernel reads as it is.
+    is_packed = base.dtype in ("int8", "uint8") and len(base.shape) > 1 and is_float(dtype)
+    if (
+        isinstance(base, Tensor)
+        or base.keeps_type
+        or is_packed
+        or (base.is_symbolic and "int" not in dtype)
+    ):
         source = layout.unbroadcast(x)
         result: Value = Tensor("astype", (source,), source.shape, dtype, {"dtype": dtype})
         return layout.broadcast_to(result, x.shape)
