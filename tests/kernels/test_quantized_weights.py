@@ -133,3 +133,11 @@ def test_a_pytorch_buffer_of_bytes_stays_packed(serve):
     module = from_torch(layer, (x,), dtype="float16")
     assert [each.bits for each in models.workloads_in(*module)] == [8]
     assert_close(serve(*module)(x=x.half().numpy())[0], layer(x).numpy(), "float16")
+
+
+def test_both_sides_of_a_choice_count_towards_the_bits():
+    def body(x, w):
+        small = op.right_shift(w, relax.const(4, "int8"))
+        return op.matmul(x, op.astype(op.where(w < relax.const(0, "int8"), small, w), "float16"))
+
+    assert [each.bits for each in workloads_of(program(body, (4, 32), (32, 16, "int8")))] == [8]

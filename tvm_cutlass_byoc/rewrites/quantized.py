@@ -175,7 +175,8 @@ def _packed(graph: Graph, values: Node, columns: int) -> Node:
         raised = halves.args[0]
         if raised.op == "left_shift" and raised.args[1].op == "const":
             wide, shifts = raised.args
-            source = ops.under(wide, "reshape", "astype")
+            cast = ops.under(wide, "reshape")
+            source = ops.under(cast.args[0], "reshape") if cast.op == "astype" else cast
             is_stored_so = (source.dtype, source.shape, wide.shape) == ("int8", shape, (*shape, 1))
             if is_stored_so and wide.dtype == "int32" and shifts.array.tolist() == [*_SHIFTS]:
                 return source
@@ -218,7 +219,7 @@ def _values_of(node: Node, operands: Sequence[np.ndarray | None]) -> np.ndarray 
             return np.unique(sets[0].astype(node.dtype))
         if math.prod(map(len, sets)) <= _MOST_VALUES and not OPS[node.op].attributes:
             with np.errstate(all="ignore"):
-                return np.unique(OPS[node.op].numpy(*np.ix_(*sets)).astype(node.dtype))
+                return np.unique(OPS[node.op].numpy(*np.meshgrid(*sets)).astype(node.dtype))
     if node.op == "const" and math.prod(node.expr.value.shape) <= 2:
         return node.array.ravel()
     return np.arange(256).astype(node.dtype) if node.dtype in BYTES else None
