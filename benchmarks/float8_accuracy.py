@@ -25,7 +25,7 @@ from tvm_cutlass_byoc.frontend.huggingface import import_module
 from tvm_cutlass_byoc.options import Options
 from tvm_cutlass_byoc.pipeline import calibrated
 
-COUNT, CALIBRATION_COUNT, BATCH, LONGEST = 500, 64, 50, 128
+COUNT, CALIBRATION_COUNT, BATCH, LONGEST = 500, 64, 25, 128
 LEAST_MEAN_COSINE, LEAST_COSINE, LEAST_AGREEMENT = 0.997, 0.99, 0.98
 OPTIONS = {"quantize": "float8", "tune": False}
 
@@ -87,7 +87,7 @@ CHECKPOINTS = {
 
 
 def batches(tokenizer, texts):
-    texts = sorted(texts, key=len)
+    texts = sorted(texts, key=lambda text: len(tokenizer.tokenize(text)))
     settings = {"padding": True, "truncation": True, "max_length": LONGEST, "return_tensors": "np"}
     return [dict(tokenizer(texts[n : n + BATCH], **settings)) for n in range(0, len(texts), BATCH)]
 

@@ -65,14 +65,26 @@ def test_every_fusion_stays_and_no_conversion_is_a_call(family):
     parts = [part for each in quantized for part in each.parts or [each] if isinstance(part, Gemm)]
     # A pooler is a head, and a pre-norm model's first layer reads a lookup of TVM's.
     assert sum(each.a.dtype == "float16" for each in parts) <= 1
-    assert all(
-        x.moments.rows.dtype == "float16" for x in parts if x.moments and x.a.dtype != "float16"
+    assert "float32" not in {view.dtype for each in parts for view in each.outputs}
+    launches = (
+        report_on(models.compiled(*module, quantize=each)).launches for each in (None, "float8")
     )
-    tvms = (
-        [name for name in models.kernels_of(*module, quantize=each) if "tvm:" in name]
-        for each in (None, "float8")
-    )
-    assert next(tvms) == next(tvms)
+    assert len(next(launches)) >= len(next(launches))
+
+
+def test_an_outlier_that_fills_a_norm_costs_its_row_nothing(build):
+    """Rounded to fp8, 136 is 6% off. The scale of its row must be off alike."""
+
+    def body(x, a, gain, b, c):
+        return op.linear(op.nn.relu(op.linear(op.nn.rms_norm(op.linear(x, a), gain), b)), c)
+
+    mod = program(body, (8, 64), (64, 64), (64,), (64, 64), (64, 64), num_input=1)
+    eye = np.eye(64, dtype="float16")
+    params = {"x1": eye, "x2": np.ones(64, "float16"), "x3": eye, "x4": eye}
+    x = np.random.default_rng(0).standard_normal((8, 64)).astype("float16")
+    x[:, 0] = 136
+    found = build(mod, params, [{"x0": x}])[1](x0=x)[0]
+    np.testing.assert_allclose(found[:, 0], 8, rtol=5e-3)
 
 
 def chain(first, second):

@@ -236,7 +236,7 @@ class HopperGemm(Config[Gemm]):
         yield self
         if is_tall:
             yield replace(self, swizzle_size=1)
-        if gemm.finds_moments_in_a and sees_rows:
+        if gemm.moments and sees_rows:
             yield replace(self, fuses_moments=True)
             if has_runs:
                 yield replace(self, fuses_moments=True, swizzle_size=1)

@@ -80,25 +80,19 @@ class HopperProjectedAttention(Config[ProjectedAttention]):
         return _GEMM.runtime_setting
 
     def members(self, workload: ProjectedAttention) -> Members:
+        gemm = replace(_GEMM, fuses_moments=workload.producer.moments is not None)
         return {
             **_ATTENTION.members(workload.consumer),
-            **_gemm_of(workload).members(workload.producer),
+            **gemm.members(workload.producer),
             "kAttentionOperands": len(workload.consumer.operands),
             "kScoreScale": repr(workload.consumer.scale),
         }
-
-    def launch_count(self, workload: ProjectedAttention) -> int:
-        return _gemm_of(workload).launch_count(workload.producer)
 
     def always_takes(self, workload: ProjectedAttention) -> bool:
         return True  # `condition` and the timed sizes keep longer sequences away.
 
     def __str__(self) -> str:
         return f"wgmma {_GEMM.tile_m}x{_GEMM.tile_n} with attention"
-
-
-def _gemm_of(workload: ProjectedAttention) -> HopperGemm:
-    return replace(_GEMM, fuses_moments=workload.producer.finds_moments_in_a)
 
 
 def _extents(workload: ProjectedAttention) -> tuple[Size, Size]:

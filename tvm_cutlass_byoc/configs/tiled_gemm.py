@@ -48,7 +48,6 @@ _RATES["float8"] = _RATES["int8"]
 
 def operand_members(gemm: Gemm) -> Members:
     moments = gemm.moments
-    rows = (moments and moments.rows) or gemm.a
     return {
         "A": DTYPES[gemm.a.dtype].cuda,
         "B": DTYPES[gemm.b.dtype].cuda,
@@ -57,8 +56,6 @@ def operand_members(gemm: Gemm) -> Members:
         "kTransposedA": contiguous_axis(gemm.a) == ROW,
         "kTransposedB": contiguous_axis(gemm.b) == ROW,
         "kPaired": gemm.is_paired,
-        "MomentRows": DTYPES[rows.dtype].cuda,
-        "kMomentRows": gemm.number_of(rows),
         "kScale": gemm.number_of(moments.scale if moments else None),
         "kMean": gemm.number_of(moments.mean if moments else None),
         "kSubtractsMean": bool(moments and moments.subtracts_mean),

@@ -136,13 +136,6 @@ def is_float8_cast(node: Node, source: Node) -> bool:
     )
 
 
-def before_float8(node: Node) -> Node:
-    """`x`, if `node` is its copy in fp8, times a constant or not. Any other node is itself."""
-    if not (node.args and is_float8_cast(node, source := node.args[0])):
-        return node
-    return source.args[0] if source.op == "multiply" and source.args[1].op == "const" else source
-
-
 def is_literal(node: Node) -> bool:
     """Whether generated code can hold this value as a number."""
     return node.op in ("const", "leaf") and node.number is not None

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from ..graph import Graph, Node, sizes
 from ..rewrites.layouts import SLIDING_OPS
 from ..rewrites.ops import under
+from ..workloads.dtypes import FLOAT8
 from .anchors import ANCHORS, MATMULS
 from .operands import (
     RESHAPES,
-    before_float8,
     is_elementwise,
     is_float8_cast,
     is_free_cast,
@@ -76,9 +76,7 @@ class RegionFinder:
         # The first dense layer on a matrix finds the moments of its rows.
         matrices = {n.args[0]: n for n in self._nodes if n.op == "moments"}
         dense = (n for n in self.anchors if n.op in MATMULS and n.args[1].rank == 2)
-        self._moments = {
-            n: matrices.pop(x) for n in dense if (x := before_float8(n.args[0])) in matrices
-        }
+        self._moments = {n: matrices.pop(n.args[0]) for n in dense if n.args[0] in matrices}
         finders = {moments: anchor for anchor, moments in self._moments.items()}
         # The position of the last anchor that each node depends on.
         self._waits_for: dict[Node, int] = {}
@@ -170,10 +168,16 @@ class RegionFinder:
         return any(not each.is_fixed and each.shape[-1:] == (1,) for each in operands)
 
     def _is_second_copy(self, node: Node, owned: set[Node]) -> bool:
-        """Whether `node` only widens what is stored anyway. Its readers can cast for themselves."""
+        """Whether `node` only widens what is stored anyway, as it is or in fp8.
+
+        Its readers can cast for themselves.
+        """
         return (
             is_free_cast(node)
-            and not owned.issuperset(self._users[node.args[0]])
+            and (
+                not owned.issuperset(self._users[node.args[0]])
+                or any(x.dtype in FLOAT8 for x in owned)
+            )
             and all(user not in owned and is_elementwise(user) for user in self._users[node])
         )
 

@@ -7,7 +7,7 @@ The first line is the epilogue of the kernel that gives `x`, and the weights are
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -46,14 +46,14 @@ def quantize(program: Program) -> None:
     if len(found) != len(program.recipe):
         raise CutlassError("This fp8 build's scales are not for this model. Compile it again.")
     for graph in program.functions["main"].graphs:
-        users, replacements = graph.users(), {}
+        scales = {}
         for readers, scale in zip(found, program.recipe, strict=True):
             for layer in readers.layers if readers.graph is graph else ():
                 if isinstance(scale, str):
                     graph.decline(_FUSION, layer, scale)
                 else:
-                    replacements[layer] = scale, set(users[readers.rows]) == set(readers.layers)
-        _replace(graph, replacements)
+                    scales[layer] = scale
+        graph.apply((), _Quantizer(graph, scales).rebuild)
 
 
 def find_readers(program: Program) -> list[Readers]:
@@ -114,19 +114,59 @@ def _can_scale(rows: Node, users: Users) -> bool:
     raise Declined("no kernel of ours writes its input, so converting that would cost one")
 
 
-def _replace(graph: Graph, layers: dict[Node, tuple[float, bool]]) -> None:
-    """Each layer has its input's scale, and whether nothing but such layers reads that input."""
-    copies: dict[Node, Node] = {}
+class _Quantizer:
+    """Rebuilds a graph with these layers in fp8. Each has the scale of its input."""
 
-    def rebuild(node: Node, args: list[Node]) -> Node:
-        if node not in layers:
-            return graph.rebuild(node, args)
-        (x, weight), (scale, is_sole_copy) = args, layers[node]
-        if x not in copies:
-            copies[x] = _in_float8(graph, x, scale, is_sole_copy)
-        return graph.cast(_product(graph, copies[x], weight, scale), node.dtype)
+    def __init__(self, graph: Graph, layers: Mapping[Node, float]) -> None:
+        self._graph, self._layers, self._users = graph, layers, graph.users()
+        self._scales = {layer.args[0]: scale for layer, scale in layers.items()}
+        self._new: dict[Node, Node] = {}
+        self._copies: dict[Node, Node] = {}
 
-    graph.apply((), rebuild)
+    def rebuild(self, node: Node, args: list[Node]) -> Node:
+        graph = self._graph
+        if node in self._layers:
+            result = graph.cast(self._product(node, self._layers[node]), node.dtype)
+        elif node.op == "multiply" and self._is_folded_norm(*node.args):
+            # The copy's own moments undo its scale.
+            product = self._product(node.args[0], 1)
+            result = graph.call(op.multiply, product, self._moment_of_copy(node.args[1]))
+        elif (rows := _rows_of_moment(node)) and (scale := self._scales.get(rows)):
+            result, factor = self._moment_of_copy(node), (1 / scale, scale)[node.expr.index]
+            if factor != 1:
+                result = graph.call(op.multiply, result, graph.const(factor, result.dtype))
+        else:
+            result = graph.rebuild(node, args)
+        self._new[node] = result
+        return result
+
+    def _is_folded_norm(self, layer: Node, factor: Node) -> bool:
+        is_moment = layer in self._layers and _rows_of_moment(factor) is layer.args[0]
+        return is_moment and factor.expr.index == 0
+
+    def _copy(self, rows: Node) -> Node:
+        if rows not in self._copies:
+            is_sole = all(user in self._layers for user in self._users[rows])
+            self._copies[rows] = _in_float8(
+                self._graph, self._new[rows], self._scales[rows], is_sole
+            )
+        return self._copies[rows]
+
+    def _product(self, layer: Node, scale: float) -> Node:
+        x, weight = layer.args
+        return _product(self._graph, self._copy(x), self._new[weight], scale)
+
+    def _moment_of_copy(self, item: Node) -> Node:
+        """An outlier that fills a row's variance then takes its own rounding error out again."""
+        moments, rows = item.args[0], item.args[0].args[0]
+        epsilon, subtracts_mean = moments.attrs
+        attributes = epsilon / self._scales[rows] ** 2, subtracts_mean
+        both = self._graph.own_op("moments", [self._copy(rows)], attributes, moments.expr.ty)
+        return self._graph.item(both, item.expr.index)
+
+
+def _rows_of_moment(node: Node) -> Node | None:
+    return node.args[0].args[0] if node.op == "item" and node.args[0].op == "moments" else None
 
 
 def _in_float8(graph: Graph, rows: Node, scale: float, is_sole_copy: bool) -> Node:

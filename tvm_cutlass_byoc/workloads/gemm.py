@@ -38,14 +38,12 @@ class Moments:
     mean: View | None
     epsilon: float
     subtracts_mean: bool = True  # Otherwise the variance is about zero, as for an RMSNorm.
-    rows: View | None = None  # Where A is a copy in fp8: the rows that it was made from.
 
     @property
     def views(self) -> tuple[View, ...]:
         return (self.scale, self.mean) if self.mean else (self.scale,)
 
-    def write(self, a: np.ndarray, arrays: Sequence[np.ndarray], values: Sequence[int]) -> None:
-        rows = self.rows.of(arrays, values).astype(np.float64) if self.rows else a
+    def write(self, rows: np.ndarray, arrays: Sequence[np.ndarray], values: Sequence[int]) -> None:
         mean = rows.mean(COLUMN, keepdims=True) * self.subtracts_mean
         variance = np.square(rows - mean).mean(COLUMN, keepdims=True)
         scale = np.where(variance == 0, 0, (variance + self.epsilon) ** -0.5)
@@ -92,16 +90,8 @@ class Gemm(Workload):
         return ACCUMULATORS[self.a.dtype, self.b.dtype]
 
     @property
-    def finds_moments_in_a(self) -> bool:
-        return self.moments is not None and self.moments.rows is None
-
-    @property
     def inputs(self) -> tuple[View, ...]:
-        return (self.a, self.b, *self._moment_rows, *self.epilogue.views)
-
-    @property
-    def _moment_rows(self) -> list[View]:
-        return [self.moments.rows] if self.moments and self.moments.rows else []
+        return (self.a, self.b, *self.epilogue.views)
 
     @property
     def operands(self) -> tuple[View, ...]:
@@ -151,7 +141,7 @@ class Gemm(Workload):
         has_weights = self.a.shape[OUTER] == ONE and self.signature.buffers[self.b.buffer].constant
         if self.batch != ONE and not has_weights:
             return [], []
-        return [self.a, *self._moment_rows, *varying, *self.written], [self.b, *shared]
+        return [self.a, *varying, *self.written], [self.b, *shared]
 
     def typical_magnitude(self, buffer: int) -> float:
         return max(self.k.coefficient, 1) ** -0.5 if buffer == self.b.buffer else 1.0

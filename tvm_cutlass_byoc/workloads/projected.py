@@ -22,7 +22,7 @@ class ProjectedAttention(Fused[Gemm, Attention]):
         batch, heads, length, head = self.consumer.query.shape
 
         def split(view: View) -> View:
-            if view in (gemm.a, gemm.moments and gemm.moments.rows):
+            if view == gemm.a:
                 return view.reshape((batch, ONE, length, gemm.k))
             if view == gemm.b:
                 return view.reshape((ONE, _PARTS, heads * head, gemm.k))

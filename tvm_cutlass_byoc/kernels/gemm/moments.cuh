@@ -2,8 +2,7 @@
 // an RMSNorm the variance is about zero.
 //
 // They let a GEMM stand for the norm before it. Hopper's can take them from the tiles that it
-// multiplies. For any other, a kernel of their own runs first. So it does where A is a copy in fp8,
-// and the operand kMomentRows holds the rows with all their digits.
+// multiplies. For any other, a kernel of their own runs first.
 #pragma once
 
 #include "kernels/common/row_sums.cuh"
@@ -25,7 +24,7 @@ struct Moments : RowSums {
       // Such a row is summed again, about its first value.
       bool const cancels = has_row && variance < 0x1p-14f * mean * mean;
       if (__any_sync(~0u, cancels)) {
-        auto const* row = row_start<typename Config::MomentRows>(a, at);
+        auto const* row = row_start<typename Config::A>(a, at);
         float const pivot = cancels ? float(*row) : 0;
         Moments shifted;
 #pragma unroll 1
@@ -56,7 +55,7 @@ struct Moments : RowSums {
 // A warp for each row of A.
 template <class Config>
 struct MomentsKernel {
-  using T = typename Config::MomentRows;
+  using T = typename Config::A;
   using Shared = char;
   static constexpr int kRows = 8, kThreads = kRows * 32, kBlocksPerSm = 1, kVector = 16 / sizeof(T);
 
@@ -69,7 +68,7 @@ struct MomentsKernel {
   __device__ static void run(Params const& params, Shared&) {
     launch_dependents();
     Problem const& problem = params.problem;
-    Operand const& matrix = params.operands.all[Config::kMomentRows];
+    Operand const& matrix = params.operands.all[kA];
     unsigned const lane = threadIdx.x % 32, row = blockIdx.x * kRows + threadIdx.x / 32;
     int const batch = row / problem.m, width = matrix.size[kColumn];
     Position const at{batch / problem.inner, batch % problem.inner, int(row % problem.m), 0};
@@ -93,7 +92,7 @@ struct MomentsKernel {
 
   static cudaError_t launch(Call const& call) {
     Problem const problem(call);
-    Operand const& matrix = call.operands[Config::kMomentRows];
+    Operand const& matrix = call.operands[kA];
     if (problem.batch * problem.m > INT_MAX) return kDeclined;
     bool const is_vectorized =
         matrix.size[kColumn] % kVector == 0 && is_aligned(matrix, kColumn, sizeof(T), 16);

@@ -1,0 +1,97 @@
+"""Reads a matmul, with its epilogue and any moments of its rows, as a workload."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from ..graph import Node
+from ..workloads import Declined, Gemm, Moments, QuantizedGemm, Signature, Size, Step, View
+from ..workloads.gemm import contiguous_axis
+from ..workloads.sizes import ONE, ZERO
+from ..workloads.views import COLUMN, ROW, to_four_axes
+from .operands import Operands, TreeBuilder, outputs_of
+from .products import accumulator_of, add_product
+
+
+def read_matmul(operands: Operands, node: Node, results: Sequence[Node]) -> Gemm:
+    return _read_product(operands, node, results, *map(operands.view, node.args))
+
+
+def read_quantized_matmul(operands: Operands, node: Node, results: Sequence[Node]) -> Gemm:
+    a, packed, *scales = map(operands.view, node.args)
+    if packed != View.whole(packed.buffer, "int8", packed.shape):
+        raise Declined("its weights are not one contiguous tensor")
+    if a.dtype != node.args[0].dtype or not all(
+        v.is_aligned(len(v.shape) - 1, 1) for v in (a, *scales)
+    ):
+        raise Declined("its activations or its scales are not contiguous rows of their own type")
+    if any(each.dtype != a.dtype for each in scales):
+        raise Declined("its scales have another type than its activations")
+    decoded = View.whole(packed.buffer, a.dtype, (a.shape[-1], operands.shape(node)[-1]))
+    gemm = _read_product(operands, node, results, a, decoded)
+    fields: dict[str, Any] = vars(gemm) | {"b": replace(gemm.b, dtype=packed.dtype)}
+    by_group = scales[0].with_unit_axis(0).with_unit_axis(0) if scales else None
+    return QuantizedGemm(**fields, bits=node.attrs, scales=by_group)
+
+
+def _read_product(
+    operands: Operands, node: Node, results: Sequence[Node], a: View, b: View
+) -> Gemm:
+    # A pair's products are the items that the results read.
+    items = (n for n in operands.nodes_behind(results) if n.op == "item" and n.args[0] is node)
+    products = {node: 0} if node.is_tensor else {item: item.expr.index for item in items}
+    first = next(iter(products))
+    accumulator = accumulator_of(a, b, operands.dtype(first))
+
+    shape = operands.shape(first)
+    tree = TreeBuilder(operands, shape)
+    anchors = [tree.add(Step("anchor", accumulator, value=n)) for n in range(2 - node.is_tensor)]
+    for each, number in products.items():
+        add_product(tree, each, accumulator, anchors[number])
+    # The last results may be the scale of A's rows, and then their mean.
+    moments = {
+        result: View.whole(buffer, "float32", operands.shape(result))
+        for buffer, result in enumerate(results, start=operands.count)
+        if result.op == "item" and result.args[0].op == "moments"
+    }
+    tree.stored, results = moments, results[: len(results) - len(moments)]
+    steps = [tree.read(result) for result in results]
+    moment_views = [view.broadcast(shape) for view in moments.values()]
+    others = [*moment_views, *tree.views, *outputs_of(operands, results, shape)]
+
+    # A vector is a matrix with one row or one column, which the result lacks.
+    if len(b.shape) == 1:
+        b, others = b.with_unit_axis(1), [v.with_unit_axis(len(v.shape)) for v in others]
+    if len(a.shape) == 1:
+        a, others = a.with_unit_axis(0), [v.with_unit_axis(len(v.shape) - 1) for v in others]
+    *batch, m, n = others[-1].shape
+    k, n = a.shape[-1], n * Size(len(anchors))
+    a, b = a.broadcast((*batch, m, k)), b.broadcast((*batch, k, n))
+    # Seen from the result's axes, B is one column that all rows share.
+    column = replace(b, shape=a.shape, strides=(*b.strides[:-2], ZERO, b.strides[-2]))
+    a, column, *others = to_four_axes([a, column, *others], shared_by_rows=1)
+    b = replace(
+        b,
+        shape=(*column.shape[:ROW], n, k),
+        strides=(*column.strides[:ROW], b.strides[-1], b.strides[-2]),
+    )
+    if not all(map(_is_matrix, (a, b))):
+        raise Declined("an operand is contiguous along neither axis")
+    sources, outputs = others[len(moments) : -len(results)], others[-len(results) :]
+    found = None
+    if moments:
+        epsilon, subtracts_mean = next(iter(moments)).args[0].attrs
+        mean = others[1] if len(moments) > 1 else None
+        found = Moments(others[0], mean, epsilon, subtracts_mean)
+    return Gemm(
+        Signature(()), tuple(outputs), a, b, tree.build(steps, sources), found, len(anchors) > 1
+    )
+
+
+def _is_matrix(operand: View) -> bool:
+    along = contiguous_axis(operand)
+    across = ROW + COLUMN - along
+    return ZERO in operand.shape or (
+        operand.is_aligned(along, 1)
+        and (operand.shape[across] == ONE or operand.strides[across] != ZERO)
+    )
