@@ -17,6 +17,7 @@ RELAY = Path(__file__).parents[1] / "tests" / "fixtures" / "relay"
 RELAY_PARAMS = {
     "bert_fp32": RELAY / "bert.params",
     "bert_fp16": RELAY / "bert.params",
+    "bert_0_19": RELAY / "bert.params",
     "dense_any": RELAY / "dense_any.params",
     "batch_matmul_any": None,
 }

@@ -31,7 +31,13 @@ DENSE_PARAMS = RELAY / "dense_any.params"
 
 @pytest.mark.parametrize(
     ("name", "tolerance"),
-    [("bert_fp32", 1e-5), ("bert_fp16", 5e-3), ("dense_any", 3e-3), ("batch_matmul_any", 3e-3)],
+    [
+        ("bert_fp32", 1e-5),
+        ("bert_0_19", 1e-5),
+        ("bert_fp16", 5e-3),
+        ("dense_any", 3e-3),
+        ("batch_matmul_any", 3e-3),
+    ],
 )
 def test_fixtures_match_their_source(name, tolerance):
     case = relay_case(name)
