@@ -63,7 +63,9 @@ def _convolutions(x: Any, filters: Any, depthwise: Any) -> relax.Expr:
 
 def _packed(x: Any, weight: Any, scales: Any) -> relax.Expr:
     values = op.astype(op.astype(weight * relax.const(500, "float16"), "int8"), "float16")
-    groups = op.reshape(values, (-1, 6, 128)) * (scales * relax.const(1 / 512, "float16"))
+    groups = op.reshape(values, (*scales.ty.shape.values[:2], 128)) * (
+        scales * relax.const(1 / 512, "float16")
+    )
     return op.linear(x, op.reshape(groups, weight.ty.shape))
 
 
