@@ -8,6 +8,7 @@ import tvm
 import tvm_ffi
 from tvm import relax
 
+from ..graph import relax_ir
 from ..program import Program
 from ..program.lifting import PREPARE
 from ..rewrites import widen
@@ -22,7 +23,7 @@ _MATMUL, _CAST = "tvm_cutlass.numpy_matmul", "tvm_cutlass.numpy_cast"
 def on_cpu(program: Program, params: Mapping[str, np.ndarray]) -> Runner:
     """Each kernel's NumPy reference stands in its place."""
     machine, main = _machine(serve_with_numpy(program)), program.source["main"]
-    inputs, weights = main.params[: main.attrs["num_input"]], main.params[main.attrs["num_input"] :]
+    inputs, weights = main.params[: main.attrs["num_input"]], relax_ir.weights(main)
     prepared = machine[PREPARE](*_tensors(weights, params)) or ()
     return lambda **arrays: _arrays(machine["main"](*_tensors(inputs, arrays), *prepared))
 

@@ -8,7 +8,7 @@ from typing import Any
 from ..errors import CutlassError
 from . import arrays, source, text
 
-_MOST_TEXTS, _TEXTS_A_BATCH = 128, 8  # The CPU runs them, and more change no scale.
+_MOST_TEXTS, _TEXTS_A_BATCH = 128, 8  # Few, since the CPU runs them.
 
 
 def add_argument(parser: argparse.ArgumentParser) -> None:

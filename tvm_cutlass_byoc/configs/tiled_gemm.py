@@ -235,7 +235,7 @@ def tiled_clocks(
 def _math(gemm: Gemm, options: Options) -> str:
     float64 = "hopper_float64" if options.gpu.has_wgmma else "float64"
     names = {"float32": options.float32, "float64": float64, "int8": "int8", "uint8": "int8"}
-    return "float8" if gemm.a.dtype in FLOAT8 else names.get(gemm.a.dtype, "16bit")
+    return (names | dict.fromkeys(FLOAT8, "float8")).get(gemm.a.dtype, "16bit")
 
 
 def _is_aligned(gemm: Gemm, elements: int) -> bool:

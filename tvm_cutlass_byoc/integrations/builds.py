@@ -51,7 +51,7 @@ def cached_model(
         tvm_ffi.structural_hash(mod),
         [var.name for var in mod["main"].params],
         check_options(options),
-        [options.get("drop_padding")],
+        options.get("drop_padding"),
         options.get("quantize") and _digest([params, *(options.get("calibration") or ())]),
     ]
     folder = cache.entry_for(["model", repr(facts)])

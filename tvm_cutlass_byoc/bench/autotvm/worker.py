@@ -30,7 +30,7 @@ def old(name: str) -> Any:
 
 
 def rename_htanh(scope: Any = None) -> None:
-    """TVM defines a function of that name, and from 12.8 on so does CUDA."""
+    """TVM defines a function of that name, and so does CUDA 13."""
 
     def renamed(code: str, *_: Any) -> str:
         return code.replace("htanh", "tvm_htanh")

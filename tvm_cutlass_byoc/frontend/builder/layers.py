@@ -25,10 +25,15 @@ def matmul(a: Value, b: Value, out_dtype: str | None = None) -> Value:
     return Tensor("matmul", (a, b), shape, out_dtype, {"out_dtype": out_dtype})
 
 
-def gemm(a: Value, b: Value, c: Value | None, alpha: float, beta: float) -> Value:
-    """`alpha * a @ b + beta * c`. The product may overflow 16 bits before it is scaled."""
+def gemm(
+    a: Value, b: Value, c: Value | None, alpha: float, beta: float, sums: Value | None = None
+) -> Value:
+    """`alpha * a @ b + beta * c`. The product may overflow 16 bits before it is scaled.
+
+    `sums` is `a @ b`, where the caller has a better way to it.
+    """
     is_scaled = alpha != 1 or (c and beta not in (0, 1))
-    y = functions.scaled(matmul(a, b, widened(a).dtype if is_scaled else None), alpha)
+    y = functions.scaled(sums or matmul(a, b, widened(a).dtype if is_scaled else None), alpha)
     y = apply("add", y, functions.scaled(cast(c, y.dtype), beta)) if c and beta else y
     return cast(y, a.dtype)
 

@@ -20,12 +20,7 @@ def _gemm(node: SourceOp, a: Value, b: Value, c: Value | None = None) -> Value:
     get = node.attrs.get
     a = layout.swap_last_axes(a) if get("transA") and len(a.shape) > 1 else a
     b = layout.transpose(b) if get("transB") else b
-    if y := quantized.product(a, b):
-        y = functions.scaled(y, get("alpha", 1))
-        return cast(
-            apply("add", y, functions.scaled(cast(c, y.dtype), get("beta", 1))) if c else y, a.dtype
-        )
-    return layers.gemm(a, b, c, get("alpha", 1), get("beta", 1))
+    return layers.gemm(a, b, c, get("alpha", 1), get("beta", 1), quantized.product(a, b))
 
 
 def _matmul(node: SourceOp, a: Value, b: Value) -> Value:
