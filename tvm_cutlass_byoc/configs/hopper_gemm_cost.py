@@ -53,7 +53,6 @@ class Problem:
     batch: int
     is_heavy: bool
     has_moments: bool
-    sums_per_result: int
 
     @staticmethod
     @functools.lru_cache(maxsize=256)
@@ -61,8 +60,7 @@ class Problem:
         m, n, batch = (max(size.coefficient, 1) for size in (gemm.m, gemm.n, gemm.batch))
         is_heavy = any(op not in _LIGHT_OPS for op in gemm.epilogue.ops)
         has_moments = bool(gemm.moments)
-        depth = tma_depth(gemm, ROW_BYTES) or 1
-        return Problem(m, n, depth, batch, is_heavy, has_moments, 1 + gemm.is_paired)
+        return Problem(m, n, tma_depth(gemm, ROW_BYTES) or 1, batch, is_heavy, has_moments)
 
 
 def clocks(config: "HopperGemm", p: Problem, gpu: Gpu) -> float:
@@ -97,7 +95,7 @@ def clocks(config: "HopperGemm", p: Problem, gpu: Gpu) -> float:
     main_loop = waves * steps * step
 
     values = config.tile_m * config.tile_n / config.split_k
-    epilogue = values * (c.epilogue + c.activation * p.is_heavy / p.sums_per_result)
+    epilogue = values * (c.epilogue + c.activation * p.is_heavy)
     shown = epilogue
     if config.schedule == "pingpong" or together > 1:
         shown = max(c.unhidden * epilogue, epilogue - steps * step)
@@ -121,7 +119,9 @@ def _share_with_moments(config: "HopperGemm", p: Problem, waves: int) -> float:
     """The share of a block's tiles whose main loop sums their rows."""
     if not config.fuses_moments or config.swizzle_size > 1 or p.batch > 1:
         return config.fuses_moments
-    run = min(ceil_div(waves, config.blocks_per_sm), _MOMENTS_RUN)
-    run = ceil_div(run, 2) if config.schedule == "pingpong" else run
-    across = ceil_div(p.n, config.tile_n * config.cluster_n)
-    return (1 + (run - 1) / across) / run
+    tiles = ceil_div(waves, config.blocks_per_sm)
+    turns = 2 if config.schedule == "pingpong" else 1
+    run, across = min(tiles, _MOMENTS_RUN * turns), ceil_div(p.n, config.tile_n * config.cluster_n)
+    # The slowest block counts, and some block's run then reaches into further rows.
+    rows = ceil_div(run, across) + bool(across % run and run % across)
+    return min(ceil_div(tiles, run) * rows * turns / tiles, 1)

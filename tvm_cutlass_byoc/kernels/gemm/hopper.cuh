@@ -17,7 +17,7 @@
 namespace tvm_cutlass {
 
 // Longer runs would spread the blocks over more rows of A than L2 holds.
-constexpr int kMomentsRun = 6;
+constexpr int kMomentsRun = 6;  // For each warpgroup that takes tiles of its own.
 
 template <class Config, class Tree,
           template <class, class, int, int> class AnyEpilogue = HopperEpilogue>
@@ -110,11 +110,12 @@ struct HopperGemm : Config {
 
     __device__ int rank(int m, int n, int k) const { return (k * kClusterN + n) * kClusterM + m; }
 
-    // Numbers the tiles so that a block takes kMomentsRun neighbours, one after the other.
+    // Numbers the tiles so that a block takes a run of neighbours, one after the other.
     __device__ unsigned in_runs(unsigned work) const {
-      unsigned const wave = work / stride, start = wave / kMomentsRun * kMomentsRun * stride;
-      unsigned const left = min(count - start, kMomentsRun * stride);
-      return start + first * (left / stride) + min(first, left % stride) + wave % kMomentsRun;
+      constexpr unsigned kRun = kMomentsRun * (kPingPong ? 2 : 1);
+      unsigned const wave = work / stride, start = wave / kRun * kRun * stride;
+      unsigned const left = min(count - start, kRun * stride);
+      return start + first * (left / stride) + min(first, left % stride) + wave % kRun;
     }
 
     __device__ Position corner(unsigned work) const {
@@ -458,6 +459,9 @@ struct HopperGemm : Config {
     if constexpr (!Config::kFusesMoments) TVM_CUTLASS_TRY(launch_moments<Config>(call));
     dim3 grid(tiles * kClusterSize, 1, problem.batch);
     if (kSplitK == 1 && tiles * problem.batch > capacity) {
+      // As few blocks as need no more waves have equal runs, which then cross fewer rows.
+      if (Config::kFusesMoments && params.swizzle_size == 1)
+        capacity = ceil_div(tiles * problem.batch, ceil_div(tiles * problem.batch, capacity));
       grid = dim3(capacity * kClusterSize);
     } else if (problem.batch > kMaxGridZ) {
       grid = dim3(tiles * problem.batch * kClusterSize);
