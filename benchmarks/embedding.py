@@ -9,7 +9,6 @@ The texts are paragraphs of the docstrings of SciPy, scikit-learn, NumPy, SymPy 
 import argparse
 import copy
 import functools
-import gc
 import importlib.util
 import itertools
 import os
@@ -37,7 +36,6 @@ from tvm_cutlass_byoc.deploy import signature
 from tvm_cutlass_byoc.frontend import from_huggingface
 from tvm_cutlass_byoc.options import Options
 from tvm_cutlass_byoc.runtime import embedding
-from tvm_cutlass_byoc.runtime.words import WordCache
 
 COUNT, BATCH_SIZES, LEAST_COSINE = 20000, (64, 256, 1024), 0.9999
 ON_THE_CPU = (
@@ -45,7 +43,6 @@ ON_THE_CPU = (
     "intfloat/e5-small-v2",
     "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
 )
-CACHES = []
 AWKWARD = ["", " \t", "Привет, мир", "今日は良い天気ですね。", "مرحبا بالعالم 🙂", "very " * 2000]
 
 
@@ -102,15 +99,8 @@ def checkpoint(settings, name):
     return st.SentenceTransformer(modules=[*layers, modules.Normalize()], device="cpu")
 
 
-def with_no_words_known(engine, *arguments, **settings):
-    for cache in CACHES:
-        cache.clear()
-    return engine(*arguments, **settings)
-
-
 def against(peer, engines, inputs, queries, bars):
     """The peer is timed at each batch size, and `optimize` at the peer's best."""
-    CACHES[:] = [each for each in gc.get_objects() if type(each) is WordCache]
     peer(inputs[:2000], batch_size=256)
     times = {n: seconds(functools.partial(peer, inputs, batch_size=n), 1) for n in BATCH_SIZES}
     best = min(times, key=times.get)
@@ -121,7 +111,7 @@ def against(peer, engines, inputs, queries, bars):
     )
     for name, engine in engines.items():
         settings = {"batch_size": best} if name == "optimize" else {}
-        run = functools.partial(with_no_words_known, engine, inputs, **settings)
+        run = functools.partial(engine, inputs, **settings)
         first = seconds(run, 1)
         yield row(f"{name}, its first call", len(inputs) / first, "texts/s")
         yield row(f"{name} in bulk", times[best] / seconds(run, 3), "x", at_least=bars[name][0])

@@ -1,4 +1,4 @@
-"""The cache of words gives what the tokenizer itself gives."""
+"""Tokenizing word by word gives what the tokenizer itself gives."""
 
 import random
 
@@ -23,23 +23,24 @@ PARTS = [
 
 
 @pytest.mark.parametrize(
-    ("settings", "added", "is_cached"),
+    ("settings", "added", "by_words"),
     [
         ({}, "[new]", True),
         ({"do_lower_case": False}, "ab.", True),
         ({}, "a b", False),
+        ({}, transformers.AddedToken("[new]", rstrip=True), False),
         ({"truncation_side": "left"}, "[new]", False),
     ],
 )
-def test_random_texts(settings, added, is_cached, monkeypatch):
-    monkeypatch.setattr(words, "_MOST_CHARACTERS", 500)
+def test_random_texts(settings, added, by_words, monkeypatch):
+    monkeypatch.setattr(words, "_WORDS_A_TASK", 7)
     vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *PIECES]
     theirs = transformers.BertTokenizer(
         {word: n for n, word in enumerate(vocabulary)}, model_max_length=12, **settings
     )
     theirs.add_tokens([added])
     ours = Tokenizer(theirs.backend_tokenizer.to_str(), TokenizerSettings.of(theirs))
-    assert (ours.words is not None) == is_cached
+    assert (ours.words is not None) == by_words
     choose = random.Random(0).choices
     for _ in range(20):
         texts = ["".join(choose(PARTS, k=count)) for count in range(30)]

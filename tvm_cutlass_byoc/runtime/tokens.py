@@ -1,6 +1,5 @@
 """Turns texts into padded arrays of token ids, with no loop in Python over the tokens."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import CutlassError
-from .words import WordCache, encode_all, splits_at_spaces
+from .words import FEW, WordTokenizer, encode_all, end_to_end, splits_at_spaces
 
 
 class Tokens:
@@ -72,8 +71,8 @@ class Tokenizer:
         self._tokenizer.no_padding()
         self._tokenizer.enable_truncation(settings.max_length, direction=settings.truncation_side)
         self._types_a_single_text = any(self._tokenizer.encode("a").type_ids)
-        is_cached = splits_at_spaces(self._tokenizer) and not self._types_a_single_text
-        self.words = WordCache(self._tokenizer) if is_cached else None
+        by_words = splits_at_spaces(self._tokenizer) and not self._types_a_single_text
+        self.words = WordTokenizer(self._tokenizer) if by_words else None
 
     def length_of_prompt(self, prompt: str) -> int:
         """Without the token that would end a text."""
@@ -83,7 +82,7 @@ class Tokenizer:
     def __call__(self, texts: Sequence[Any]) -> Tokens:
         """`texts` are all strings, or all pairs of them."""
         try:
-            if self.words and isinstance(texts[0], str):
+            if self.words and len(texts) > FEW and isinstance(texts[0], str):
                 joined, lengths = self.words(texts)
                 return Tokens(joined, None, lengths, self._settings.pad_id)
             encodings = encode_all(self._tokenizer, texts)
@@ -98,9 +97,5 @@ class Tokenizer:
         if self._settings.has_types and (
             self._types_a_single_text or not isinstance(texts[0], str)
         ):
-            types = _end_to_end([encoding.type_ids for encoding in encodings])
-        return Tokens(_end_to_end(ids), types, lengths, self._settings.pad_id)
-
-
-def _end_to_end(lists: Sequence[Sequence[int]]) -> np.ndarray:
-    return np.fromiter(itertools.chain.from_iterable(lists), np.int32)
+            types = end_to_end([encoding.type_ids for encoding in encodings])
+        return Tokens(end_to_end(ids), types, lengths, self._settings.pad_id)

@@ -1,23 +1,26 @@
-"""Remembers each word's tokens, for BERT's tokenizer, in which no token depends on another word.
+"""Tokenizes each distinct word once, for BERT's tokenizer, in which no token depends on another word.
 
-Most words of a text have been seen before, and looking one up costs far less than tokenizing it.
+Most words of a batch repeat, and looking one up costs far less than tokenizing it.
 """
 
 import itertools
-from array import array
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-_MOST_CHARACTERS = 1 << 21  # Of the words that are remembered, which then take about 30 MiB.
-_FEW = 4
-_ID = np.dtype(np.intc)
+FEW = 4
+_WORDS_A_TASK = 128  # For one of the tokenizer's threads.
+
+
+def end_to_end(lists: Iterable[Iterable[int]]) -> np.ndarray:
+    return np.fromiter(itertools.chain.from_iterable(lists), np.int32)
 
 
 def encode_all(tokenizer: Any, texts: Sequence[Any], **settings: bool) -> list[Any]:
     """A few texts take less time than to wake the tokenizer's threads."""
-    if len(texts) > _FEW:
+    if len(texts) > FEW:
         return tokenizer.encode_batch_fast(texts, **settings)
     return [tokenizer.encode(*[x] if isinstance(x, str) else x, **settings) for x in texts]
 
@@ -33,37 +36,53 @@ def splits_at_spaces(tokenizer: Any) -> bool:
         and tokenizer.encode("a").sequence_ids.count(0) == 1
         # Normalizing puts spaces round a Chinese character, which such a token would then hold.
         and all(each.content.isascii() and each.content.split() == [each.content] for each in added)
+        and not any(each.lstrip or each.rstrip for each in added)
     )
 
 
-class WordCache:
+class WordTokenizer:
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+        import tokenizers
+
         example = tokenizer.encode("a")
         place = example.sequence_ids.index(0)
-        self._start, self._end = _packed(example.ids[:place]), _packed(example.ids[place + 1 :])
-        self._room = (tokenizer.truncation["max_length"] - len(example) + 1) * _ID.itemsize
-        self.clear()
-
-    def clear(self) -> None:
-        self._known: dict[str, bytes] = {}
-        self._characters = 0
+        self._start, self._end = example.ids[:place], example.ids[place + 1 :]
+        self._room = tokenizer.truncation["max_length"] - len(example) + 1
+        # In this copy a space is a token, which shows where each word's own tokens end.
+        self._tokenizer = tokenizers.Tokenizer.from_str(tokenizer.to_str())
+        self._tokenizer.no_truncation()
+        self._tokenizer.add_tokens([tokenizers.AddedToken(" ", normalized=False)])
+        self._space = self._tokenizer.token_to_id(" ")
 
     def __call__(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         """The ids of all the texts, end to end, and how many each has."""
-        if self._characters > _MOST_CHARACTERS:
-            self.clear()
-        known = self._known  # Another thread may start a new one meanwhile.
-        split = [text.split(" ") for text in texts]
-        if new := list(set(itertools.chain.from_iterable(split)).difference(known)):
-            encodings = encode_all(self._tokenizer, new, add_special_tokens=False)
-            known.update(zip(new, [_packed(each.ids) for each in encodings], strict=True))
-            self._characters += sum(map(len, new))
-        start, end, room, find = self._start, self._end, self._room, known.__getitem__
-        rows = [start + b"".join(map(find, words))[:room] + end for words in split]
-        lengths = np.fromiter(map(len, rows), np.int64, len(rows)) // _ID.itemsize
-        return np.frombuffer(b"".join(rows), _ID), lengths
+        numbering: dict[str, int] = defaultdict(itertools.count().__next__)
+        numbers = end_to_end(map(numbering.__getitem__, text.split(" ")) for text in texts)
+        ids, starts, counts = self._tokens_of(list(numbering))
+        counts = counts[numbers]
+        last_words = np.cumsum([text.count(" ") + 1 for text in texts]) - 1
+        return self._framed(_spans(ids, starts[numbers], counts), counts.cumsum()[last_words])
+
+    def _tokens_of(self, words: list[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Their ids, where each word's start among those, and how many it has."""
+        firsts = range(0, len(words), _WORDS_A_TASK)
+        lines = [" ".join(words[first : first + _WORDS_A_TASK]) + " " for first in firsts]
+        encodings = encode_all(self._tokenizer, lines, add_special_tokens=False)
+        ids = end_to_end(each.ids for each in encodings)
+        ends = np.flatnonzero(ids == self._space)
+        counts = np.diff(ends, prepend=-1) - 1
+        return ids, ends - counts, counts
+
+    def _framed(self, ids: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Cuts each text to fit, and puts the special tokens round it."""
+        before, after, lengths = len(self._start), len(self._end), np.diff(ends, prepend=0)
+        starts = np.broadcast_arrays(0, before + after + ends - lengths, before)
+        counts = np.broadcast_arrays(before, lengths.clip(max=self._room), after)
+        ids = np.concatenate([np.array([*self._start, *self._end], ids.dtype), ids])
+        return _spans(ids, np.ravel(starts, "F"), np.ravel(counts, "F")), np.sum(counts, 0)
 
 
-def _packed(ids: Sequence[int]) -> bytes:
-    return array(_ID.char, ids).tobytes()
+def _spans(values: np.ndarray, starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """`values[start : start + count]` for each pair, end to end."""
+    shifts = (starts + counts - counts.cumsum()).repeat(counts)
+    return values[shifts + np.arange(len(shifts))]
