@@ -21,7 +21,7 @@ from .tiled_gemm import operand_members
 _MIN_STAGES, _MAX_STAGES = 3, 16  # Fewer stages cannot hide TMA's latency.
 _SWIZZLE_SIZE = 8
 _BARRIER_BYTES = 512
-_SHORT_K = 1024
+_SHORT_K = 4096
 
 # Tile rows and columns, by how warpgroups divide the work.
 _TILES: dict[str, dict[int, tuple[int, ...]]] = {
@@ -52,6 +52,7 @@ class _Layout:
     axes: tuple[int, int]  # The contiguous ones of A and B.
     is_paired: bool
     source: int  # The first operand that TMA could load into the output's staging, or -1.
+    has_byte_output: bool  # The second output has 8 bits, and TMA could write it.
 
     @classmethod
     def of(cls, gemm: Gemm) -> Self:
@@ -65,7 +66,12 @@ class _Layout:
             and _is_tma_aligned(source.view, COLUMN)
         )
         axes = contiguous_axis(gemm.a), contiguous_axis(gemm.b)
-        return cls(DTYPES[gemm.a.dtype].bytes, size, axes, gemm.is_paired, next(sources, -1))
+        has_byte_output = any(
+            DTYPES[view.dtype].bytes == 1 and _is_tma_aligned(view, COLUMN)
+            for view in gemm.outputs[1:2]
+        )
+        operand_bytes, source = DTYPES[gemm.a.dtype].bytes, next(sources, -1)
+        return cls(operand_bytes, size, axes, gemm.is_paired, source, has_byte_output)
 
 
 @dataclass(frozen=True)
@@ -161,6 +167,7 @@ class HopperGemm(Config[Gemm]):
             "kPromotes": self.promotes,
             "kFusesMoments": self.fuses_moments,
             "kSlots": self._slots(_Layout.of(gemm))[0],
+            "kByteSlots": self._byte_slots(_Layout.of(gemm)),
             "kStagedSource": self._staged_source(_Layout.of(gemm)),
         }
 
@@ -205,9 +212,17 @@ class HopperGemm(Config[Gemm]):
         fitting = (n for n in range(chunks, 0, -1) if chunks % n == 0 and n * chunk_bytes <= 256)
         return next(fitting), chunk_bytes
 
+    def _byte_slots(self, layout: _Layout) -> int:
+        """How many chunks of the second output each warp stages."""
+        slots, chunk_bytes = self._slots(layout)
+        if not (slots and layout.has_byte_output and chunk_bytes // layout.output_bytes >= 16):
+            return 0
+        return 1 if slots % 2 else 2
+
     def _most_stages(self, layout: _Layout) -> int:
         slots, chunk_bytes = self._slots(layout)
-        staging = self.consumers * 64 * slots * chunk_bytes
+        byte_chunks = self._byte_slots(layout) * chunk_bytes // layout.output_bytes
+        staging = self.consumers * 64 * (slots * chunk_bytes + byte_chunks)
         partials = self.tile_m * self.tile_n // self.split_k * (self.split_k - 1) * 4
         room = GPUS[90].shared_memory(self.blocks_per_sm) - staging - partials - _BARRIER_BYTES
         return min(room // ((self.tile_m + self.tile_n) * ROW_BYTES), _MAX_STAGES)

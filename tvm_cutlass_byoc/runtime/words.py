@@ -1,4 +1,4 @@
-"""Tokenizes each distinct word once, for BERT's tokenizer, in which no token depends on another word.
+"""Tokenizes each distinct word once, since in BERT's tokenizer no token depends on another word.
 
 Most words of a batch repeat, and looking one up costs far less than tokenizing it.
 """

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <atomic>
 #include <climits>
+#include <type_traits>
 
 #include "kernels/common/call.h"
 
@@ -45,6 +46,11 @@ __global__ void __launch_bounds__(Body::kThreads, Body::kBlocksPerSm)
   Body::run(params, *reinterpret_cast<typename Body::Shared*>(memory));
 }
 
+template <class Body, class = void>
+constexpr bool kPrefersL1 = false;
+template <class Body>
+constexpr bool kPrefersL1<Body, std::enable_if_t<Body::kPrefersL1>> = true;
+
 template <class Body, int ClusterSize = 1>
 class Launcher {
   static constexpr auto kFunction = kernel<Body>;
@@ -64,7 +70,7 @@ class Launcher {
 
     TVM_CUTLASS_TRY(
         cudaFuncSetAttribute(kFunction, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
-    if constexpr (kHasDependentLaunch) {
+    if constexpr (kHasDependentLaunch && !kPrefersL1<Body>) {
       // Two kernels share a multiprocessor only if they split its L1 cache in the same way.
       TVM_CUTLASS_TRY(cudaFuncSetAttribute(kFunction,
                                            cudaFuncAttributePreferredSharedMemoryCarveout,

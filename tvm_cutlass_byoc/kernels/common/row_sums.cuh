@@ -19,6 +19,21 @@ struct RowSums {
     sum += part, squares += part_squares;
   }
 
+  // In fp16, two at a time, which still keeps far more bits than fp8 has.
+  __device__ void add(Pack<float_e4m3_t, 16> const& values) {
+    constexpr float kHeadroom = 32;  // Eight squares of 448 then fit.
+    auto const pairs = bit_cast<Pack<__nv_fp8x2_storage_t, 8>>(values);
+    __half2 part = {}, part_squares = {};
+#pragma unroll
+    for (auto const pair : pairs.values) {
+      __half2 const wide = __nv_cvt_fp8x2_to_halfraw2(pair, __NV_E4M3);
+      part += wide;
+      part_squares = __hfma2(wide * __float2half2_rn(1 / kHeadroom), wide, part_squares);
+    }
+    sum += float(part.x) + float(part.y);
+    squares += (float(part_squares.x) + float(part_squares.y)) * kHeadroom;
+  }
+
   // Adds up the `Lanes` neighbours that share the row. A sum that is not wanted then costs nothing.
   template <int Lanes, bool WantsSum = false>
   __device__ void reduce() {

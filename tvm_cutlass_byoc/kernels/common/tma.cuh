@@ -100,9 +100,9 @@ struct TensorMap {
     }
   }
 
+  // The caller commits it to a group.
   __device__ void store(void const* from, Position at) const {
     cute::SM90_TMA_STORE_4D::copy(&map, from, at.column, at.row, at.inner, at.outer);
-    cute::tma_store_arrive();
   }
 
  private:

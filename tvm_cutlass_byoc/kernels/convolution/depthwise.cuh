@@ -1,5 +1,6 @@
 // A depthwise convolution or a pool. A thread takes a few channels of a strip of neighbouring
-// results, and loads each pixel that they share once.
+// results, and loads each pixel that they share once. A block takes strips that lie one below the
+// other, so that the rows which those share come from L1.
 #pragma once
 
 #include "kernels/common/launch.cuh"
@@ -18,7 +19,9 @@ struct Depthwise {
   using Shared = char;
   enum { kImage, kFilter };
   static constexpr int kVector = Config::kVector, kStrip = Config::kStrip;
-  static constexpr int kThreads = 128, kBlocksPerSm = 1;
+  static constexpr int kThreads = 128, kBlocksPerSm = 4;
+  static constexpr bool kPrefersL1 = true;
+  static constexpr int kRunBytes = 64;  // Of one pixel, which neighbouring threads read.
   static constexpr bool kIsMax = Config::kReduction == Reduction::kMax;
   static constexpr bool kHasFilter = Config::kReduction == Reduction::kSum;
   // A larger window is walked in a loop, and shares no loads.
@@ -26,7 +29,7 @@ struct Depthwise {
 
   struct Params {
     Operands<Config::kOperands> operands;
-    unsigned vectors, strips, tall, wide, lines;
+    unsigned run_vectors, runs, strips, tall, wide;
   };
 
   __device__ static Values filled(float value) {
@@ -34,12 +37,6 @@ struct Depthwise {
 #pragma unroll
     for (int i = 0; i < kVector; ++i) values[i] = value;
     return values;
-  }
-
-  __device__ static Values load_tap(Operand const& filter, int tap, int channel) {
-    if constexpr (!kHasFilter) return filled(1);
-    T const* first = row_start<T>(filter, {0, 0, tap}) + channel * filter.stride[kColumn];
-    return convert<float>(load_pack<kVector>(first));
   }
 
   __device__ static void accumulate(Values& total, Values const& pixel, Values const& tap) {
@@ -57,10 +54,20 @@ struct Depthwise {
   __device__ static void add_row(Values (&totals)[kStrip], Operand const* operands, T const* line,
                                  int first_x, int first_tap, int channel) {
     int const width = operands[kImage].size[kImageW], step = operands[kImage].stride[kImageW];
+    // Only the load is conditional. A branch round more would keep the loads from overlapping.
     auto const load = [&](int x) {
-      return unsigned(x) < unsigned(width)
-                 ? convert<float>(load_pack<kVector>(line + int64_t(x) * step))
-                 : filled(kIsMax ? -INFINITY : 0);
+      using Raw = Words<Pack<T, kVector>>;
+      Raw raw = bit_cast<Raw>(convert<T>(filled(kIsMax ? -INFINITY : 0)));
+      auto const* pixel = reinterpret_cast<Raw const*>(line + int(unsigned(x) * step));
+      if (unsigned(x) < unsigned(width)) raw = *pixel;
+      return convert<float>(bit_cast<Pack<T, kVector>>(raw));
+    };
+    auto const load_tap = [&](int column) {
+      if constexpr (!kHasFilter) return filled(1);
+      Operand const& filter = operands[kFilter];
+      T const* first = static_cast<T const*>(filter.data) + channel * filter.stride[kColumn];
+      return convert<float>(
+          load_pack<kVector>(first + (first_tap + column) * int(filter.stride[kRow])));
     };
     if constexpr (kUnrolls) {
       Values pixels[(kStrip - 1) * Across::kStride + Across::kSpan];
@@ -68,7 +75,7 @@ struct Depthwise {
       for (int x = 0; x < int(sizeof(pixels) / sizeof(Values)); ++x) pixels[x] = load(first_x + x);
 #pragma unroll
       for (int column = 0; column < Across::kSize; ++column) {
-        Values const tap = load_tap(operands[kFilter], first_tap + column, channel);
+        Values const tap = load_tap(column);
 #pragma unroll
         for (int i = 0; i < kStrip; ++i)
           accumulate(totals[i], pixels[i * Across::kStride + column * Across::kDilation], tap);
@@ -76,7 +83,7 @@ struct Depthwise {
     } else {
 #pragma unroll 2
       for (int column = 0; column < Across::kSize; ++column) {
-        Values const tap = load_tap(operands[kFilter], first_tap + column, channel);
+        Values const tap = load_tap(column);
 #pragma unroll
         for (int i = 0; i < kStrip; ++i)
           accumulate(totals[i], load(first_x + i * Across::kStride + column * Across::kDilation),
@@ -88,11 +95,16 @@ struct Depthwise {
   __device__ static void run(Params const& params, Shared&) {
     Operand const* operands = params.operands.all;
     Operand const& image = operands[kImage];
-    unsigned const thread = blockIdx.x * kThreads + threadIdx.x, strip = thread / params.vectors;
-    unsigned const line = strip / params.strips, first = strip % params.strips * kStrip;
-    int const channel = thread % params.vectors * kVector;
+    unsigned rest = blockIdx.x * kThreads + threadIdx.x;
+    auto const digit = [&](unsigned base) {
+      unsigned const value = rest % base;
+      return rest /= base, value;
+    };
+    unsigned const vector = digit(params.run_vectors), top = digit(params.tall);
+    unsigned const first = digit(params.strips) * kStrip, run = digit(params.runs), batch = rest;
+    int const channel = (run * params.run_vectors + vector) * kVector;
     grid_dependency_wait();
-    if (line >= params.lines) return;
+    if (batch >= image.size[kImageN]) return;
 
     Values totals[kStrip];
 #pragma unroll
@@ -100,9 +112,9 @@ struct Depthwise {
     constexpr int kRowsAtOnce = Down::kSize * Across::kSize <= 9 ? Down::kSize : 1;
 #pragma unroll kRowsAtOnce
     for (int row = 0; row < Down::kSize; ++row) {
-      int const y = Down::start(line % params.tall) + row * Down::kDilation;
+      int const y = Down::start(top) + row * Down::kDilation;
       if (unsigned(y) >= unsigned(image.size[kImageH])) continue;
-      T const* pixels = row_start<T>(image, {int(line / params.tall), y}) + channel;
+      T const* pixels = row_start<T>(image, {int(batch), y}) + channel;
       add_row(totals, operands, pixels, Across::start(first), row * Across::kSize, channel);
     }
 #pragma unroll
@@ -111,7 +123,7 @@ struct Depthwise {
 #pragma unroll
         for (float& total : totals[i].values) total /= Down::kSize * Across::kSize;
       }
-      int64_t const pixel = int64_t(line) * params.wide + first + i;
+      int64_t const pixel = (int64_t(batch) * params.tall + top) * params.wide + first + i;
       if (first + i < params.wide && pixel < operands[Config::kOutput].size[kRow])
         Evaluator<Tree>::run(operands, {0, 0, int(pixel), channel}, totals[i]);
     }
@@ -128,11 +140,14 @@ struct Depthwise {
     if (image.size[kImageC] % kVector || !allows(image) ||
         (kHasFilter && !allows(call.operands[kFilter])) ||
         !Evaluator<Tree>::allows(call.operands, kVector) || lines * wide > INT_MAX ||
-        lines * strips * vectors > UINT_MAX - kThreads) {
+        lines * strips * vectors > UINT_MAX - kThreads ||
+        image.size[kImageW] * image.stride[kImageW] > INT_MAX) {
       return kDeclined;
     }
+    unsigned run = std::min<int64_t>(kRunBytes / sizeof(T) / kVector, vectors);
+    while (vectors % run) ++run;
     Params const params{
-        Operands<Config::kOperands>(call), unsigned(vectors), strips, tall, wide, unsigned(lines)};
+        Operands<Config::kOperands>(call), run, unsigned(vectors / run), strips, tall, wide};
     return Launcher<Depthwise>::launch(ceil_div(lines * strips * vectors, kThreads), call.stream,
                                        params);
   }

@@ -2,7 +2,8 @@
 //
 // A staged epilogue rounds the first output into chunks of shared memory, which TMA writes out. If
 // the chunks hold the warp's whole share, TMA first fills them with a source, such as a residual,
-// during the main loop. An unstaged epilogue takes any alignment, one element at a time.
+// during the main loop. A second output in 8 bits has chunks of its own. An unstaged epilogue takes
+// any alignment, one element at a time.
 #pragma once
 
 #include "kernels/common/tma.cuh"
@@ -27,11 +28,18 @@ struct HopperEpilogue : HopperTree<Config, Tree, Atoms, Width, 1, (Config::kSlot
   static constexpr int kChunks = Width / kChunkColumns;
   static_assert(kStagedSource < 0 || kSlots == Atoms * kChunks);
 
+  // Two bytes are too few for a store of their own.
+  static constexpr bool kStagesBytes = Config::kByteSlots > 0;
+  using ByteOutput = typename Evaluate::template Output<kStagesBytes>;
+  using Byte = typename ByteOutput::Element;
+
   using Slots = uint8_t[kStaged ? kSlots : 1][kStaged ? 16 * kChunkBytes : 16];
-  using Staging = Slots[Config::kConsumers * 4];
+  static constexpr int kWarps = Config::kConsumers * 4, kByteSlotSize = 16 * kChunkColumns;
+  // Every warp's slots, and then every warp's byte slots.
+  using Staging = uint8_t[kWarps * (sizeof(Slots) + Config::kByteSlots * kByteSlotSize)];
 
   struct Params {
-    TensorMap output, source;
+    TensorMap output, source, bytes;
     Operands<Config::kOperands> operands;
 
     explicit Params(Call const& call) : operands(call) {}
@@ -43,17 +51,21 @@ struct HopperEpilogue : HopperTree<Config, Tree, Atoms, Width, 1, (Config::kSlot
       if constexpr (kStagedSource >= 0)
         TVM_CUTLASS_TRY(
             source.describe(all[kStagedSource], sizeof(Element), kColumn, kChunkBytes, 16));
+      if constexpr (kStagesBytes)
+        TVM_CUTLASS_TRY(bytes.describe(all[ByteOutput::kNumber], 1, kColumn, kChunkColumns, 16));
       return output.describe(all[Output::kNumber], sizeof(Element), kColumn, kChunkBytes, 16);
     }
 
     __device__ void prefetch_descriptions() const {
       if (kStaged) output.prefetch_description();
       if (kStagedSource >= 0) source.prefetch_description();
+      if (kStagesBytes) bytes.prefetch_description();
     }
   };
 
   Params const& params;
   Slots& slots;
+  uint8_t* byte_slots;
   Barrier& source_landed;
   int phase = 0;
 
@@ -61,7 +73,8 @@ struct HopperEpilogue : HopperTree<Config, Tree, Atoms, Width, 1, (Config::kSlot
                             int m, int n)
       : Base{params.operands.all, m, n},
         params(params),
-        slots(staging[warp]),
+        slots(reinterpret_cast<Slots*>(staging)[warp]),
+        byte_slots(staging + kWarps * sizeof(Slots) + warp * Config::kByteSlots * kByteSlotSize),
         source_landed(barrier) {}
 
   __device__ void request_source(Position at) const {
@@ -83,30 +96,43 @@ struct HopperEpilogue : HopperTree<Config, Tree, Atoms, Width, 1, (Config::kSlot
     });
   }
 
-  // Writes the first output. `pair_at` gives this lane's pair among 8 columns, in one of its rows.
-  template <class PairAt>
-  __device__ void store(Position at, PairAt pair_at) {
+  // Writes the staged outputs. `results_at` gives this lane's pairs among 8 columns, in one row.
+  template <class ResultsAt>
+  __device__ void store(Position at, ResultsAt results_at) {
+    // A chunk's stores are one group, so the fewer slots say how many groups may be in flight.
+    constexpr int kInFlight = kStagesBytes ? Config::kByteSlots : kSlots;
 #pragma unroll
     for (int chunk = 0; chunk < Atoms * kChunks; ++chunk) {
       int const atom = chunk / kChunks, first_column = chunk % kChunks * kChunkColumns;
       uint8_t* const slot = slots[kStaged ? chunk % std::max(kSlots, 1) : 0];
-      if constexpr (kStaged && kStagedSource < 0) {
-        static_assert(Atoms * kChunks % kSlots == 0);
-        if (lane == 0) cute::tma_store_wait<kSlots - 1>();
+      uint8_t* const byte_slot = byte_slots + chunk % std::max(kInFlight, 1) * kByteSlotSize;
+      if constexpr (kStaged && (kStagedSource < 0 || kStagesBytes)) {
+        static_assert(Atoms * kChunks % kSlots == 0 && kSlots % kInFlight == 0);
+        if (lane == 0) cute::tma_store_wait<kInFlight - 1>();
         __syncwarp();
       }
       // All of a chunk is computed before any is written, so that its loads can be issued together.
       Pack<Element, 2> rounded[kChunkColumns / 4];
+      [[maybe_unused]] Pack<Byte, 2> bytes[kChunkColumns / 4];
 #pragma unroll
-      for (int i = 0; i < kChunkColumns / 4; ++i)
-        rounded[i] = pair_at(slot, atom, first_column + i / 2 * 8, i % 2);
+      for (int i = 0; i < kChunkColumns / 4; ++i) {
+        auto const results = results_at(slot, atom, first_column + i / 2 * 8, i % 2);
+        rounded[i] = convert<Element>(get<0>(results));
+        if constexpr (kStagesBytes) bytes[i] = convert<Byte>(get<1>(results));
+      }
       if constexpr (kStaged) {
 #pragma unroll
-        for (int i = 0; i < kChunkColumns / 4; ++i)
+        for (int i = 0; i < kChunkColumns / 4; ++i) {
           store_pack(in_slot<Element>(slot, i / 2 * 8, i % 2), rounded[i]);
+          if (kStagesBytes) store_pack(in_slot<Byte>(byte_slot, i / 2 * 8, i % 2), bytes[i]);
+        }
         cute::tma_store_fence();
         __syncwarp();
-        if (lane == 0) params.output.store(slot, moved(at, atom * 64, first_column));
+        if (lane == 0) {
+          params.output.store(slot, moved(at, atom * 64, first_column));
+          if (kStagesBytes) params.bytes.store(byte_slot, moved(at, atom * 64, first_column));
+          cute::tma_store_arrive();
+        }
       }
     }
   }
@@ -120,15 +146,14 @@ struct HopperEpilogue : HopperTree<Config, Tree, Atoms, Width, 1, (Config::kSlot
   template <class T>
   __device__ T* in_slot(uint8_t* slot, int column, int half) const {
     int const row = lane_row(half), in_chunk = column % kChunkColumns + lane_column();
-    return reinterpret_cast<T*>(slot +
-                                swizzle<kChunkBytes>(row * kChunkBytes + in_chunk * sizeof(T)));
+    constexpr int kBytes = kChunkColumns * sizeof(T);
+    return reinterpret_cast<T*>(slot + swizzle<kBytes>(row * kBytes + in_chunk * sizeof(T)));
   }
 
   // This lane's pair among 8 columns, in its upper or lower row. Writes whatever is not staged.
   template <class Registers, class Vectors>
-  __device__ Pack<Element, 2> compute(Registers const& sums, Vectors const& vectors,
-                                      Position corner, uint8_t* slot, int atom, int column,
-                                      int half) const {
+  __device__ auto compute(Registers const& sums, Vectors const& vectors, Position corner,
+                          uint8_t* slot, int atom, int column, int half) const {
     Position const at = moved(corner, atom * 64 + lane_row(half), column + lane_column());
     auto const results = this->apply(sums, vectors, atom, column, half, [&](auto source) {
       using Source = decltype(source);
@@ -140,7 +165,7 @@ struct HopperEpilogue : HopperTree<Config, Tree, Atoms, Width, 1, (Config::kSlot
     });
     if constexpr (kStaged) {
       if (at.row < m && at.column < n)
-        Evaluate::template store<1>(params.operands.all, at, results);
+        Evaluate::template store<1 + kStagesBytes>(params.operands.all, at, results);
     } else {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
@@ -150,7 +175,7 @@ struct HopperEpilogue : HopperTree<Config, Tree, Atoms, Width, 1, (Config::kSlot
           Evaluate::store(params.operands.all, moved(at, 0, i), one);
       }
     }
-    return convert<Element>(get<0>(results));
+    return results;
   }
 
   template <class T>

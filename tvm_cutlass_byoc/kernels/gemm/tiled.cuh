@@ -23,22 +23,32 @@ template <class Config, class Tree>
 struct SumSlices {
   using Accumulator = typename Config::Accumulator;
   using Params = TiledParams<Config>;
-  // Each lane takes an element, and each warp some of its slices.
   static constexpr int kWarps = 8, kThreads = kWarps * 32, kBlocksPerSm = 1;
   using Shared = Accumulator[kWarps][32];
 
+  // Each lane takes an element. Where the slices are many, the warps of a block divide them.
+  __host__ __device__ static int sharers(Params const& params) {
+    return params.slices > 16 ? kWarps : 1;
+  }
+
+  static cudaError_t launch(Params const& params, cudaStream_t stream) {
+    int const blocks = ceil_div(params.outputs(), kThreads / sharers(params));
+    return Launcher<SumSlices>::launch(blocks, stream, params);
+  }
+
   __device__ static void run(Params const& params, Shared& shared) {
     int const warp = threadIdx.x / 32, lane = threadIdx.x % 32, outputs = params.outputs();
-    int const element = blockIdx.x * 32 + lane;
+    int const warps = sharers(params), first = warp % warps;
+    int const element = (blockIdx.x * kWarps + warp) / warps * 32 + lane;
     grid_dependency_wait();
     Accumulator sum = 0;
 #pragma unroll 8
-    for (int slice = warp; slice < params.slices && element < outputs; slice += kWarps)
+    for (int slice = first; slice < params.slices && element < outputs; slice += warps)
       sum += params.partials[slice * outputs + element];
     shared[warp][lane] = sum;
     __syncthreads();
-    if (warp > 0 || element >= outputs) return;
-    for (int other = 1; other < kWarps; ++other) sum += shared[other][lane];
+    if (first > 0 || element >= outputs) return;
+    for (int other = 1; other < warps; ++other) sum += shared[other][lane];
     Problem const& problem = params.problem;
     int const row = element / problem.n, batch = row / problem.m;
     Position const at{batch / problem.inner, batch % problem.inner, row % problem.m,
@@ -142,9 +152,7 @@ struct TiledGemm {
     TVM_CUTLASS_TRY(launch_moments<Config>(call));
     TVM_CUTLASS_TRY(Launcher<TiledGemm>::launch(grid, call.stream, params));
     if constexpr (!Config::kPaired) {
-      if (params.slices > 1)
-        TVM_CUTLASS_TRY((Launcher<SumSlices<Config, Tree>>::launch(ceil_div(params.outputs(), 32),
-                                                                   call.stream, params)));
+      if (params.slices > 1) return SumSlices<Config, Tree>::launch(params, call.stream);
     }
     return cudaSuccess;
   }

@@ -34,7 +34,7 @@ struct RotaryEpilogue : HopperEpilogue<Config, Tree, Atoms, Width> {
     }
     this->store(at, [&](uint8_t*, int atom, int column, int half) {
       float const* pair = &value(sums[atom], column, half);
-      return convert<T>(Pack<float, 2>{pair[0], pair[1]});
+      return make_tuple(Pack<float, 2>{pair[0], pair[1]});
     });
   }
 
