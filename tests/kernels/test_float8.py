@@ -31,11 +31,12 @@ def build(request, tmp_path):
     """Returns the references' run of a model, and what is to be held to it."""
 
     def build(mod, params, calibration=None, drop_padding=False):
-        recipe = calibrated(mod, params, OPTIONS, calibration)
+        batches = calibration and list(calibration)
+        recipe = calibrated(mod, params, OPTIONS, batches and iter(batches))
         reference = simulate(mod, params, OPTIONS, drop_padding, recipe)
         if not request.param:
             return reference, reference
-        settings = {"drop_padding": drop_padding, "calibration": calibration, "tune": False}
+        settings = {"drop_padding": drop_padding, "calibration": batches, "tune": False}
         compile_model(mod, params, tmp_path, request.param, quantize="float8", **settings)
         return reference, load(tmp_path)
 

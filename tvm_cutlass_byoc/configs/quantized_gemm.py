@@ -14,6 +14,7 @@ from .tiled_gemm import operand_members, slices_of_k, tiled_clocks
 
 # Rows and columns of a block's tile and of a warp's.
 _TILES = ((16, 128, 16, 32), (16, 256, 16, 32), (64, 128, 32, 64), (128, 128, 64, 32))
+_LONE_STEP = 450  # The clocks of a step, where no other block hides its latencies.
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class AmpereQuantizedGemm(Config[QuantizedGemm]):
         stage, stages = self._stage_bytes(gemm), self._stages(gemm)
         # Decoding a weight costs about as much as multiplying it by 16 rows.
         rate, resident = 900 / (1 + 16 / self.warp_m), gpu.shared_memory() // (stage * stages)
-        return tiled_clocks(self, gemm, gpu, stage, rate, 32, 800 / (stages - 1), resident)
+        return tiled_clocks(self, gemm, gpu, stage, rate, 32, _LONE_STEP, resident)
 
     def launch_count(self, gemm: QuantizedGemm) -> int:
         return 1 + (self.split_k > 1)

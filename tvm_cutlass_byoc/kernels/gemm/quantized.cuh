@@ -83,18 +83,32 @@ struct QuantizedMainLoop {
     }
   }
 
-  // The signed value in the low bits of each half of a word. Set into the mantissa of a power of
-  // two whose last place is 1, those bits are added to it, so a subtraction gives their value.
-  __device__ static Pair decode(uint32_t word) {
+  // `(word & Mask) ^ Flips`. Given two constants, the compiler would take two instructions.
+  template <uint32_t Mask, uint32_t Flips>
+  __device__ static Pair bits_of(uint32_t word) {
+    asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(word) : "n"(Mask), "n"(Flips));
+    return bit_cast<Pair>(word);
+  }
+
+  // The signed value at place `index` in each half of a word. Set into the mantissa of a power of
+  // two whose last place is 1, its bits are added to that, so a subtraction gives the value.
+  __device__ static Pair decode(uint32_t word, int index) {
     constexpr uint32_t kBoth = 0x10001, kSign = kBoth << (kBits - 1), kLow = kSign - kBoth;
     constexpr uint32_t kPower = kBoth * (kIsHalf ? 0x6400 : 0x4300);
+    if constexpr (kIsHalf && kBits == 4) {
+      // fp16's mantissa holds two values, so the upper one needs a product and no shift.
+      if (index % 2) {
+        Pair const biased =
+            bits_of<(kLow | kSign) << 4, kPower | kSign << 4>(word >> index / 2 * 8);
+        return __hfma2(biased, __float2half2_rn(1.0f / 16), __float2half2_rn(-(1024 / 16 + 8)));
+      }
+    }
+    word >>= index * kBits;
     if constexpr (kIsHalf || kBits == 4) {
-      return __hsub2(bit_cast<Pair>((word & (kLow | kSign)) ^ (kPower | kSign)),
-                     bit_cast<Pair>(kPower | kSign));
+      return __hsub2(bits_of<kLow | kSign, kPower | kSign>(word), bit_cast<Pair>(kPower | kSign));
     } else {
       // bf16's mantissa has no room for an eighth bit, so the sign goes to the other operand.
-      return __hsub2(bit_cast<Pair>((word & kLow) | kPower),
-                     bit_cast<Pair>((word & kSign) | kPower));
+      return __hsub2(bits_of<kLow, kPower>(word), bits_of<kSign, kPower>(word));
     }
   }
 
@@ -121,7 +135,7 @@ struct QuantizedMainLoop {
             uint32_t b[2];
 #pragma unroll
             for (int i = 0; i < 2; ++i) {
-              Pair pair = decode(words[half * 2 + i] >> atom * kBits);
+              Pair pair = decode(words[half * 2 + i], atom);
               if constexpr (kGroup > 0)
                 pair = __hmul2(pair, bit_cast<Pair>(Pack<T, 2>{own[atom], own[atom]}));
               b[i] = bit_cast<uint32_t>(pair);
