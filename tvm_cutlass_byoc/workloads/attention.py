@@ -45,7 +45,9 @@ class Attention(Workload):
 
     @property
     def work(self) -> Size:
-        return product((*self.query.shape[:COLUMN], self.key.shape[ROW]))
+        """The queries decide how many waves a tile makes, which matters more than the keys."""
+        queries = product(self.query.shape)
+        return queries if queries.symbols else queries * self.key.shape[ROW]
 
     @property
     def flops(self) -> int:
