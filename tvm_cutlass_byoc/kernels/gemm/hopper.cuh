@@ -137,6 +137,14 @@ struct HopperGemm : Config {
     }
   };
 
+  // Locating a tile takes several divisions, which the compiler would put off until after the wait.
+  // The first line keeps it from repeating them, and it cannot know that no tile is negative.
+  __device__ static void wait_after_locating(Position& tile) {
+    asm volatile("" : "+r"(tile.outer), "+r"(tile.inner), "+r"(tile.row), "+r"(tile.column));
+    if ((tile.outer | tile.inner | tile.row | tile.column) < 0) __nanosleep(0);
+    grid_dependency_wait();
+  }
+
   // TMA is slow to fill rows with zeros. Left as they are, they only feed results that are dropped.
   __host__ __device__ static int loaded_rows(Problem const& problem) {
     return kClusterN == 1 && !Config::kTransposedA && problem.m < kTileM ? problem.m : kTileM;
@@ -156,7 +164,7 @@ struct HopperGemm : Config {
     int const bytes = (kIsA ? loaded_rows(params.problem) : kRows) * kTileRowBytes;
     Position tile = work_list.corner(work_list.first);
     // Weights start on their way while the previous kernel is still running.
-    if (!params.is_settled[Which]) grid_dependency_wait();
+    if (!params.is_settled[Which]) wait_after_locating(tile);
     PipelineState state;
     for (unsigned work = work_list.first;; tile = work_list.corner(work)) {
       int const row = kIsA ? tile.row : tile.column;
@@ -317,7 +325,7 @@ struct HopperGemm : Config {
     Position at = work_list.corner(work);
     Moments<Config> moments[kAtoms * 2];
     bool has_new_rows = true;
-    grid_dependency_wait();
+    wait_after_locating(at);
 
     while (work < work_list.count) {
       int const top = at.row;
