@@ -217,7 +217,7 @@ def cosines_on_the_cpu():
         files = {str(k): x.numpy().tobytes() for k, x in mod.get_attr(embedding.FILES).items()}
         names = [spec.name for spec in manifest.inputs]
         (ours,) = embedding.Embedder(Path(name), manifest, files).stream(
-            lambda *x, run=run, names=names: run(**dict(zip(names, x, strict=True)))[0], texts, ""
+            lambda x, run=run, names=names: run(**dict(zip(names, x, strict=True)))[0], texts, ""
         )
         cosine = least_cosine(ours, theirs.encode(texts))
         print(f"{name}: the least cosine is {cosine:.6f}", flush=True)

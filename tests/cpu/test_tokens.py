@@ -42,10 +42,13 @@ def test_random_texts(settings, added, by_words, monkeypatch):
     ours = Tokenizer(theirs.backend_tokenizer.to_str(), TokenizerSettings.of(theirs))
     assert (ours.words is not None) == by_words
     choose = random.Random(0).choices
-    for _ in range(20):
+    for number in range(40):
         texts = ["".join(choose(PARTS, k=count)) for count in range(30)]
-        expected = theirs(texts, padding=True, truncation=True, return_tensors="np")
-        found = ours(texts).padded(slice(None), expected["input_ids"].shape[1])
+        texts, side = texts if number % 2 else choose(texts), choose(["left", "right"])[0]
+        expected = theirs(
+            texts, padding="max_length", truncation=True, padding_side=side, return_tensors="np"
+        )
+        found = ours(texts).padded(slice(None), 12, side == "left")
         assert {k: x.tolist() for k, x in found.items()} == {
             k: x.tolist() for k, x in expected.items()
         }

@@ -50,15 +50,18 @@ def test_memory_is_fixed_at_load_the_graphs_are_bounded_and_all_is_freed(folder,
     assert list(usage()) == before
 
 
-def test_running_out_of_memory_is_named_and_the_next_call_is_right(folder):
+def test_running_out_of_memory_is_named_and_the_next_call_is_right(folder, tmp_path):
+    x = np.arange(1 << 14, dtype="int32")  # Large enough to need a buffer for its upload.
+    mod = serving.function(lambda x: -x, x=(x.shape, "int32"))
+    folder = compile_model(mod, {}, tmp_path, sm=90, tune=False)
     model, limit = load(folder), control(folder, "limit_memory")
     in_use, _ = control(folder, "usage")()
-    for spare, attempt in [(0, lambda: model(IDS, MASK)), (10_000, lambda: load(folder))]:
+    for spare, attempt in [(0, lambda: model(x)), (10_000, lambda: load(folder))]:
         limit(in_use + spare)
         with pytest.raises(CutlassError, match="out of memory"):
             attempt()
     limit(2**60)
-    assert_right(model(IDS, MASK), IDS, MASK)
+    np.testing.assert_array_equal(model(x)[0], -x)
 
 
 class Array:

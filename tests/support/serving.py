@@ -180,7 +180,7 @@ class ServingContract:
                 model(bad, mask)
             assert_right(model(ids, mask), *inputs)
 
-    def test_many_tensors_of_uneven_sizes_arrive_whole(self, folder, on_gpu, tmp_path):
+    def test_many_tensors_of_uneven_sizes_arrive_whole(self, folder, place, tmp_path):
         counts = [4099, 1, 2048, 7, 70_001, 8]
         inputs = [relax.Var(f"x{n}", relax.TensorType((n,), "int16")) for n in counts]
         builder = relax.BlockBuilder()
@@ -188,7 +188,7 @@ class ServingContract:
             builder.emit_func_output([builder.emit(-x) for x in inputs])
         model = load(compile_model(builder.get(), {}, tmp_path, load(folder).manifest.sm))
         arrays = [np.random.default_rng(n).integers(-999, 999, n, "int16") for n in counts]
-        outputs = model(*(on_gpu(torch.from_numpy(array)) for array in arrays))
+        outputs = model(*(place(torch.from_numpy(array)) for array in arrays))
         for output, array in zip(outputs, arrays, strict=True):
             np.testing.assert_array_equal(to_numpy(output), -array)
 

@@ -17,7 +17,7 @@ import numpy as np
 from ..errors import CutlassError
 from .buckets import batch_bucket, length_bucket
 from .manifest import Manifest
-from .tokens import Tokenizer, TokenizerSettings
+from .tokens import Tokenizer, TokenizerSettings, Tokens
 
 OUTPUT = "sentence_embedding"
 CONFIG, TOKENIZER = "embedding/config.json", "embedding/tokenizer.json"
@@ -31,7 +31,9 @@ _CHUNK = 2048
 # One worker can build arrays, under the GIL, while the other's tokenizer has every core.
 _WORKERS = 2
 
-Batch = tuple[np.ndarray, dict[str, np.ndarray]]  # Its texts' places in a chunk, and its inputs.
+Batch = tuple[np.ndarray, list[np.ndarray]]  # Its texts' places in a chunk, and its inputs.
+# Gives the embeddings for a batch's inputs, which are in the manifest's order.
+Run = Callable[[list[np.ndarray]], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -87,46 +89,59 @@ class Embedder:
             )
         return text if text is not None else prompts[name] if name else ""
 
-    def stream(
-        self, run: Callable[..., np.ndarray], texts: Iterable[str], prompt: str
-    ) -> Iterator[np.ndarray]:
-        """The vectors in order, a chunk at a time. Only a few chunks of texts are ever held.
-
-        `run` gives the embeddings for a batch's inputs, which it takes in the manifest's order.
-        """
+    def stream(self, run: Run, texts: Iterable[str], prompt: str) -> Iterator[np.ndarray]:
+        """The vectors in order, a chunk at a time. Only a few chunks of texts are ever held."""
         rest = iter(texts)
         chunks = iter(lambda: list(itertools.islice(rest, _CHUNK)), [])
         for batches in _ahead(functools.partial(self._batches, prompt=prompt), chunks):
             count = sum(len(places) for places, _ in batches)
             vectors = np.empty((count, int(self.width)), np.float32)
             for places, inputs in batches:
-                vectors[places] = run(*map(inputs.__getitem__, self._names))[: len(places)]
+                vectors[places] = run(inputs)[: len(places)]
             yield vectors
 
+    def one(self, run: Run, text: str, prompt: str) -> np.ndarray:
+        """As `stream` for a lone text, whose latency is mostly Python's."""
+        tokens = self._tokens([text], prompt)
+        inputs = self._inputs(tokens, np.zeros(self._lows[0], int), self._unpooled(prompt))
+        return run(inputs)[0].astype(np.float32)
+
     def _batches(self, texts: Sequence[str], prompt: str) -> list[Batch]:
+        tokens, unpooled = self._tokens(texts, prompt), self._unpooled(prompt)
+        fewest, most = self._lows[0], self._highs[0]
+        order, batches = tokens.lengths.argsort(kind="stable"), []
+        for first in range(0, len(order), most):
+            places = order[first : first + most]
+            height = min(max(batch_bucket(len(places)), fewest), most)
+            # The shortest text fills the spare rows.
+            rows = np.concatenate([places, order[:1].repeat(height - len(places))])
+            batches.append((places, self._inputs(tokens, rows, unpooled)))
+        return batches
+
+    def _tokens(self, texts: Sequence[str], prompt: str) -> Tokens:
         if wrong := [type(text).__name__ for text in texts if not isinstance(text, str)]:
             raise CutlassError(f"One of the texts is a {wrong[0]}. Pass strings.")
         tokens = self._tokenize([prompt + text for text in texts] if prompt else texts)
-        (fewest, shortest), (most, longest) = self._lows, self._highs
-        if tokens.lengths.max() == longest < (theirs := self._config.tokenizer.max_length):
+        longest, theirs = self._highs[1], self._config.tokenizer.max_length
+        if longest < theirs and tokens.lengths.max() == longest:
             warnings.warn(
                 f"This build cuts texts at {longest} tokens, where sentence-transformers cuts "
                 f"them at {theirs}. Compile it with a seq that reaches that.",
                 stacklevel=1,
             )
+        return tokens
+
+    def _unpooled(self, prompt: str) -> int:
+        """How many of a text's first tokens pooling leaves out."""
         pools_all = self._config.pools_prompt or not prompt
-        unpooled = 0 if pools_all else self._tokenize.length_of_prompt(prompt)
-        order, batches = tokens.lengths.argsort(kind="stable"), []
-        for first in range(0, len(order), most):
-            places = order[first : first + most]
-            height = min(max(batch_bucket(len(places)), fewest), most)
-            width = min(max(length_bucket(int(tokens.lengths[places[-1]])), shortest), longest)
-            # The shortest text fills the spare rows.
-            rows = np.concatenate([places, order[:1].repeat(height - len(places))])
-            inputs = tokens.padded(rows, width)
+        return 0 if pools_all else self._tokenize.length_of_prompt(prompt)
+
+    def _inputs(self, tokens: Tokens, rows: np.ndarray, unpooled: int) -> list[np.ndarray]:
+        width = length_bucket(max(tokens.lengths[rows].tolist()))
+        inputs = tokens.padded(rows, min(max(width, self._lows[1]), self._highs[1]))
+        if unpooled:
             inputs["attention_mask"][:, :unpooled] *= UNPOOLED
-            batches.append((places, inputs))
-        return batches
+        return [inputs[name] for name in self._names]
 
 
 def _ahead(work: Callable[[Any], Any], items: Iterator[Any]) -> Iterator[Any]:

@@ -74,12 +74,14 @@ class Model:
 
         The model must have been compiled from one of its checkpoints.
         """
-        is_one = isinstance(texts, str) or not isinstance(texts, Iterable)
-        chunks = self._encode_in_chunks([texts] if is_one else texts, prompt_name, prompt)
-        vectors = np.concatenate(list(chunks))
+        if isinstance(texts, str) or not isinstance(texts, Iterable):
+            embedder = self._embedder
+            vectors = embedder.one(self._embed, texts, embedder.prompt(prompt_name, prompt))
+        else:
+            vectors = np.concatenate(list(self._encode_in_chunks(texts, prompt_name, prompt)))
         if normalize_embeddings:
-            vectors /= np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
-        return vectors[0] if is_one else vectors
+            vectors /= np.linalg.norm(vectors, axis=-1, keepdims=True).clip(1e-12)
+        return vectors
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process loads the same folder."""
@@ -100,12 +102,13 @@ class Model:
     ) -> Iterator[np.ndarray]:
         """The first has no rows, so that even no texts give the vectors' width."""
         embedder = self._embedder
-        prompt, only = (
-            embedder.prompt(prompt_name, prompt),
-            self._output_names.index(embedding.OUTPUT),
-        )
+        prompt = embedder.prompt(prompt_name, prompt)
         yield np.empty((0, int(embedder.width)), np.float32)
-        yield from embedder.stream(lambda *inputs: self._run(inputs, only)[only], texts, prompt)
+        yield from embedder.stream(self._embed, texts, prompt)
+
+    def _embed(self, inputs: Sequence[np.ndarray]) -> np.ndarray:
+        only = self._output_names.index(embedding.OUTPUT)
+        return self._run(inputs, only)[only]
 
     def _run(self, values: Sequence[Any], only: int | None = None) -> Sequence[Any]:
         """With `only`, the other outputs are not copied, and are None."""

@@ -22,6 +22,8 @@ class Tokens:
         self, rows: np.ndarray | slice, width: int, pads_left: bool = False
     ) -> dict[str, np.ndarray]:
         """Some of the texts, as a transformer's inputs by name."""
+        if len(self.lengths) == 1:
+            return self._padded_alone(len(self.lengths[rows]), width, pads_left)
         lengths, ends = self.lengths[rows, None], self.lengths.cumsum()[rows]
         is_token = np.arange(width) >= width - lengths if pads_left else np.arange(width) < lengths
         firsts = ends - (width if pads_left else lengths[:, 0])
@@ -38,6 +40,16 @@ class Tokens:
             "attention_mask": is_token.astype(np.int32),
             "token_type_ids": spread(self._types, 0),
         }
+
+    def _padded_alone(self, height: int, width: int, pads_left: bool) -> dict[str, np.ndarray]:
+        """For one query, the gathering would take as long as the tokenizer."""
+        ids, mask, types = np.zeros((3, height, width), np.int32)
+        kept = slice(width - len(self._ids), None) if pads_left else slice(len(self._ids))
+        ids.fill(self._pad_id)
+        ids[:, kept], mask[:, kept] = self._ids, 1
+        if self._types is not None:
+            types[:, kept] = self._types
+        return {"input_ids": ids, "attention_mask": mask, "token_type_ids": types}
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@
 #include <tvm/ffi/dtype.h>
 #include <tvm/ffi/string.h>
 
+#include <cstring>
 #include <tuple>
 #include <utility>
 
@@ -13,6 +14,10 @@
 #include "vm_memory.h"
 
 namespace serving {
+
+// A tensor of the host up to this size goes through mapped memory, which saves a transfer's
+// latency.
+constexpr size_t kRelayBytes = 16 << 10;
 
 inline char* address_of(const DLTensor& tensor) {
   return static_cast<char*>(tensor.data) + tensor.byte_offset;
@@ -49,7 +54,8 @@ class Input {
         range_(spec.get<3>(), spec.get<4>()),
         indexes_(spec.get<5>()),
         device_(device),
-        buffer_(allocate(ffi::GetDataSize(capacity_, dtype_))) {}
+        buffer_(allocate(ffi::GetDataSize(capacity_, dtype_))),
+        relay_(allocate_mapped(kRelayBytes)) {}
 
   Range range() const { return range_; }
 
@@ -86,6 +92,9 @@ class Input {
   // Where the GPU can read the tensor.
   const char* reach(const DLTensor& tensor, cudaStream_t stream) {
     if (tensor.device.device_type == kDLCPU) {
+      if (const size_t bytes = ffi::GetDataSize(tensor); bytes <= kRelayBytes) {
+        return static_cast<char*>(std::memcpy(relay_.get(), address_of(tensor), bytes));
+      }
       if (tensor.dtype.bits > upload_bits_) {
         upload_ = allocate(ffi::GetDataSize(capacity_, tensor.dtype));
         upload_bits_ = tensor.dtype.bits;
@@ -111,6 +120,7 @@ class Input {
   bool indexes_;
   DLDevice device_;
   DeviceMemory buffer_, upload_;
+  MappedMemory relay_;
   int upload_bits_ = 0;
 };
 

@@ -55,6 +55,13 @@ Owner create(cudaError_t (*function)(typename Owner::pointer*, Parameters...),
   return own<Owner>(handle);
 }
 
+// Memory of the host that kernels can read and write.
+inline MappedMemory allocate_mapped(size_t bytes) {
+  void* data = nullptr;
+  check(cudaHostAlloc(&data, bytes, cudaHostAllocMapped));
+  return own<MappedMemory>(data);
+}
+
 inline DeviceMemory allocate(size_t bytes) {
   void* data = nullptr;
   check(cudaMalloc(&data, bytes ? bytes : 1));

@@ -61,9 +61,8 @@ class Session {
     capture_stream_ = create<Stream>(cudaStreamCreateWithFlags, cudaStreamNonBlocking);
     staged_ = create<Event>(cudaEventCreateWithFlags, cudaEventDisableTiming);
     finished_ = create<Event>(cudaEventCreateWithFlags, cudaEventDisableTiming);
-    void* mapped = nullptr;
-    check(cudaHostAlloc(&mapped, sizeof(Fault) + watched * sizeof(int), cudaHostAllocMapped));
-    reports_ = own<MappedMemory>(mapped);
+    reports_ = allocate_mapped(sizeof(Fault) + watched * sizeof(int));
+    relay_ = allocate_mapped(kRelayBytes);
     std::fill_n(overflow_flags(), watched, 0);
   }
 
@@ -131,19 +130,23 @@ class Session {
       if (tensors[i] != nullptr) wanted.push_back(i);
     }
     const bool to_host = tensors[wanted.at(0)].cast<DLTensor*>()->device.device_type == kDLCPU;
+    // A lone small output comes back as small inputs go.
+    const size_t first_bytes = ffi::GetDataSize(replay.outputs[wanted[0]]);
+    const bool relays = to_host && wanted.size() == 1 && first_bytes <= kRelayBytes;
+    char* const relay = relays ? static_cast<char*>(relay_.get()) : nullptr;
     std::vector<Copy> copies;
     for (size_t i : wanted) {
       const DLTensor &from = replay.outputs[i], &to = *tensors[i].cast<DLTensor*>();
       TVM_FFI_ICHECK_EQ(ffi::GetDataSize(from), ffi::GetDataSize(to));
       Copy copy =
-          describe_copy(from, address_of(from), to_host ? nullptr : address_of(to), from.dtype);
+          describe_copy(from, address_of(from), to_host ? relay : address_of(to), from.dtype);
       const bool is_float = from.dtype.code == kDLFloat || from.dtype.code == kDLBfloat;
       if (is_float && i < watched_) copy.overflowed = overflow_flags() + i;
       // The GPU reads a host's output for overflow in a small part of the time that the host would.
-      if (!to_host || copy.overflowed) copies.push_back(copy);
+      if (copy.target || copy.overflowed) copies.push_back(copy);
     }
     launch_copies(copies, 0, fault(), stream);
-    for (size_t i : to_host ? wanted : std::vector<size_t>()) {
+    for (size_t i : to_host && !relays ? wanted : std::vector<size_t>()) {
       const DLTensor& from = replay.outputs[i];
       check(cudaMemcpyAsync(address_of(*tensors[i].cast<DLTensor*>()), address_of(from),
                             ffi::GetDataSize(from), cudaMemcpyDeviceToHost, stream));
@@ -151,6 +154,7 @@ class Session {
     check(cudaEventRecord(finished_.get(), stream));
     open_call_.reset();
     if (to_host) check(cudaEventSynchronize(finished_.get()));
+    if (relays) std::memcpy(address_of(*tensors[wanted[0]].cast<DLTensor*>()), relay, first_bytes);
     // Waiting for the staging does not idle the GPU: the model is already queued behind it.
     if (checks_ || uploads_) check(cudaEventSynchronize(staged_.get()));
     return refusal(stream);
@@ -218,7 +222,7 @@ class Session {
     const Copy& copy = staging_[found.copy];
     alignas(8) char value[8];
     check(cudaMemcpyAsync(value, source_of(copy, found.position), copy.from.bits / 8,
-                          cudaMemcpyDeviceToHost, stream));
+                          cudaMemcpyDefault, stream));
     check(cudaStreamSynchronize(stream));
     return ffi::Tuple<int64_t, int64_t, double>(int64_t(found.copy), int64_t(found.position),
                                                 read(value, copy.from).real);
@@ -233,6 +237,7 @@ class Session {
   Stream capture_stream_;
   Event staged_, finished_;
   MappedMemory reports_;  // A Fault, and then a flag for each watched output.
+  MappedMemory relay_;
   cudaStream_t last_stream_ = nullptr;
   // The call in progress.
   std::optional<cudaStream_t> open_call_;
