@@ -6,6 +6,7 @@ import multiprocessing
 from dataclasses import replace
 
 import pytest
+import tvm
 from tvm.relax import op
 
 from samples.programs import program, workloads_of
@@ -102,6 +103,25 @@ def test_the_model_has_the_last_word(gpu, plans):
     gpu.alone |= {kernels[1]: 8, kernels[2]: 9}
     gpu.in_model[kernels[1]] = 12
     assert plans(mod)[0].configs == (configs[2],)
+
+
+def test_separate_functions_are_not_timed_as_one_chain(gpu, plans):
+    mod = tvm.IRModule()
+    for name, each in {"first": dense(), "second": dense(n=256)}.items():
+        mod[name] = each["main"].with_attr("global_symbol", name)
+    kernels, configs = ranked(dense())
+    gpu.alone |= {kernels[1]: 8, kernels[2]: 9}
+    gpu.in_model[kernels[1]] = 12
+    assert plans(mod)[0].configs == (configs[1],)
+
+
+@pytest.mark.parametrize("sizes", [(8, 512), (8, 256), (1, 64)])
+def test_dynamic_attention_with_few_heads_gets_a_static_builds_kernel(plans, sizes):
+    bounds = {"batch": (1, 32), "seq": (1, 512)}
+    mod = program(op.nn.attention, *[("batch", "seq", 3, 256)] * 3, bounds=bounds)
+    (plan,), (workload,) = plans(mod, tune=False), workloads_of(mod)
+    values = workload.signature.values(dict(zip(bounds, sizes, strict=True)))
+    assert estimates(workload.at(values), Options(90))[plan.config_at(workload, values)] < 1.02
 
 
 def test_a_dynamic_build_keeps_few_kernels_and_the_best_at_a_named_size(gpu, plans):
