@@ -44,7 +44,9 @@ def test_random_texts(settings, added, by_words, monkeypatch):
     choose = random.Random(0).choices
     for number in range(40):
         texts = ["".join(choose(PARTS, k=count)) for count in range(30)]
-        texts, side = texts if number % 2 else choose(texts), choose(["left", "right"])[0]
+        if number % 2 == 0:  # A lone text is padded in a way of its own.
+            texts = choose(texts)
+        (side,) = choose(["left", "right"])
         expected = theirs(
             texts, padding="max_length", truncation=True, padding_side=side, return_tensors="np"
         )

@@ -50,7 +50,8 @@ def test_memory_is_fixed_at_load_the_graphs_are_bounded_and_all_is_freed(folder,
     assert list(usage()) == before
 
 
-def test_running_out_of_memory_is_named_and_the_next_call_is_right(folder, tmp_path):
+@pytest.mark.usefixtures("folder")  # It keeps the mock in place.
+def test_running_out_of_memory_is_named_and_the_next_call_is_right(tmp_path):
     x = np.arange(1 << 14, dtype="int32")  # Large enough to need a buffer for its upload.
     mod = serving.function(lambda x: -x, x=(x.shape, "int32"))
     folder = compile_model(mod, {}, tmp_path, sm=90, tune=False)
