@@ -7,6 +7,7 @@ whatever the model's own code keeps in fp32.
 """
 
 from collections.abc import Set
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import ml_dtypes
@@ -63,7 +64,10 @@ def convert(
     )
     result = mod.clone()
     result["main"] = relax.transform.ConvertToDataflow(1)(tvm.IRModule({"main": main}))["main"]
-    return result, {name: _convert_weight(name, value, dtype) for name, value in params.items()}
+    # NumPy rounds to 16 bits in software, and lets other threads run meanwhile.
+    with ThreadPoolExecutor() as threads:
+        weights = threads.map(lambda name: _convert_weight(name, params[name], dtype), params)
+        return result, dict(zip(params, weights, strict=True))
 
 
 def _with_signature_in(function: relax.Function, dtype: str) -> relax.Function:

@@ -54,5 +54,8 @@ def rounded(values: np.ndarray, dtype: str) -> np.ndarray:
 
 
 def widened(values: np.ndarray, dtype: str) -> np.ndarray:
-    """The values in the type that references compute in."""
-    return np.asarray(values).astype(np.float64 if DTYPES[dtype].is_float else DTYPES[dtype].numpy)
+    """The values in the type that references compute in. A broadcast stays one."""
+    values = np.asarray(values)
+    wide = np.float64 if DTYPES[dtype].is_float else DTYPES[dtype].numpy
+    stored = values[tuple(slice(None if stride else 1) for stride in values.strides)]
+    return np.broadcast_to(np.asarray(stored, wide), values.shape)
