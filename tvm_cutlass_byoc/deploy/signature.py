@@ -48,7 +48,11 @@ def describe(main: relax.Function, params: Mapping[str, np.ndarray], sm: int) ->
     pairs = zip(inputs, main.params[:count], strict=True)
     inputs = tuple(_indexing(spec, tables.get(var, []), dimensions) for spec, var in pairs)
     manifest = Manifest(sm, "", dimensions, inputs, _outputs(main), weights)
-    manifest = replace(manifest, unpacked_outputs=main.attrs.get("num_unpacked_outputs"))
+    manifest = replace(
+        manifest,
+        unpacked_outputs=main.attrs.get("num_unpacked_outputs"),
+        refuses_token_types=bool(main.attrs.get("refuses_token_types")),
+    )
     for spec, shape in zip(inputs, manifest.largest_shapes(), strict=True):
         if len(shape) > MAX_RANK or math.prod(shape) > MAX_INPUT_ELEMENTS:
             raise CutlassError(

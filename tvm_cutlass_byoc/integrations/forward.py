@@ -144,9 +144,8 @@ class _Build:
         for name in given.keys() - self._names:
             if name in _SWITCHES:
                 is_idle = bool(given[name]) == (name != "use_cache" and getattr(config, name))
-            else:  # A model with at most one type of token has no use for them.
-                has_no_types = name not in self._parameters or hasattr(config, "type_vocab_size")
-                is_idle = name == "token_type_ids" and has_no_types
+            else:
+                is_idle = name == "token_type_ids" and not self._model.manifest.refuses_token_types
             if not is_idle:
                 raise Declined(f"the build does not take {name}")
         if missing := [name for name in self._names if not torch.is_tensor(given.get(name))]:

@@ -25,6 +25,11 @@ def bind(
         if name := next(filter(given.__contains__, alike), None):
             named = {**named, _TOKEN_TYPES: zeros_like(name, given[name])}
     elif _TOKEN_TYPES in named and _TOKEN_TYPES not in names:
+        if manifest.refuses_token_types and named[_TOKEN_TYPES] is not None:
+            raise CutlassError(
+                f"{_TOKEN_TYPES} would change this model's outputs, and the build does not take "
+                "them. Leave them out, or import the model by from_torch with an example of them."
+            )
         named = {name: value for name, value in named.items() if name != _TOKEN_TYPES}
     if len(positional) + len(named) == len(names):
         try:

@@ -58,6 +58,7 @@ class Manifest:
     explanation: str = ""  # What `explain` said of the build.
     unpacked_outputs: int | None = None  # How many outputs a call's tuple holds, if not all.
     float8_recipe: Recipe | None = None
+    refuses_token_types: bool = False  # Its source would read them, and it has no such input.
 
     def input_shapes(self, sizes: dict[str, int]) -> tuple[tuple[int, ...], ...]:
         """The inputs' shapes when the dynamic dimensions have these sizes."""
@@ -135,8 +136,9 @@ def _parse(fields: dict[str, Any]) -> Manifest:
     recipe = (
         None if recipe is None else tuple(x if isinstance(x, str) else float(x) for x in recipe)
     )
+    refuses = bool(fields.get("refuses_token_types"))
     manifest = Manifest(
-        int(fields["sm"]), digest, dimensions, *tensors, files, *build, unpacked, recipe
+        int(fields["sm"]), digest, dimensions, *tensors, files, *build, unpacked, recipe, refuses
     )
     manifest.input_shapes(dict.fromkeys(dimensions, 1))  # Every dimension must have its range.
     return manifest

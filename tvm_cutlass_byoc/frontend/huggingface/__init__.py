@@ -13,6 +13,7 @@ from ...runtime import embedding
 from .. import precision
 from ..torch import Imported, import_call
 from ..torch.calls import choose_outputs
+from . import token_types
 from .inputs import Extent, Sizes, describe_call, max_length, set_keywords
 from .loading import load_model, require_weights
 
@@ -76,8 +77,9 @@ def import_module(
         seq = _usual_seq(module, head.config.tokenizer.max_length if has_ranges else None)
     if batch is None:
         batch = (1, usual_batch(seq)) if has_ranges else 1
+    call = describe_call(module, Sizes(batch, seq, **others))
     mod, params = import_call(
-        describe_call(module, Sizes(batch, seq, **others)),
+        call,
         dtype,
         wide_weights=_kept_in_fp32(module, dtype),
         always_tuple=True,
@@ -85,6 +87,8 @@ def import_module(
         trusts_size_one=type(module).__module__.startswith("transformers."),
     )
     require_weights(module, params)
+    if token_types.are_read(module) and token_types.NAME not in call.inputs:
+        mod["main"] = mod["main"].with_attr("refuses_token_types", True)
     if embeds:
         if outputs is None:  # So that a program can unpack the transformer's own outputs.
             count = len(mod["main"].attrs["output_names"]) - 1

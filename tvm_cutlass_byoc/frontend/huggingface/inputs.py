@@ -12,6 +12,7 @@ from ...errors import CutlassError
 from ..builder import limits
 from ..builder.inputs import InputSpec, declare
 from ..torch.calls import ModuleCall, dtype_name
+from . import token_types
 
 Extent = int | tuple[int, int]
 
@@ -104,11 +105,11 @@ def _specs(module: torch.nn.Module) -> list[InputSpec]:
 
 
 def _tokens(module: torch.nn.Module) -> list[InputSpec]:
-    names = ["input_ids", "attention_mask"]
-    if (getattr(module.config, "type_vocab_size", 0) or 0) > 1:
-        names.append("token_type_ids")
     has_choices = type(module).__name__.endswith("ForMultipleChoice")
     dims = ["batch", *["choices"] * has_choices, "seq"]
+    names = ["input_ids", "attention_mask"]
+    if token_types.are_read(module) and token_types.default_to_zeros(module, len(dims)):
+        names.append(token_types.NAME)
     return [InputSpec(name, "int64", dims) for name in names if name in _accepted(module)]
 
 
