@@ -1,5 +1,6 @@
 """`tvm-cutlass check`, and the check that ends `compile`. With no GPU, the references run."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -97,3 +98,10 @@ def test_a_build_in_fp8_takes_its_scales_from_texts_and_reports_its_loss(tmp_pat
     assert "Dense layers run in fp8" in capsys.readouterr().out
     assert Manifest.read(tmp_path / "out").float8_recipe == (1, 1, 1, 1)
     assert main(["check", str(tmp_path / "out"), "--against", source, "--limit", "5e-3"]) == 1
+
+    # Other scales give other epilogues, whose timings this build could not use.
+    flags = "--seq", "16", "--no-tune", "--quantize", "float8"
+    assert main(["tune", source, *flags, *calibration]) == 0
+    tuned = re.findall(r"^(\w+) float8", capsys.readouterr().out, re.MULTILINE)
+    built = re.findall(r"cutlass\.(\w+) float8", Manifest.read(tmp_path / "out").explanation)
+    assert set(tuned) == set(built) != set()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ..runtime.device import require_gpu
-from . import source
+from . import calibration, source
 
 if TYPE_CHECKING:
     from ..profiler import Outcome
@@ -15,20 +15,23 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     source.add_model_arguments(parser)
     source.add_build_arguments(parser)
+    calibration.add_argument(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     from ..options import Options
-    from ..pipeline import as_compiled
+    from ..pipeline import as_compiled, calibrated
     from ..profiler import choose_kernels
     from ..profiler.log import path_of
 
-    options = Options.parse(source.build_options(arguments))
+    options, typical = Options.parse(source.build_options(arguments)), calibration.read(arguments)
     if options.tune and not options.tracker:
         require_gpu(0, options.sm)
     model = source.import_model(arguments)
     start = time.monotonic()
-    program = as_compiled(model.mod, model.params, options, before="choose_kernels")
+    batches = calibration.batches(typical, arguments, model)
+    recipe = calibrated(model.mod, model.params, options, batches)
+    program = as_compiled(model.mod, model.params, options, before="choose_kernels", recipe=recipe)
     print(_table(choose_kernels(program).outcomes()))
     print(f"Took {time.monotonic() - start:.0f} s. The log is {path_of(options)}.")
 
