@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 from ..errors import CutlassError
 from ..frontend.huggingface import import_module, load_model, usual_batch
 from ..frontend.huggingface.inputs import Extent, max_length
+from ..frontend.torch.calls import parameter_names
 from ..runtime.arguments import check_shapes
 from .builds import cached_model, gpu_of
 from .watching import WeightWatch
@@ -87,7 +88,7 @@ class _Build:
         options: Mapping[str, Any],
     ) -> None:
         self._module, self._dtype, self._device = module, module.dtype, module.device
-        self._parameters = list(inspect.signature(type(module).forward).parameters)[1:]
+        self._parameters = parameter_names(module)
         dtype = dtype or ("bfloat16" if module.dtype == torch.bfloat16 else "float16")
         copy = load_model(_without_stand_in(module), "float32")
         mod, params = import_module(copy, *_ranges(copy, batch, seq), dtype)

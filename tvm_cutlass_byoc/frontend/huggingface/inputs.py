@@ -1,8 +1,6 @@
 """Which inputs a model takes, and their sizes."""
 
-import inspect
 import operator
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +9,7 @@ import torch
 from ...errors import CutlassError
 from ..builder import limits
 from ..builder.inputs import InputSpec, declare
-from ..torch.calls import ModuleCall, dtype_name
+from ..torch.calls import ModuleCall, dtype_name, parameter_names
 from . import token_types
 
 Extent = int | tuple[int, int]
@@ -43,7 +41,7 @@ def describe_call(module: torch.nn.Module, given: Sizes) -> ModuleCall:
         torch.ones([1] * len(x.shape), dtype=getattr(torch, x.dtype)) for x in inputs.values()
     ]
     is_resized = (sizes["height"], sizes["width"]) != _image_size(module, None)
-    if is_resized and "interpolate_pos_encoding" in _accepted(module):
+    if is_resized and "interpolate_pos_encoding" in parameter_names(module):
         set_keywords(module, interpolate_pos_encoding=True)
     return ModuleCall(
         module,
@@ -76,12 +74,12 @@ def max_length(module: torch.nn.Module) -> int | None:
     return positions - max(reserved, default=0)
 
 
-def _accepted(module: torch.nn.Module) -> Mapping[str, Any]:
-    return inspect.signature(type(module).forward).parameters
-
-
 def _specs(module: torch.nn.Module) -> list[InputSpec]:
-    accepted, main, dtype = _accepted(module), module.main_input_name, dtype_name(module.dtype)
+    accepted, main, dtype = (
+        parameter_names(module),
+        module.main_input_name,
+        dtype_name(module.dtype),
+    )
     if main == "pixel_values":
         specs = [_image(module, "batch")]
     elif main == "input_values":
@@ -94,7 +92,7 @@ def _specs(module: torch.nn.Module) -> list[InputSpec]:
         specs = _tokens(module)
     else:
         raise CutlassError(
-            f"{type(module).__name__} takes {list(accepted)[1]}, and not text, images or sound. "
+            f"{type(module).__name__} takes {accepted[0]}, and not text, images or sound. "
             "Use from_torch with example inputs."
         )
     if "return_loss" in accepted and hasattr(module, "logit_scale"):  # As CLIP, it has two towers.
@@ -110,7 +108,7 @@ def _tokens(module: torch.nn.Module) -> list[InputSpec]:
     names = ["input_ids", "attention_mask"]
     if token_types.are_read(module) and token_types.default_to_zeros(module, len(dims)):
         names.append(token_types.NAME)
-    return [InputSpec(name, "int64", dims) for name in names if name in _accepted(module)]
+    return [InputSpec(name, "int64", dims) for name in names if name in parameter_names(module)]
 
 
 def _image(module: torch.nn.Module, batch: str) -> InputSpec:

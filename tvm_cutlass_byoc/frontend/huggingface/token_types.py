@@ -1,11 +1,10 @@
 """What a model does with `token_type_ids`. A loaded model takes missing ones as zeros."""
 
-import inspect
 from typing import Any
 
 import torch
 
-from ..torch.calls import named_outputs
+from ..torch.calls import named_outputs, parameter_names
 
 NAME = "token_type_ids"
 
@@ -13,8 +12,7 @@ NAME = "token_type_ids"
 def are_read(module: torch.nn.Module) -> bool:
     """Whether giving them may change the model's outputs."""
     count = _count(module)
-    is_accepted = NAME in inspect.signature(type(module).forward).parameters
-    return is_accepted and (count is None or count > 1)
+    return NAME in parameter_names(module) and (count is None or count > 1)
 
 
 def default_to_zeros(module: torch.nn.Module, rank: int) -> bool:

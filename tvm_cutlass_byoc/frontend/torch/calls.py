@@ -110,6 +110,11 @@ def describe_call(
     )
 
 
+def parameter_names(module: torch.nn.Module) -> list[str]:
+    """Those of its class's `forward` after `self`, whatever stands in for that on the module."""
+    return list(inspect.signature(type(module).forward).parameters)[1:]
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
