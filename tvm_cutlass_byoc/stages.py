@@ -8,7 +8,7 @@ from tqdm import tqdm
 
 from . import profiler, rewrites
 from .files import replacing_file
-from .fusions import batch_norms, folding, gating, masking, rotary
+from .fusions import batch_norms, folding, gating, masking, pooling, rotary
 from .graph import Graph
 from .program import Program, joining, lifting, padding
 from .quantization import float8
@@ -32,9 +32,17 @@ def _on_each_graph(change: Callable[[Graph], None], needs_load: bool = False) ->
     return Stage(change.__name__, run, needs_load)
 
 
+def _compute_only_pooled_tokens(program: Program) -> None:
+    """Not where padding is dropped by request: a hidden token must then come back as zeros."""
+    if not program.packs:
+        _on_each_graph(pooling.compute_only_pooled_tokens).run(program)
+
+
 STAGES = (
     # One spelling for each thing that a kernel computes. Each pass gives the reason for its place.
     *map(_on_each_graph, rewrites.PASSES),
+    # Before the stages that make ops of our own, which it need not know.
+    Stage("compute_only_pooled_tokens", _compute_only_pooled_tokens, needs_load=True),
     # After layers are merged, and before any fold could turn their integers into floats.
     _on_each_graph(quantized.find_quantized_layers),
     _on_each_graph(batch_norms.fold_batch_norms, needs_load=True),
@@ -46,7 +54,7 @@ STAGES = (
     _on_each_graph(folding.fold_norms, needs_load=True),
     # After the fold, which needs 16-bit weights to centre, and moves the input of a dense layer.
     Stage("quantize", float8.quantize, needs_load=True),
-    # After those two, which then need to know nothing of pairs.
+    # After the fold and fp8, which then need to know nothing of pairs.
     _on_each_graph(gating.pair_gates, needs_load=True),
     _on_each_graph(merging.note_unmerged_layers),
     Stage("partition", Program.partition),
