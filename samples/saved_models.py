@@ -87,6 +87,25 @@ def onnx_case(
     return Case(*from_onnx(path, **options), inputs, onnxruntime_outputs(path, inputs))
 
 
+def quantize_dense_layers(path, inputs, quantizes_results=False, **options):
+    """Rewrites an ONNX file as onnxruntime's QDQ in int8, with a scale for each weight column."""
+    import onnx
+    from onnxruntime import quantization
+
+    class Reader(quantization.CalibrationDataReader):
+        get_next = functools.partial(next, iter([inputs]), None)
+
+    graph = onnx.load(path).graph
+    weights = {tensor.name for tensor in graph.initializer}
+    layers = [n.name for n in graph.node if n.op_type == "MatMul" and n.input[1] in weights]
+    extra = {
+        "ActivationSymmetric": True,
+        "OpTypesToExcludeOutputQuantization": [] if quantizes_results else ["MatMul"],
+    }
+    options = {"per_channel": True, "nodes_to_quantize": layers, "extra_options": extra} | options
+    quantization.quantize_static(path, path, Reader(), op_types_to_quantize=["MatMul"], **options)
+
+
 def onnxruntime_outputs(path, inputs):
     import onnxruntime
 

@@ -11,7 +11,7 @@ from .files import replacing_file
 from .fusions import batch_norms, folding, gating, masking, pooling, rotary
 from .graph import Graph
 from .program import Program, joining, lifting, padding
-from .quantization import float8
+from .quantization import float8, integers
 from .rewrites import merging, quantized
 
 
@@ -54,6 +54,8 @@ STAGES = (
     _on_each_graph(folding.fold_norms, needs_load=True),
     # After the fold, which needs 16-bit weights to centre, and moves the input of a dense layer.
     Stage("quantize", float8.quantize, needs_load=True),
+    # After the merge, which joins constants, and before the partitioner compiles any in.
+    _on_each_graph(integers.simplify_requantizing, needs_load=True),
     # After the fold and fp8, which then need to know nothing of pairs.
     _on_each_graph(gating.pair_gates, needs_load=True),
     _on_each_graph(merging.note_unmerged_layers),

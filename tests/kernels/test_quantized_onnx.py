@@ -7,7 +7,10 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 from onnxruntime import quantization
 from onnxruntime.quantization import QuantFormat, QuantType
+from tvm.relax import const, op
 
+from samples import saved_models
+from samples.programs import program
 from tests.support import models
 from tvm_cutlass_byoc.frontend import from_onnx
 
@@ -39,11 +42,11 @@ def mlp(tmp_path):
     return saved(tmp_path / "mlp.onnx", nodes, weights)
 
 
-def by_onnxruntime(path, x=X):
+def by_onnxruntime(path, inputs=None):
     """Op by op: its fused integer kernels saturate their sums on some CPUs."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return onnxruntime.InferenceSession(path, options).run(None, {"x": x})[0]
+    return onnxruntime.InferenceSession(path, options).run(None, inputs or {"x": X})[0]
 
 
 def assert_runs_in_8_bits(serve, path, count=2):
@@ -76,6 +79,39 @@ def test_qdq(serve, mlp, activations, weights, per_channel):
         mlp, mlp, Reader(), QuantFormat.QDQ, per_channel=per_channel, **types
     )
     assert_runs_in_8_bits(serve, mlp)
+
+
+@pytest.mark.parametrize("quantizes_results", [False, True])
+def test_a_qdq_bert_in_fp16_is_fused_as_a_plain_one(serve, tmp_path, quantizes_results):
+    path, inputs = tmp_path / "bert.onnx", saved_models.token_inputs("BertModel", 4, 40)
+    saved_models.export(saved_models.tiny_encoder("BertModel"), inputs, path, "torchscript")
+    unquantized = by_onnxruntime(path, inputs)
+    saved_models.quantize_dense_layers(path, inputs, quantizes_results)
+    module = from_onnx(path, dict.fromkeys(inputs, (4, 40)), "float16")
+    workloads = models.workloads_in(*module)
+    layers = [each for each in workloads if getattr(each, "accumulator", "") == "int32"]
+    assert [each.n.coefficient for each in layers] == [192, 64, 128, 64] * 2
+    assert layers[:4] == layers[4:]  # No scale is compiled in.
+    assert {view.dtype for each in workloads for view in each.outputs} == {"float16", "int8"}
+    # One value that rounds the other way moves all that follow it, so only the losses compare.
+    outputs = serve(*module)(**inputs)[0], by_onnxruntime(path, inputs)
+    ours, theirs = (models.relative_error(each, unquantized) for each in outputs)
+    assert ours == pytest.approx(theirs, rel=0.1)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+@pytest.mark.parametrize("width", [64, 37])
+def test_an_epilogue_rounds_to_the_nearest_byte_and_saturates(offload, dtype, width):
+    limits = np.iinfo(dtype)
+
+    def body(a, b):
+        sums = op.astype(op.linear(a, b, out_dtype="int32"), "float32") * const(0.5, "float32")
+        return op.astype(op.clip(op.round(sums), limits.min, limits.max), dtype)
+
+    a, b = (RANDOM.integers(-12, 13, (rows, 32), "int8") for rows in (40, width))
+    found = offload(program(body, a.shape, b.shape, dtype="int8"))(a, b)
+    expected = np.clip(np.rint(a.astype(int) @ b.T / 2), limits.min, limits.max)
+    np.testing.assert_array_equal(found, expected)
 
 
 @pytest.mark.parametrize("weights", [QuantType.QInt8, QuantType.QUInt8])

@@ -3,7 +3,7 @@
 Inputs, weights and outputs take the new type, and so does what flows between them. Values that
 need fp32's range or digits keep it until a matmul or attention reads them, or a norm has scaled
 them: sums, powers, whatever is computed from integers, such as masks and position buckets, and
-whatever the model's own code keeps in fp32.
+whatever the model's own code keeps in fp32. A quantized value takes the new type once it is scaled.
 """
 
 from collections.abc import Set
@@ -16,15 +16,17 @@ import tvm
 from tvm import relax
 
 from ..errors import CutlassError
-from ..graph import HALVES, Graph, Node, map_regions
+from ..graph import BYTES, HALVES, Graph, Node, map_regions
 from ..rewrites import ops
 from ..rewrites.casts import unwidened
 from ..rewrites.passes import TIDY, rewrite_function
+from ..workloads.dtypes import FLOAT8
 from ..workloads.mask import MASKED, is_mask
 
 DTYPES = (*HALVES, "float32")
 
 _NARROW_OPS = ("matmul", "nn.conv1d", "nn.conv2d", *ops.ATTENTIONS)
+_TOWARDS_A_SCALE = ("matmul", "astype", "subtract", "multiply", *ops.VIEWS)
 _WIDE_OPS = (*ops.REDUCTIONS, "exp", "log", "power", "square", "nn.log_softmax")
 
 
@@ -105,10 +107,11 @@ class _Converter:
     retyped: Set[relax.Var]  # The parameters that had another type.
     wide_weights: Set[str]
     from_data: set[Node] = field(default_factory=set)  # Computed from float inputs or weights.
+    unscaled: set[Node] = field(default_factory=set)  # Such values in 8 bits, and their products.
 
     def run(self) -> None:
         graph = self.graph
-        old_roots = graph.roots
+        old_roots, self._users = graph.roots, graph.users()
         graph.apply((), self._convert)
         graph.roots = list(map(self._restore, graph.roots, old_roots))
         graph.apply(TIDY)
@@ -128,9 +131,20 @@ class _Converter:
             result = self._narrowed(node, args)
         else:
             result = self._rebuild_in("float32", node, args)
+        if self._is_unscaled(node, args, is_data):
+            if node.op == "multiply" and all(x.op != "multiply" for x in self._users[node]):
+                result, is_data = self._cast(result, self.dtype), True
+            else:
+                self.unscaled.add(result)
         if _is_float(result) and (is_data or is_lookup or node.op == "leaf"):
             self.from_data.add(result)
         return result
+
+    def _is_unscaled(self, node: Node, args: list[Node], is_data: bool) -> bool:
+        """Whether `node` quantizes data, or is a step from that towards its scale."""
+        if node.op == "astype" and node.dtype in (*BYTES, *FLOAT8) and is_data:
+            return True
+        return node.op in _TOWARDS_A_SCALE and args[0] in self.unscaled
 
     def _narrowed(self, node: Node, args: list[Node]) -> Node:
         graph = self.graph

@@ -1,1 +1,1 @@
-"""Dense layers in fp8: which can run so, and at what scales."""
+"""Dense layers in 8 bits: which can run in fp8 and at what scales, and the steps round int8."""

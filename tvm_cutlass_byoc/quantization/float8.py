@@ -10,7 +10,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-import numpy as np
 from tvm.relax import op
 
 from ..errors import CutlassError
@@ -22,6 +21,7 @@ from ..rewrites import ops
 from ..rewrites.linear import is_dense, weight_rows
 from ..rewrites.merging import Users
 from ..workloads import Declined
+from .scales import as_operand
 
 FLOAT8, LARGEST = "float8_e4m3fn", 448.0
 SMALLEST_PEAK = 1e-30  # That of a column of zeros, which would otherwise divide by zero.
@@ -134,7 +134,7 @@ class _Quantizer:
         elif (rows := _rows_of_moment(node)) and (scale := self._scales.get(rows)):
             result, factor = self._moment_of_copy(node), (1 / scale, scale)[node.expr.index]
             if factor != 1:
-                result = graph.call(op.multiply, result, graph.const(factor, result.dtype))
+                result = graph.call(op.multiply, result, as_operand(graph, factor, result.dtype))
         else:
             result = graph.rebuild(node, args)
         self._new[node] = result
@@ -174,9 +174,7 @@ def _in_float8(graph: Graph, rows: Node, scale: float, is_sole_copy: bool) -> No
     if is_sole_copy and x is rows and ops.is_float_cast(x) and x.args[0].dtype == "float32":
         x = x.args[0]
     if scale != 1:
-        # A vector, since a number would be compiled in, and each layer would need its own kernel.
-        width = x.shape[-1] if isinstance(x.shape[-1], int) else ()
-        x = graph.call(op.multiply, x, graph.const(np.full(width, 1 / scale), x.dtype))
+        x = graph.call(op.multiply, x, as_operand(graph, 1 / scale, x.dtype))
     return graph.reshape(graph.cast(x, FLOAT8), rows.shape)
 
 

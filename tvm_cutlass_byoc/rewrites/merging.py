@@ -2,17 +2,20 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tvm import relax
 
 from ..graph import OUTPUT, Graph, Node, sizes
+from ..workloads.dtypes import DTYPES
 from . import ops
 from .casts import unwidened
 from .linear import is_dense, weight_rows
 
 Users = Mapping[Node, Sequence[Node]]
+# What takes the sums of a quantized layer to its result, and may quantize that again.
+_SCALING = ("astype", "add", "subtract", "multiply", "divide", "round", "clip")
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,21 @@ def merge_dense_layers(graph: Graph) -> None:
     graph.substitute(replacements)
 
 
+def merge_quantized_layers(graph: Graph) -> None:
+    """The same for 8-bit layers, whose sums go through equal steps with scales of their own."""
+    users, groups = graph.users(), defaultdict(list)
+    for node in filter(_is_quantized_layer, graph.nodes()):
+        chain = _scaling_from(node, users)
+        if _ends_here(chain[-1], users):
+            steps = tuple(itertools.starmap(_step_of, itertools.pairwise(chain)))
+            groups[node.args[0], node.args[1].dtype, node.dtype, steps].append(chain)
+    replacements: dict[Node, Node] = {}
+    for chains in (chains for chains in groups.values() if len(chains) > 1):
+        parts = _merged_chains(graph, chains)
+        replacements |= zip((chain[-1] for chain in chains), parts, strict=True)
+    graph.substitute(replacements)
+
+
 def note_unmerged_layers(graph: Graph) -> None:
     """Say why layers that still share an input do so. After every fusion that merges them."""
     first_readers: dict[Node, Node] = {}
@@ -119,6 +137,50 @@ def _merged(graph: Graph, group: Sequence[Projection]) -> list[Node]:
     return [
         graph.reshape(part, layer.result.shape) for part, layer in zip(parts, group, strict=True)
     ]
+
+
+def _is_quantized_layer(node: Node) -> bool:
+    if not is_dense(node) or node.is_fixed or not isinstance(node.shape[-1], int):
+        return False
+    weight = node.args[1]
+    return weight.is_fixed and weight.dtype in DTYPES and DTYPES[weight.dtype].bytes == 1
+
+
+def _scaling_from(matmul: Node, users: Users) -> list[Node]:
+    """The matmul, and each step after it whose other operands have one value for a column."""
+    chain = [matmul]
+    while len(readers := users[chain[-1]]) == 1 and (step := readers[0]).op in _SCALING:
+        others = (arg for arg in step.args if arg is not chain[-1])
+        if step.shape != matmul.shape or not all(
+            arg.is_fixed and not sizes.squeezed(arg.shape[:-1]) for arg in others
+        ):
+            break
+        chain.append(step)
+    return chain
+
+
+def _step_of(before: Node, step: Node) -> Hashable:
+    """All of a step but the values of its tensors."""
+    return step.op, step.dtype, *(arg is before if arg.is_tensor else arg for arg in step.args)
+
+
+def _merged_chains(graph: Graph, chains: Sequence[Sequence[Node]]) -> list[Node]:
+    matmuls, *later = zip(*chains, strict=True)
+    widths, concat = [int(matmul.expr.ty.shape[-1]) for matmul in matmuls], relax.op.concat
+
+    def joined(operands: Sequence[Node]) -> Node:
+        if len(set(operands)) == 1 and not sizes.squeezed(operands[0].shape):
+            return operands[0]
+        vectors = (graph.reshape(each, each.shape[-1:]) for each in operands)
+        return graph.call(concat, [*map(graph.broadcast, vectors, zip(widths))], axis=0)
+
+    weight = graph.call(concat, [matmul.args[1] for matmul in matmuls], axis=1)
+    result, before = graph.rebuild(matmuls[0], [matmuls[0].args[0], weight]), matmuls[0]
+    for steps in later:
+        operands = zip(*(step.args for step in steps), strict=True)
+        args = [result if each[0] is before else joined(each) for each in operands]
+        result, before = graph.rebuild(steps[0], args), steps[0]
+    return split_columns(graph, result, widths)
 
 
 def split_columns(graph: Graph, node: Node, widths: Sequence[int]) -> list[Node]:

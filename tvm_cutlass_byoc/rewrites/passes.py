@@ -89,6 +89,7 @@ def merge_layers(graph: Graph) -> None:
     after:  attention(*split(x @ concat(wq, wk, wv) + concat(bq, bk, bv)))
     """
     merging.merge_dense_layers(graph)
+    merging.merge_quantized_layers(graph)
     graph.apply(TIDY)
 
 
