@@ -18,6 +18,7 @@ from tvm_cutlass_byoc.bench.plot import draw_latencies
 
 ROWS = {
     "torch-compile": "speed over torch.compile",
+    "other-peers": "speed over its max-autotune mode, and over a chain of cuBLASLt and cuDNN",
     "tvm": "speed over stock TVM, BERT-large at 8x128",
     "tvm-tuned": "the same, after 512 trials of MetaSchedule; the first run takes 10 minutes",
     "dynamic": "one dynamic build of BERT-large: error, speed, the first call at a new shape",

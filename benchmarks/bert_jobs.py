@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from benchmarks.hand_fused import hand_fused
 from benchmarks.random_bert import random_bert, request
 from benchmarks.reports import MIB, gpu_bytes_in_use, guarded, row
 from tvm_cutlass_byoc import compile_model, load
@@ -82,11 +83,14 @@ def static_case(settings, size, shape):
     case = StaticCase(settings, size, shape)
     if "torch-compile" in settings.rows:
         yield from guarded(case.prepare_torch_compile())
+    if "other-peers" in settings.rows:
+        yield from guarded(case.prepare_other_peers())
     yield None
     yield from case.check_ours()
     is_headline = (size, shape) == ("large", "8x128")
     groups = [
         (True, case.speed),
+        ("other-peers" in settings.rows, case.against_other_peers),
         ("host" in settings.rows, case.host_time),
         ("dynamic" in settings.rows and size == "large", case.against_dynamic),
         ("tvm" in settings.rows and is_headline, case.against_tvm),
@@ -106,7 +110,7 @@ class StaticCase:
         self.module = random_bert(size, settings.layers).cuda()
         self.inputs = engines.on_gpu(request(*extents(shape)))
         self.expected = self.run_torch("float32")
-        self.peers = {}
+        self.peers, self.other_peers = {}, {}
 
     def run_torch(self, dtype):
         return engines.torch_eager(self.module, self.inputs, dtype)()
@@ -127,6 +131,13 @@ class StaticCase:
         start = time.perf_counter()
         self.peers["torch.compile"] = engines.torch_compile(self.module, self.inputs, "float16")
         yield row("torch.compile's build", time.perf_counter() - start, "s")
+
+    def prepare_other_peers(self):
+        start, mode = time.perf_counter(), "max-autotune-no-cudagraphs"
+        self.other_peers["the hand-fused chain"] = hand_fused(self.module, self.inputs)
+        peer = engines.torch_compile(self.module, self.inputs, "float16", mode)
+        self.other_peers["max-autotune"] = peer
+        yield row("the other peers' builds", time.perf_counter() - start, "s")
 
     def check_ours(self):
         before = gpu_bytes_in_use()
@@ -151,6 +162,12 @@ class StaticCase:
             yield row(
                 f"speed over {name}", times[name].median_ms / times["ours"].median_ms, "x", bar
             )
+
+    def against_other_peers(self):
+        for name, peer in self.other_peers.items():
+            yield self.error_row(name, peer())
+            ours, theirs = medians(self.ours, peer)
+            yield row(f"speed over {name}", theirs / ours, "x", at_least=1)
 
     def host_time(self):
         # Two loads of one model differ by up to 20 us, with where their memory lies.

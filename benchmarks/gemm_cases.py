@@ -39,8 +39,9 @@ def bert_layers(rows):
     gelu = {"cuBLAS": lambda x, w, b: torch._addmm_activation(b, x, w.T, use_gelu=True)}
     yield layer("up", 4096, 1024, lambda x, w, b: op.nn.gelu(op.linear(x, w, b)), gelu)
     peers = {
-        "cuBLAS": lambda r, x, w, b: functional.linear(x, w, b).add_(r),
-        "cuBLAS without the residual": lambda r, x, w, b: functional.linear(x, w, b),
+        "cuBLAS and a sum": lambda r, x, w, b: functional.linear(x, w, b).add_(r),
+        # PyTorch lets it add the residual itself only in place, and with no bias.
+        "cuBLAS": lambda r, x, w, b: r.addmm_(x, w.T),
     }
     for name, k in (("output", 1024), ("down", 4096)):
         yield layer(name, 1024, k, lambda r, *xwb: op.linear(*xwb) + r, peers, [(rows, 1024)])
@@ -64,7 +65,17 @@ def float32_batch(transposed):
     def strict(a, b):
         return a @ (b.mT if transposed else b)
 
-    peers = {"cuBLAS": strict, "cast, fp16, cast": lambda a, b: strict(a.half(), b.half()).float()}
+    def tf32(a, b):
+        torch.set_float32_matmul_precision("high")
+        product = strict(a, b)
+        torch.set_float32_matmul_precision("highest")
+        return product
+
+    peers = {
+        "cuBLAS": strict,
+        "cuBLAS in TF32": tf32,
+        "cast, fp16, cast": lambda a, b: strict(a.half(), b.half()).float(),
+    }
     name = f"fp32 64 x 1024^3, B as {'[N, K]' if transposed else '[K, N]'}"
     return Case(name, [(64, 1024, 1024)] * 2, body, peers, "float32", {"float32": "tf32"})
 

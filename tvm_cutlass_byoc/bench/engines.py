@@ -27,7 +27,9 @@ def torch_eager(module: torch.nn.Module, inputs: Inputs, dtype: str) -> Engine:
     return functools.partial(_forward, *_converted(module, inputs, dtype))
 
 
-def torch_compile(module: torch.nn.Module, inputs: Inputs, dtype: str) -> Engine:
+def torch_compile(
+    module: torch.nn.Module, inputs: Inputs, dtype: str, mode: str | None = None
+) -> Engine:
     """With freezing and cuDNN's search, in a CUDA graph. Each replay reads integer `inputs`."""
     import torch._inductor.config
 
@@ -38,7 +40,7 @@ def torch_compile(module: torch.nn.Module, inputs: Inputs, dtype: str) -> Engine
         torch.backends.cudnn.flags(enabled=True, benchmark=True),
     ):
         return in_cuda_graph(
-            functools.partial(_forward, torch.compile(module, dynamic=False), inputs)
+            functools.partial(_forward, torch.compile(module, dynamic=False, mode=mode), inputs)
         )
 
 

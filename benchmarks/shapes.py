@@ -1,0 +1,67 @@
+"""One untuned dynamic build against torch.compile, at shapes that are drawn at random.
+
+python -m benchmarks.shapes [--model bert-large] [--count 24] [--seed N]
+"""
+
+import argparse
+import functools
+import secrets
+import statistics
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.models import request
+from benchmarks.reports import row, run_jobs
+from samples.encoders import CHECKPOINTS, random_encoder
+from tvm_cutlass_byoc import compile_model, load
+from tvm_cutlass_byoc.bench import engines
+from tvm_cutlass_byoc.bench.measure import relative_errors, time_interleaved
+from tvm_cutlass_byoc.frontend import from_huggingface
+
+RANGES = (1, 64), (16, 512)
+MAX_ERROR, LEAST_SPEED, MEAN_SPEED = 3.5e-3, 1.22, 1.35
+SPEED = "speed over torch.compile"
+
+
+def build(settings):
+    mod, params = from_huggingface(random_encoder(settings.model), *RANGES)
+    compile_model(mod, params, settings.work / settings.model, tune=False)
+    yield from ()
+
+
+def case(settings, shape):
+    model = random_encoder(settings.model)
+    inputs = request(model, shape, is_unpadded=False)
+    kept = inputs["attention_mask"].bool()
+    expected = engines.torch_eager(model, inputs, "float32")()[0][kept]
+    peer = engines.torch_compile(model, inputs, "float16")
+    yield None
+    ours = functools.partial(load(settings.work / settings.model), **inputs)
+    yield row("error", *relative_errors([ours()[0][kept]], [expected]), at_most=MAX_ERROR)
+    times = time_interleaved({"ours": ours, "peer": peer})
+    yield row(SPEED, times["peer"].median_ms / times["ours"].median_ms, "x", LEAST_SPEED)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--model", choices=CHECKPOINTS, default="bert-large")
+    parser.add_argument("--count", type=int, default=24)
+    parser.add_argument("--seed", type=int, default=secrets.randbelow(10**6))
+    parser.add_argument("--work", type=Path, default=Path("out/shapes"), help="holds the build")
+    parser.add_argument("--json", type=Path, default=Path("out/shapes.json"))
+    parser.set_defaults(timeout=1200, case_timeout=150)
+    settings = parser.parse_args()
+    random = np.random.default_rng(settings.seed)
+    drawn = random.integers(*zip(*RANGES, strict=True), (settings.count, 2), endpoint=True)
+    cases = {(shape := f"{batch}x{seq}"): ("case", shape) for batch, seq in drawn}
+    report = run_jobs("benchmarks.shapes", {"build": ("build",)}, cases, settings)
+    if speeds := [each["value"] for each in report.rows if each["name"] == SPEED]:
+        mean = row("geometric mean", statistics.geometric_mean(speeds), "x", MEAN_SPEED)
+        report.add({"case": f"seed {settings.seed}", **mean})
+    return report.has_missed()
+
+
+if __name__ == "__main__":
+    sys.exit(main())
