@@ -70,6 +70,14 @@ def disentangled(layer, q, k, distance, mask):
     return by_query + by_key.mT / 2 + hide(mask & mask.mT, LOWEST)
 
 
+def repeated(_, q, k, distance, mask):
+    """There are 2^30 paths to each condition."""
+    keep = (distance.abs() <= 40) & mask
+    for _ in range(30):
+        keep = keep & keep
+    return hide(keep)
+
+
 def dilated(_, q, k, distance, mask):
     return hide((distance % 2 == 0) & mask)
 
@@ -131,6 +139,10 @@ def test_the_kernels_apply_each_kind(serve, bias):
     mask = mask_of(module)
     assert (mask.bias_kind, mask.window, len(mask.lookups)) == ("PerKey", *SHRUNK[bias])
     assert_right(serve(*module), layer, [LONGEST])
+
+
+def test_a_condition_that_is_used_again_and_again_is_read_once():
+    assert mask_of(imported(repeated, is_dynamic=False)[1]).window == Window(40, 40)
 
 
 @pytest.mark.parametrize("bias", SHRUNK)

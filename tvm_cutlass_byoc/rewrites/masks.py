@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 import numpy as np
 from tvm import relax
@@ -78,6 +79,16 @@ def _masks(node: Node) -> bool:
 
 def conjuncts(graph: Graph, keep: Node) -> list[Node]:
     """Conditions that all hold just where `keep` does, each as small as it can be."""
+
+    # A mask may use one condition many times, in a number of ways that doubles at each step.
+    @functools.cache
+    def of(condition: Node) -> list[Node]:
+        return list(dict.fromkeys(_taken_apart(graph, condition, of)))
+
+    return of(keep)
+
+
+def _taken_apart(graph: Graph, keep: Node, of: Callable[[Node], list[Node]]) -> list[Node]:
     x = keep.args[0] if keep.args else keep
     if keep.op == "logical_and":
         parts = list(keep.args)
@@ -88,12 +99,12 @@ def conjuncts(graph: Graph, keep: Node) -> list[Node]:
     elif keep.op == "astype" and x.op in ("multiply", "astype") and not _rounds(x):
         parts = [graph.cast(each, "bool") for each in x.args]
     elif keep.op == "reshape" and sizes.squeezed(x.shape) == sizes.squeezed(keep.shape):
-        if len(parts := conjuncts(graph, x)) == 1:
+        if len(parts := of(x)) == 1:
             return [compact(graph, keep)]
         parts = [graph.reshape(graph.broadcast(each, x.shape), keep.shape) for each in parts]
     else:
         return [compact(graph, keep)]
-    return [each for part in parts for each in conjuncts(graph, compact(graph, part))]
+    return [each for part in parts for each in of(compact(graph, part))]
 
 
 def _rounds(node: Node) -> bool:
