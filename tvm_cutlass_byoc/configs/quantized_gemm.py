@@ -63,6 +63,7 @@ class AmpereQuantizedGemm(Config[QuantizedGemm]):
             "kGroup": gemm.group,
             "kTileM": self.tile_m,
             "kTileN": self.tile_n,
+            "kTileK": self.tile_k,
             "kWarpM": self.warp_m,
             "kWarpN": self.warp_n,
             "kStages": self._stages(gemm),

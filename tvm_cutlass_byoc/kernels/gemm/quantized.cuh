@@ -21,7 +21,7 @@ struct QuantizedMainLoop {
   using Pair = std::conditional_t<kIsHalf, __half2, __nv_bfloat162>;
   static constexpr int kScales = 2;  // The operand's number, if there are groups.
   static constexpr int kBits = Config::kBits, kGroup = Config::kGroup, kStages = Config::kStages;
-  static constexpr int kTileM = Config::kTileM, kTileN = Config::kTileN, kTileK = 64;
+  static constexpr int kTileM = Config::kTileM, kTileN = Config::kTileN, kTileK = Config::kTileK;
   static constexpr int kWarpM = Config::kWarpM, kWarpN = Config::kWarpN, kWarpsN = kTileN / kWarpN;
   static constexpr int kThreads = kTileM / kWarpM * kWarpsN * 32;
   static constexpr int kPerByte = 8 / kBits, kAtomsPerStrip = 2 * kPerByte;
@@ -45,7 +45,8 @@ struct QuantizedMainLoop {
             (kGroup == 0 || is_aligned(operands[kScales], kColumn, sizeof(T), 16)));
   }
 
-  // Starts copying `Width` elements to each row of a tile. Zeros fill whatever is past an edge.
+  // Starts copying `Width` elements to each row of a tile. Zeros fill whatever is past an edge, and
+  // nothing is read there.
   template <int Width, class Element, int Rows, int Pitch, class RowAt>
   __device__ static void copy(Element (&tile)[Rows][Pitch], int rows, int columns, RowAt row_at) {
     constexpr int kStep = Config::kIsAligned ? 16 / sizeof(Element) : 1, kPerRow = Width / kStep;
@@ -53,28 +54,33 @@ struct QuantizedMainLoop {
     for (unsigned first = 0; first < Rows * kPerRow; first += kThreads) {
       unsigned const i = first + threadIdx.x;
       if (Rows * kPerRow % kThreads != 0 && i >= Rows * kPerRow) break;
-      int const row = i / kPerRow, column = i % kPerRow * kStep;
+      // Where a thread keeps its column, the compiler steps its addresses by a constant.
+      constexpr bool kKeepsColumn = kThreads % kPerRow == 0;
+      int const row = kKeepsColumn ? first / kPerRow + threadIdx.x / kPerRow : i / kPerRow;
+      int const column = (kKeepsColumn ? threadIdx.x : i) % kPerRow * kStep;
       bool const is_inside = row < rows && column < columns;
-      Element const* from = is_inside ? row_at(row) + column : row_at(0);
       if constexpr (Config::kIsAligned) {
-        cutlass::arch::cp_async_zfill<16, cutlass::arch::CacheOperation::Global>(&tile[row][column],
-                                                                                 from, is_inside);
+        cutlass::arch::cp_async_zfill<16, cutlass::arch::CacheOperation::Global>(
+            &tile[row][column], row_at(row) + column, is_inside);
       } else {
-        tile[row][column] = is_inside ? *from : Element(0);
+        tile[row][column] = is_inside ? row_at(row)[column] : Element(0);
       }
     }
   }
 
-  __device__ static void request(Stage& stage, Operand const* operands, Position corner, int k,
-                                 int last_k) {
-    Operand const &a = operands[kA], &b = operands[kB];
-    int const n = b.size[kRow], columns = n - corner.column, depth = last_k - k;
-    copy<kTileK>(stage.a, a.size[kRow] - corner.row, depth,
+  __device__ static void request_rows(Stage& stage, Operand const& a, Position corner, int k,
+                                      int last_k) {
+    copy<kTileK>(stage.a, a.size[kRow] - corner.row, last_k - k,
                  [&](int row) { return row_start<T>(a, corner) + row * a.stride[kRow] + k; });
-    copy<kTileN / kPerByte>(stage.b, depth, columns / kPerByte, [&](int row) {
-      return static_cast<uint8_t const*>(b.data) + int64_t(k + row) * (n / kPerByte) +
-             corner.column / kPerByte;
-    });
+  }
+
+  __device__ static void request_weights(Stage& stage, Operand const* operands, Position corner,
+                                         int k, int last_k) {
+    int const n = operands[kB].size[kRow], columns = n - corner.column, depth = last_k - k;
+    int64_t const pitch = unsigned(n) / kPerByte;
+    auto const* first = static_cast<uint8_t const*>(operands[kB].data) + corner.column / kPerByte;
+    copy<kTileN / kPerByte>(stage.b, depth, columns / kPerByte,
+                            [&](int row) { return first + row * pitch + k * pitch; });
     if constexpr (kGroup > 0) {
       copy<kTileN>(stage.scales, ceil_div(depth, kScaleDepth), columns, [&](int row) {
         return row_start<T>(operands[kScales], {0, 0, (k + row * kScaleDepth) / kGroup, 0}) +
@@ -155,15 +161,31 @@ struct QuantizedMainLoop {
     int const warp = threadIdx.x / 32, top = warp / kWarpsN * kWarpM,
               left = warp % kWarpsN * kWarpN;
     int const steps = ceil_div(last_k - first_k, kTileK);
+    auto const k_of = [&](int step) { return first_k + step * kTileK; };
+    // Weights start on their way while the previous kernel is still running.
+    if (!operands[kB].settled || (kGroup > 0 && !operands[kScales].settled)) grid_dependency_wait();
+#pragma unroll 1
+    for (int step = 0; step < min(kStages - 1, steps); ++step)
+      request_weights(stages[step], operands, corner, k_of(step), last_k);
+    grid_dependency_wait();
+#pragma unroll 1
+    for (int step = 0; step < kStages - 1; ++step) {
+      if (step < steps) request_rows(stages[step], operands[kA], corner, k_of(step), last_k);
+      cutlass::arch::cp_async_fence();
+    }
+
     Sums sums = {};
 #pragma unroll 1
-    for (int step = 1 - kStages; step < steps; ++step) {
+    for (int step = 0, stage = 0, spare = kStages - 1; step < steps; ++step) {
       cutlass::arch::cp_async_wait<kStages - 2>();
       __syncthreads();
-      if (int const next = step + kStages - 1; next < steps)
-        request(stages[next % kStages], operands, corner, first_k + next * kTileK, last_k);
+      if (int const next = step + kStages - 1; next < steps) {
+        request_weights(stages[spare], operands, corner, k_of(next), last_k);
+        request_rows(stages[spare], operands[kA], corner, k_of(next), last_k);
+      }
       cutlass::arch::cp_async_fence();
-      if (step >= 0) multiply(sums, stages[step % kStages], top, left);
+      multiply(sums, stages[stage], top, left);
+      spare = stage, stage = stage + 1 < kStages ? stage + 1 : 0;
     }
     __syncthreads();
 #pragma unroll
@@ -177,6 +199,6 @@ struct QuantizedMainLoop {
 };
 
 template <class Config, class Tree>
-using QuantizedGemm = TiledGemm<Config, Tree, QuantizedMainLoop<Config>>;
+using QuantizedGemm = TiledGemm<Config, Tree, QuantizedMainLoop<Config>, true>;
 
 }  // namespace tvm_cutlass

@@ -40,6 +40,11 @@ struct SumSlices {
     int const warp = threadIdx.x / 32, lane = threadIdx.x % 32, outputs = params.outputs();
     int const warps = sharers(params), first = warp % warps;
     int const element = (blockIdx.x * kWarps + warp) / warps * 32 + lane;
+    Problem const& problem = params.problem;
+    int const row = element / problem.n, batch = row / problem.m;
+    Position const at{batch / problem.inner, batch % problem.inner, row % problem.m,
+                      element % problem.n};
+    launch_dependents();
     grid_dependency_wait();
     Accumulator sum = 0;
 #pragma unroll 8
@@ -49,15 +54,12 @@ struct SumSlices {
     __syncthreads();
     if (first > 0 || element >= outputs) return;
     for (int other = 1; other < warps; ++other) sum += shared[other][lane];
-    Problem const& problem = params.problem;
-    int const row = element / problem.n, batch = row / problem.m;
-    Position const at{batch / problem.inner, batch % problem.inner, row % problem.m,
-                      element % problem.n};
     Evaluator<Tree>::run(params.operands.all, at, Pack<Accumulator, 1>{sum});
   }
 };
 
-template <class Config, class Tree, class MainLoop>
+// With `LoopWaits`, the main loop itself waits for the previous kernel.
+template <class Config, class Tree, class MainLoop, bool LoopWaits = false>
 struct TiledGemm {
   using Accumulator = typename Config::Accumulator;
   using Params = TiledParams<Config>;
@@ -107,13 +109,13 @@ struct TiledGemm {
     Operand const* operands = params.operands.all;
     int const slice = blockIdx.y, first_k = slice * params.slice_depth;
     int const last_k = first_k + min(params.slice_depth, problem.k - first_k);
-    grid_dependency_wait();
+    if constexpr (!LoopWaits) grid_dependency_wait();
     int const m = problem.live_rows(), n = problem.n;
 
     for (int64_t batch = blockIdx.z; batch < problem.batch; batch += gridDim.z) {
       Position const corner =
           Tiles(problem.m, n, kSwizzleSize).corner(blockIdx.x, batch, problem.inner);
-      if (corner.row >= m) return;
+      if (corner.row >= m) return grid_dependency_wait();
       MainLoop::template run<kPitch>(operands, corner, first_k, last_k, shared.main_loop,
                                      shared.sums);
       __syncthreads();
