@@ -14,14 +14,14 @@ from tvm_cutlass_byoc.stages import STAGES
 
 @pytest.fixture(scope="module")
 def bert():
-    return from_huggingface(models.tiny_model(hidden=64), 2, 16)
+    return from_huggingface(models.tiny_model(hidden=64, heads=4), 2, 16)
 
 
 @pytest.mark.parametrize(
     "reason",
     [
         "fold norm: layer_norm(float16[2, 16, 64], float16[64], float16[64]): its rows do not come",
-        "join to its producer: attention_mask float16 batch=2 heads=2 queries=16 keys=16 head=32",
+        "join to its producer: attention_mask float16 batch=2 heads=4 queries=16 keys=16 head=16",
         "it could be dropped, but drop_padding was not asked for",
     ],
 )

@@ -33,17 +33,17 @@ def with_kernels(mod, params, folder):
     "build", [with_references, pytest.param(with_kernels, marks=pytest.mark.gpu)]
 )
 @pytest.mark.parametrize(
-    ("way", "family", "ranges"),
+    ("way", "family", "ranges", "heads"),
     [
-        ("huggingface", "bert", RANGES),
-        ("huggingface", "gpt2", None),
-        ("huggingface", "mpnet", None),
-        ("onnx-torchscript", "bert", None),
-        ("relay-onnx", "bert", None),
+        ("huggingface", "bert", RANGES, 2),
+        ("huggingface", "gpt2", None, 2),
+        ("huggingface", "mpnet", None, 4),
+        ("onnx-torchscript", "bert", None, 4),
+        ("relay-onnx", "bert", None, 2),
     ],
 )
-def test_a_joined_model_agrees_with_pytorch(build, way, family, ranges, tmp_path):
-    model = models.tiny_model(family, hidden=128)
+def test_a_joined_model_agrees_with_pytorch(build, way, family, ranges, heads, tmp_path):
+    model = models.tiny_model(family, hidden=128, heads=heads)
     requests = [models.sample_inputs(model, *size) for size in (SIZES if ranges else [(50, 99)])]
     mod, params = import_by(way, model, requests[0], tmp_path, ranges)
     assert is_joined(models.compiled(mod, params), batch=40, seq=128)
@@ -77,7 +77,7 @@ def test_what_one_kernel_should_do_no_faster_stays_apart(batch):
     ("settings", "reason"),
     [
         ({"seq": 129}, "at most 128 tokens"),
-        ({"head": 32}, "heads of 64"),
+        ({"head": 16}, "heads of 64"),
         ({"order": (1, 0, 2)}, "Q, K and V in order"),
         ({"also_returns_it": True}, "another reader"),
         ({"dtype": "float32"}, "16-bit"),

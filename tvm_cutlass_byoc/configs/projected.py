@@ -19,8 +19,8 @@ from .base import Config, Members, ceil_div
 from .fused import first_unmet, reads_only_vectors
 from .hopper_gemm import HopperGemm, promotes_sums
 
-_LONGEST, _HEAD = 128, 64
-_GEMM = HopperGemm(_LONGEST, 3 * _HEAD, "shared", stages=4)
+_LONGEST, _COLUMNS = 128, 64
+_GEMM = HopperGemm(_LONGEST, 3 * _COLUMNS, "shared", stages=4)
 _ATTENTION = HopperAttention(_LONGEST, _LONGEST, blocks_per_sm=1, stages=4)
 # A wave of tiles takes as long however few rows it has. The parts are slower once the waves are 85%
 # full, less 30% of one wave. This was measured on BERT's layers, so deeper ones wait for a timing.
@@ -40,11 +40,13 @@ class HopperProjectedAttention(Config[ProjectedAttention]):
     @classmethod
     def refusal(cls, workload: ProjectedAttention, options: Options) -> str | None:
         gemm, attention = workload.pair
+        _, heads, _, head = attention.query.shape
         shortest = _extents(workload)[1].at([symbol.low for symbol in workload.signature.symbols])
         needs = {
             "a Hopper GPU": options.gpu.has_wgmma,
             "padded sequences": workload.signature.packing is None,
-            f"heads of {_HEAD}": attention.query.shape[COLUMN] == Size(_HEAD),
+            "heads of 64, or an even number of 32": head in (Size(32), Size(64))
+            and (heads * head).coefficient % _COLUMNS == 0,
             f"sequences of at most {_LONGEST} tokens": shortest <= _LONGEST,
             "sums that stay in the tensor cores": not promotes_sums(gemm, options),
             "aligned 16-bit or fp8 operands that lie along K": gemm.a.dtype
@@ -97,8 +99,9 @@ class HopperProjectedAttention(Config[ProjectedAttention]):
 
 def _extents(workload: ProjectedAttention) -> tuple[Size, Size]:
     """How many tiles there are, and how many rows each has."""
-    batch, heads, length, _ = workload.consumer.query.shape
-    return batch * heads, length
+    batch, heads, length, head = workload.consumer.query.shape
+    columns = batch * heads * head
+    return Size(columns.coefficient // _COLUMNS, columns.symbols), length
 
 
 def _rows_of_a_wave(gpu: Gpu) -> tuple[int, ...]:

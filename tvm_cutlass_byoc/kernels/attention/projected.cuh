@@ -1,8 +1,8 @@
 // Attention as the epilogue of the GEMM that projects its queries, keys and values.
 //
-// A tile of 128x192 is one head's Q, K and V for a whole short sequence, so they never leave the
-// multiprocessor. The GEMM's outer axis counts sequences, and its inner axis counts Q, K and V. Its
-// operands come first in a call, and attention's follow.
+// A tile of 128x192 is the Q, K and V of one head, or of two narrow ones, for a whole short
+// sequence. So they never leave the multiprocessor. The GEMM's outer axis counts sequences, and its
+// inner axis counts Q, K and V. Its operands come first in a call, and attention's follow.
 #pragma once
 
 #include "kernels/attention/mask.cuh"
@@ -24,11 +24,13 @@ struct AttendingEpilogue : HopperTree<Config, Tree, Atoms, Width, 3, true> {
   using Products = WgmmaProducts<AttentionConfig>;
   static constexpr int kOutput = AttentionConfig::kOperands - 1;
   static constexpr int kKeys = Config::kKeys, kHead = Config::kHead, kThreads = kKeys * 2;
+  static constexpr int kColumns = Width / 3, kHeads = kColumns / kHead;
+  static_assert(kHeads * kKeys <= kThreads);
   static_assert(Atoms == 1 && Config::kTileM == kKeys && Config::kQueries == kKeys);
 
   struct Staging {
-    Tile<T, kKeys, kHead> tiles[3];  // The queries make way for the output.
-    float key_bias[kKeys];
+    Tile<T, kKeys, kColumns> tiles[3];  // The queries make way for the output.
+    float key_bias[kHeads * kKeys];
   };
 
   struct Params {
@@ -39,7 +41,10 @@ struct AttendingEpilogue : HopperTree<Config, Tree, Atoms, Width, 3, true> {
 
     cudaError_t describe() const {
       Operand const& output = attention.operands.all[kOutput];
-      bool const fits = output.size[kRow] <= kKeys && attention.is_output_aligned();
+      bool const has_whole_tiles =
+          kHeads == 1 || (attention.heads % kHeads == 0 && output.stride[kInner] == kHead);
+      bool const fits =
+          output.size[kRow] <= kKeys && has_whole_tiles && attention.is_output_aligned();
       return fits && Base::Evaluate::allows(operands.all, 2) ? cudaSuccess : kDeclined;
     }
 
@@ -54,14 +59,14 @@ struct AttendingEpilogue : HopperTree<Config, Tree, Atoms, Width, 3, true> {
 
   AttentionParams<AttentionConfig> const& attention;
   Staging& staging;
-  float own_bias = 0;  // Of the key that has this thread's number.
+  float own_bias = 0;  // The threads take a key each, head after head.
 
   __device__ AttendingEpilogue(Params const& params, Staging& staging, int, Barrier&, int m, int n)
       : Base{params.operands.all, m, n}, attention(params.attention), staging(staging) {}
 
   __device__ auto load_vectors(Position at) {
     auto const vectors = Base::load_vectors(at);
-    own_bias = Block::key_bias(block_at(at), threadIdx.x);
+    own_bias = Block::key_bias(block_at(at, threadIdx.x / kKeys % kHeads), threadIdx.x % kKeys);
     return vectors;
   }
 
@@ -71,25 +76,14 @@ struct AttendingEpilogue : HopperTree<Config, Tree, Atoms, Width, 3, true> {
   __device__ void finish(Sums const& sums, Vectors const& vectors, Position at) {
     sync_consumers();  // The other warpgroup may still be reading the previous head.
     stage(sums[0], vectors, at.row);
-    if (threadIdx.x < kKeys) staging.key_bias[threadIdx.x] = own_bias;
+    if (threadIdx.x < kHeads * kKeys) staging.key_bias[threadIdx.x] = own_bias;
     cutlass::arch::fence_view_async_shared();
     sync_consumers();
 
-    auto& [queries, keys, values] = staging.tiles;
-    Block const block(block_at(at));
-    typename Products::Scores scores;
-    typename Products::Weights weights;
-    Softmax<kKeys, kHead> softmax;
-    Products::start_qk(scores, queries, at.row / kAtomRows * kAtomRows, keys);
-    finish_products(scores);
-    block.apply(scores, 0, staging.key_bias);
-    softmax.weigh(scores);
-    Products::round(weights, scores);
-    Products::start_pv(softmax.sums, weights, values);
-    finish_products(weights, softmax.sums);
-    softmax.template write<kHead>(queries);
-    queries.template store_own_rows<kHead>(
-        block.output(), attention.operands.all[kOutput].stride[kRow], this->m, [] {});
+#pragma unroll
+    for (int head = 0; head < kHeads; ++head) attend(at, head);
+    staging.tiles[kQuery].template store_own_rows<kColumns>(
+        block_at(at, 0).output(), attention.operands.all[kOutput].stride[kRow], this->m, [] {});
   }
 
   __device__ void drain() const {}
@@ -97,8 +91,25 @@ struct AttendingEpilogue : HopperTree<Config, Tree, Atoms, Width, 3, true> {
  private:
   __device__ static void sync_consumers() { cutlass::arch::NamedBarrier::sync(kThreads, 0); }
 
-  __device__ QueryBlock<AttentionConfig> block_at(Position at) const {
-    return {attention, at.outer * attention.heads + at.column / kHead, 0};
+  __device__ QueryBlock<AttentionConfig> block_at(Position at, int head) const {
+    return {attention, at.outer * attention.heads + at.column / kHead + head, 0};
+  }
+
+  // The second product takes the values of every head in the tile, and only its own are kept.
+  __device__ void attend(Position at, int head) {
+    auto& [queries, keys, values] = staging.tiles;
+    Block const block(block_at(at, head));
+    typename Products::Scores scores;
+    typename Products::Weights weights;
+    Softmax<kKeys, kColumns> softmax;
+    Products::start_qk(scores, queries, at.row / kAtomRows * kAtomRows, keys, head * kHead);
+    finish_products(scores);
+    block.apply(scores, 0, staging.key_bias + head * kKeys);
+    softmax.weigh(scores);
+    Products::round(weights, scores);
+    Products::start_pv(softmax.sums, weights, values);
+    finish_products(weights, softmax.sums);
+    softmax.template write<kHead>(queries, head * kHead);
   }
 
   // Rows past the sequence hold anything, even NaN, which a weight of zero would not cancel.
@@ -109,7 +120,7 @@ struct AttendingEpilogue : HopperTree<Config, Tree, Atoms, Width, 3, true> {
       int const column = i / 2 * 8, row = first_row + lane_row(i % 2);
       auto const results = this->apply(sums, vectors, 0, column, i % 2, [](auto) {});
       auto const pair = convert<T>(get<0>(results));
-      store_pack(staging.tiles[column / kHead].at(row, column % kHead + lane_column()),
+      store_pack(staging.tiles[column / kColumns].at(row, column % kColumns + lane_column()),
                  bit_cast<Pack<T, 2>>(row < this->m ? bit_cast<uint32_t>(pair) : 0u));
     }
   }

@@ -16,10 +16,13 @@ struct WgmmaProducts {
   using Weights = uint32_t[kKeys / 4];  // Rounded, as the A operand of the second product.
   using Sums = float[kOutputColumns / 2];
 
+  // Where the tiles hold several narrow heads, this one starts at `column`.
   template <class Queries, class Keys>
-  __device__ static void start_qk(Scores& scores, Queries& queries, int first_query, Keys& keys) {
-    uint64_t const q = tile_descriptor(queries.bytes + first_query * kTileRowBytes);
-    uint64_t const k = tile_descriptor(keys.bytes);
+  __device__ static void start_qk(Scores& scores, Queries& queries, int first_query, Keys& keys,
+                                  int column = 0) {
+    int const skipped = column * sizeof(T);
+    uint64_t const q = tile_descriptor(queries.bytes + first_query * kTileRowBytes + skipped);
+    uint64_t const k = tile_descriptor(keys.bytes + skipped);
     cute::warpgroup_arrive();
 #pragma unroll
     for (int step = 0; step < ceil_div(Config::kHead, 16); ++step) {
