@@ -1,5 +1,7 @@
 """quantize="float8", against PyTorch in fp32."""
 
+from contextlib import closing
+
 import numpy as np
 import pytest
 from tvm.relax import op
@@ -9,11 +11,15 @@ from tests.kernels import test_modern_encoders
 from tests.support import models
 from tvm_cutlass_byoc import CutlassError, compile_model, load, tune_cutlass_kernels
 from tvm_cutlass_byoc.checking.cpu import simulate
+from tvm_cutlass_byoc.codegen.units import unit_for
+from tvm_cutlass_byoc.configs import estimates, fallback
 from tvm_cutlass_byoc.frontend import from_huggingface
 from tvm_cutlass_byoc.options import Options
 from tvm_cutlass_byoc.pipeline import as_compiled, calibrated
+from tvm_cutlass_byoc.profiler.libraries import Libraries
+from tvm_cutlass_byoc.profiler.timer import KernelTimer
 from tvm_cutlass_byoc.report import report_on
-from tvm_cutlass_byoc.workloads import Gemm
+from tvm_cutlass_byoc.workloads import Attention, Gemm
 
 OPTIONS = Options(90, tune=False, quantize="float8")
 RANGES = (1, 3), (1, 48)
@@ -56,6 +62,20 @@ def test_an_encoder_loses_what_fp8_should(build, family, drop_padding):
     simulated, found = (models.relative_error(run(**inputs)[0][kept], expected) for run in runs)
     assert 0.01 < simulated < 0.15
     assert found < 1.2 * simulated
+
+
+@pytest.mark.gpu
+def test_the_profiler_keeps_a_kernel_that_rounds_to_the_next_value():
+    """Two attention kernels differ in their last bits, and so now and then by a step of fp8."""
+    workloads = models.workloads_in(*from_huggingface(tiny("bert"), 32, 256), quantize="float8")
+    attention = next(each for each in workloads if isinstance(each, Attention))
+    assert attention.outputs[0].dtype == "float8_e4m3fn"
+    options = Options.parse({})
+    best, plainest = next(iter(estimates(attention, options))), fallback(attention, options)
+    libraries = Libraries(options)
+    libraries.add(unit_for(attention, config, options) for config in (best, plainest))
+    with closing(KernelTimer(options, libraries)) as timer:
+        assert timer.faults(attention, (), [best], plainest) == {}
 
 
 @pytest.mark.parametrize("family", ["bert", "nomic", "qwen3"])

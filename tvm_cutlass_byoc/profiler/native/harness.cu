@@ -78,13 +78,21 @@ __global__ void randomize(T* data, int64_t count, float spread, bool rounds) {
 
 __device__ unsigned long long mismatch_count;
 
+// How far apart the neighbours of a value are, where the type has 8 bits.
+template <class T>
+__device__ float byte_step(float value) {
+  if (std::is_same_v<T, float_e4m3_t>) return fabsf(value) / 8;
+  if (std::is_same_v<T, float_e5m2_t>) return fabsf(value) / 4;
+  return std::is_same_v<T, int8_t>;
+}
+
 template <class T>
 __global__ void compare(T const* found, T const* expected, int64_t count) {
   for (int64_t i = blockIdx.x * kThreads + threadIdx.x; i < count; i += kBlocks * kThreads) {
     float const a = convert<float>(found[i]), b = convert<float>(expected[i]);
     // The sums are exact, so only the epilogue's last rounding, or its quick math, may differ.
-    float const slack = sizeof(T) < 4 ? 0.01f : 1e-4f;
-    bool const agree = a == b || fabsf(a - b) <= slack * (1 + fabsf(b)) || (a != a && b != b);
+    float const slack = (sizeof(T) < 4 ? 0.01f : 1e-4f) * (1 + fabsf(b)) + byte_step<T>(b);
+    bool const agree = a == b || fabsf(a - b) <= slack || (a != a && b != b);
     if (!agree) atomicAdd(&mismatch_count, 1);
   }
 }
