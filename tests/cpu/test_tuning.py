@@ -151,6 +151,11 @@ def test_a_batched_gemm_shares_the_dense_kernels_and_counts_its_batch_in_the_wav
     assert small.tile_m * small.tile_n < large.tile_m * large.tile_n
 
 
+def test_one_row_by_a_large_weight_runs_on_hoppers_kernel():
+    """Memory bounds every kernel there, and Ampere's main loop gets less of it."""
+    assert isinstance(ranked(dense(1, 8192, 8192))[1][0], HopperGemm)
+
+
 def test_options_do_what_their_names_say(gpu, plans, log):
     def timed(mod, **options):
         log.unlink(missing_ok=True)

@@ -44,6 +44,7 @@ _INSTRUCTIONS = {
 # Multiply-adds a clock that one multiprocessor reaches.
 _RATES = {"16bit": 900, "int8": 1800, "tf32": 400, "float16": 450, "3xtf32": 150, "exact": 80}
 _RATES["float8"] = _RATES["int8"]
+_DRAM_BANDWIDTH = 2000  # Bytes a clock.
 
 
 def operand_members(gemm: Gemm) -> Members:
@@ -229,7 +230,9 @@ def tiled_clocks(
     step = max(busy, latency / min(waves, resident))
     tile = step * ceil_div(k, config.tile_k * config.split_k) + area / 8
     summing = 3000 + batch * m * n * config.split_k / 300 if config.split_k > 1 else 0
-    return 5000 + waves * tile + summing
+    # Every config waits alike for B to come from memory, and Hopper's cost counts that too.
+    weights = batch * n * k * DTYPES[gemm.b.dtype].bytes / _DRAM_BANDWIDTH
+    return 5000 + waves * tile + summing + weights
 
 
 def _math(gemm: Gemm, options: Options) -> str:
