@@ -48,6 +48,7 @@ CHECKPOINTS = {
     "llama": (hf.LlamaModel, _sizes(30, 576, 1536, 9, 49152, num_key_value_heads=3)),
     "bert": (hf.BertModel, _sizes(12, 768, 3072, 12, 30522)),
     "bert-large": (hf.BertModel, _sizes(24, 1024, 4096, 16, 30522)),
+    "minilm": (hf.BertModel, _sizes(6, 384, 1536, 12, 30522)),
     "t5": (hf.T5EncoderModel, _T5 | {"feed_forward_proj": "gated-gelu"}),
     "dinov2": (hf.Dinov2Model, {}),
     "swin": (hf.SwinModel, {}),
