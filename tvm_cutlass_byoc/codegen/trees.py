@@ -3,13 +3,15 @@
 import math
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from ..ops import OPS
 from ..workloads import Source, Step, Tree, View
 from ..workloads.dtypes import DTYPES
 
 
 def tree_struct(
-    name: str, tree: Tree, first: int, outputs: Sequence[View], first_output: int, is_quick: bool
+    name: str, tree: Tree, first: int, outputs: Sequence[View], first_output: int, is_fast: bool
 ) -> str:
     """`first` and `first_output` are the numbers of the operands at which each list starts."""
     sources = ", ".join(_source_types(tree.sources, first))
@@ -21,16 +23,17 @@ def tree_struct(
     anchor = f"Paired<{anchors[0]}>" if len(anchors) > 1 else anchors[0]
     parameters = [f"{_wide(s.view.dtype)} source{n}" for n, s in enumerate(tree.sources)]
     lines = [
-        f"    {_wide(step.dtype)} const v{number} = {_expression(step, len(anchors))};"
+        f"    {_wide(step.dtype)} const v{number} = {_expression(tree, number, len(anchors))};"
         for number, step in enumerate(tree.steps)
     ]
+    precision = "kQuick" if is_fast and tree.precision == "kExact" else tree.precision
     returned = ", ".join(f"v{_before_rounding(tree, result, outputs)}" for result in tree.results)
     return "\n".join(
         [
             f"struct {name} {{",
             f"  using Sources = List<{sources}>;",
             f"  using Outputs = List<{results}>;",
-            f"  using Math = Functions<{str(is_quick).lower()}>;",
+            f"  using Math = Functions<Precision::{precision}>;",
             f"  __device__ static auto apply({', '.join([f'{anchor} anchor', *parameters])}) {{",
             *lines,
             f"    return make_tuple({returned});",
@@ -57,7 +60,8 @@ def _wide(dtype: str) -> str:
     return "float" if _is_narrow_float(dtype) else DTYPES[dtype].cuda
 
 
-def _expression(step: Step, anchors: int) -> str:
+def _expression(tree: Tree, number: int, anchors: int) -> str:
+    step = tree.steps[number]
     arguments = [f"v{argument}" for argument in step.arguments]
     if step.op == "anchor":
         return ("anchor.first", "anchor.second")[int(step.value)] if anchors > 1 else "anchor"
@@ -65,6 +69,8 @@ def _expression(step: Step, anchors: int) -> str:
         return f"source{int(step.value)}"
     if step.op == "constant":
         return _literal(step)
+    if step.op == "astype" and not tree.rounds(number):
+        return arguments[0]
     if step.op == "astype":
         return f"{_wide(step.dtype)}(convert<{DTYPES[step.dtype].cuda}>({arguments[0]}))"
     return str(OPS[step.op].cuda).format(*arguments)
@@ -83,9 +89,26 @@ def float_literal(value: float) -> str:
     return repr(float(value)).replace("inf", "INFINITY")
 
 
+def _before_saturation(tree: Tree, cast: Step) -> int | None:
+    """The `x` in `int8(clip(round(x), -128, 127))`, which is how a float is stored as a byte."""
+    if cast.op != "astype" or cast.dtype not in ("int8", "uint8"):
+        return None
+    if (clip := tree.steps[cast.arguments[0]]).op != "clip" or _wide(clip.dtype) != "float":
+        return None
+    whole, *bounds = (tree.steps[each] for each in clip.arguments)
+    limits = np.iinfo(cast.dtype)
+    is_full = [(b.op, b.value) for b in bounds] == [
+        ("constant", limits.min),
+        ("constant", limits.max),
+    ]
+    return whole.arguments[0] if is_full and whole.op == "round" else None
+
+
 def _before_rounding(tree: Tree, result: int, outputs: Sequence[View]) -> int:
     """The store rounds too, and does so two values at a time."""
     step = tree.steps[result]
+    if outputs and (unrounded := _before_saturation(tree, step)) is not None:
+        return unrounded
     is_last_cast = bool(outputs) and step.op == "astype" and _is_narrow_float(step.dtype)
     if is_last_cast and _wide(tree.steps[step.arguments[0]].dtype) == "float":
         return step.arguments[0]

@@ -66,8 +66,9 @@ def _tree_structs(workload: Workload, options: Options) -> dict[str, str]:
     structs: dict[str, str] = {}
     end = len(owner.inputs)
     for name, tree in reversed(owner.trees.items()):
-        is_quick = options.use_fast_math or tree.is_narrow()
         outputs = () if structs else owner.outputs
         end -= len(tree.views)
-        structs[name] = tree_struct(name, tree, end, outputs, len(owner.inputs), is_quick)
+        structs[name] = tree_struct(
+            name, tree, end, outputs, len(owner.inputs), options.use_fast_math
+        )
     return dict(reversed(structs.items()))

@@ -27,7 +27,7 @@ _SHORT_K = 4096
 _TILES: dict[str, dict[int, tuple[int, ...]]] = {
     "single": {64: (16, 32, 48, 64, 96, 128, 192)},
     "shared": {128: (32, 48, 64, 96, 128, 192, 256), 256: (64, 128)},
-    "pingpong": {64: (64, 128, 192), 128: (64, 96, 128)},
+    "pingpong": {64: (64, 128, 192, 256), 128: (64, 96, 128)},
 }
 _RARE_WIDTHS = (48,)  # CUTLASS keeps these atoms in a second header.
 # Blocks along M, along N and along K.

@@ -10,6 +10,9 @@ from .dtypes import DTYPES, rounded, widened
 from .sizes import ONE, ZERO
 from .views import COLUMN, ROW, View
 
+_HALVES = ("float16", "bfloat16")
+_ARITHMETIC = {"add", "subtract", "multiply"}
+
 
 @dataclass(frozen=True)
 class Source:
@@ -54,7 +57,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Tree:
-    """Values narrower than fp32 are held in fp32, and rounded only by a cast or a store."""
+    """Values narrower than fp32 are held in fp32, and rounded only by a store or by `rounds`."""
 
     steps: tuple[Step, ...]
     sources: tuple[Source, ...]
@@ -81,7 +84,7 @@ class Tree:
         self, anchors: Sequence[np.ndarray], arrays: Sequence[np.ndarray], values: Sequence[int]
     ) -> list[np.ndarray]:
         known: list[np.ndarray] = []
-        for step in self.steps:
+        for number, step in enumerate(self.steps):
             arguments = [known[argument] for argument in step.arguments]
             if step.op == "anchor":
                 result = anchors[int(step.value)]
@@ -90,16 +93,29 @@ class Tree:
             elif step.op == "constant":
                 result = np.asarray(step.value)
             elif step.op == "astype":
-                result = rounded(arguments[0], step.dtype)
+                result = rounded(arguments[0], step.dtype) if self.rounds(number) else arguments[0]
             else:
                 result = OPS[step.op].numpy(*arguments)
             known.append(widened(result, step.dtype))
         return [known[result] for result in self.results]
 
-    def is_narrow(self) -> bool:
-        """Whether every result is rounded to 16 bits or fewer, which hides quick math's error."""
+    def rounds(self, cast: int) -> bool:
+        """A cast from fp32 to 16 bits does not, if it only feeds arithmetic that stays in fp32."""
+        step = self.steps[cast]
+        is_narrowing = step.dtype in _HALVES and self.steps[step.arguments[0]].dtype == "float32"
+        readers = {each.op for each in self.steps if cast in each.arguments}
+        return not (is_narrowing and cast not in self.results and readers <= _ARITHMETIC)
+
+    @property
+    def precision(self) -> str:
+        """That of kernels/common/math.cuh which the rounding of every result hides."""
         dtypes = [DTYPES[self.steps[result].dtype] for result in self.results]
-        return all(dtype.is_float and dtype.bytes <= 2 for dtype in dtypes)
+        if all(dtype.is_float and dtype.bytes == 1 for dtype in dtypes):
+            return "kCoarse"
+        # Bytes count where the model computes them in 16 bits.
+        has_halves = any(step.dtype in _HALVES for step in self.steps)
+        is_narrow = all(d.bytes <= 2 and (d.is_float or has_halves) for d in dtypes)
+        return "kQuick" if is_narrow else "kExact"
 
 
 def split_by_row(sources: Sequence[Source]) -> tuple[list[View], list[View]]:

@@ -31,13 +31,26 @@ __device__ inline float quick_exp2(float x) {
   return x;
 }
 
+// By Horner's rule. The constant term comes first.
+template <class... Higher>
+__device__ float polynomial(float x, float constant, Higher... higher) {
+  if constexpr (sizeof...(higher) == 0) {
+    return constant;
+  } else {
+    return fmaf(polynomial(x, higher...), x, constant);
+  }
+}
+
 constexpr double kLog2E = 1.4426950408889634;
 
-// Quick functions err by under 1e-6, which rounding to 16 bits hides.
-template <bool Quick>
+// Quick functions err by under 1e-6, which rounding to 16 bits hides. A coarse one errs by under
+// 1e-4, for results in fp8.
+enum class Precision { kExact, kQuick, kCoarse };
+
+template <Precision P>
 struct Functions {
   template <class T>
-  static constexpr bool kIsQuick = Quick && std::is_same_v<T, float>;
+  static constexpr bool kIsQuick = P != Precision::kExact && std::is_same_v<T, float>;
 
   template <class T>
   __device__ static T sigmoid(T x) {
@@ -54,13 +67,10 @@ struct Functions {
   __device__ static T gelu(T x) {
     if constexpr (kIsQuick<T>) {
       float const a = fminf(fabsf(x), 5.6f);
-      float p = 3.48739886e-05f;
-      p = fmaf(p, a, -0.000782925752f);
-      p = fmaf(p, a, 0.00812019501f);
-      p = fmaf(p, a, -0.0534654483f);
-      p = fmaf(p, a, -0.45873639f);
-      p = fmaf(p, a, -1.15121138f);
-      p = fmaf(p, a, -0.999992192f);
+      float const p = P == Precision::kCoarse
+                          ? polynomial(a, -1.003904f, -1.12586f, -0.5039731f, -0.02295587f)
+                          : polynomial(a, -0.999992192f, -1.15121138f, -0.45873639f, -0.0534654483f,
+                                       0.00812019501f, -0.000782925752f, 3.48739886e-05f);
       return fmaf(-a, quick_exp2(p), relu(x));
     } else {
       return T(0.5) * x * erfc(x * T(-0.7071067811865476));

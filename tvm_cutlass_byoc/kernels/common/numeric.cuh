@@ -39,6 +39,23 @@ __device__ To convert(From value) {
   return static_cast<To>(static_cast<Wide<To>>(static_cast<Wide<From>>(value)));
 }
 
+// Each to the nearest byte. Both lie in the low half of the word.
+template <class Byte>
+__device__ uint32_t saturate_pair(float low, float high) {
+  uint32_t both;
+  if constexpr (std::is_signed_v<Byte>) {
+    asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, 0;"
+        : "=r"(both)
+        : "r"(__float2int_rn(high)), "r"(__float2int_rn(low)));
+  } else {
+    asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, 0;"
+        : "=r"(both)
+        : "r"(__float2int_rn(high)), "r"(__float2int_rn(low)));
+  }
+  return both;
+}
+
+// As a store rounds. Unlike a cast, it takes a float to the nearest byte.
 template <class To, class From, int N>
 __device__ Pack<To, N> convert(Pack<From, N> const& from) {
   Pack<To, N> to;
@@ -63,6 +80,12 @@ __device__ Pack<To, N> convert(Pack<From, N> const& from) {
                                    std::is_same_v<To, float_e4m3_t> ? __NV_E4M3 : __NV_E5M2);
     }
     to = bit_cast<Pack<To, N>>(pairs);
+  } else if constexpr (std::is_same_v<From, float> &&
+                       (std::is_same_v<To, int8_t> || std::is_same_v<To, uint8_t>)) {
+    Pack<uint16_t, (N + 1) / 2> pairs;
+#pragma unroll
+    for (int i = 0; i < N; i += 2) pairs[i / 2] = saturate_pair<To>(from[i], from[(i + 1) % N]);
+    memcpy(&to, &pairs, sizeof(to));
   } else {
 #pragma unroll
     for (int i = 0; i < N; ++i) to[i] = convert<To>(from[i]);

@@ -19,15 +19,21 @@ struct RowSums {
     sum += part, squares += part_squares;
   }
 
-  // In fp16, two at a time, which still keeps far more bits than fp8 has.
-  __device__ void add(Pack<float_e4m3_t, 16> const& values) {
+  template <class T>
+  __device__ void add_16_bytes(T const* values) {
+    add(load_pack<16 / sizeof(T)>(values));
+  }
+
+  // In fp16, two at a time, which still keeps far more bits than fp8 has. Read as bytes, they would
+  // be taken apart and put together again.
+  __device__ void add_16_bytes(float_e4m3_t const* values) {
     constexpr float kHeadroom = 32;  // Eight squares of 448 then fit.
-    auto const pairs = bit_cast<Pack<__nv_fp8x2_storage_t, 8>>(values);
+    auto const words = load_pack<4>(reinterpret_cast<uint32_t const*>(values));
     __half2 part = {}, part_squares = {};
 #pragma unroll
-    for (auto const pair : pairs.values) {
-      __half2 const wide = __nv_cvt_fp8x2_to_halfraw2(pair, __NV_E4M3);
-      part += wide;
+    for (int i = 0; i < 8; ++i) {
+      __half2 const wide = __nv_cvt_fp8x2_to_halfraw2(words[i / 2] >> i % 2 * 16, __NV_E4M3);
+      part = i == 0 ? wide : part + wide;
       part_squares = __hfma2(wide * __float2half2_rn(1 / kHeadroom), wide, part_squares);
     }
     sum += float(part.x) + float(part.y);

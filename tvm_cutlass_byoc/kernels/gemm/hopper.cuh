@@ -137,10 +137,14 @@ struct HopperGemm : Config {
     }
   };
 
-  // Locating a tile takes several divisions, which the compiler would put off until after the wait.
-  // The first line keeps it from repeating them, and it cannot know that no tile is negative.
-  __device__ static void wait_after_locating(Position& tile) {
+  // Locating a tile takes several divisions. This keeps the compiler from putting them off.
+  __device__ static void locate_now(Position& tile) {
     asm volatile("" : "+r"(tile.outer), "+r"(tile.inner), "+r"(tile.row), "+r"(tile.column));
+  }
+
+  // The assembler would put them off too, but it cannot know that no tile is negative.
+  __device__ static void wait_after_locating(Position& tile) {
+    locate_now(tile);
     if ((tile.outer | tile.inner | tile.row | tile.column) < 0) __nanosleep(0);
     grid_dependency_wait();
   }
@@ -373,6 +377,11 @@ struct HopperGemm : Config {
           cutlass::arch::NamedBarrier::arrive(kConsumerThreads, 1 - group);
         state.skip(work_list.depth);
       }
+      // The next tile is located while the last products run.
+      work += work_list.stride * (kPingPong ? 2 : 1);
+      Position next{};
+      if (kSplitK == 1 && work < work_list.count) next = work_list.corner(work);
+      locate_now(next);
       if constexpr (Config::kFusesMoments) {
         if (has_new_rows) epilogue.finish_moments(moments, params.problem, at);
         epilogue.take_moments(moments, vectors);
@@ -386,8 +395,8 @@ struct HopperGemm : Config {
       Sums& results = Config::kPromotes ? totals : sums;
       if constexpr (kSplitK > 1) exchange(results, shared, work_list);
       epilogue.finish(results, vectors, at);
-      if (kSplitK > 1 || (work += work_list.stride * (kPingPong ? 2 : 1)) >= work_list.count) break;
-      at = work_list.corner(work);
+      if (kSplitK > 1) break;
+      at = next;
       has_new_rows = kPanels > 1 || params.problem.batch > 1 || at.row != top;
     }
     epilogue.drain();

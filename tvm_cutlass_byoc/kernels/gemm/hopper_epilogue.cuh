@@ -121,11 +121,8 @@ struct HopperEpilogue : HopperTree<Config, Tree, Atoms, Width, 1, (Config::kSlot
         if constexpr (kStagesBytes) bytes[i] = convert<Byte>(get<1>(results));
       }
       if constexpr (kStaged) {
-#pragma unroll
-        for (int i = 0; i < kChunkColumns / 4; ++i) {
-          store_pack(in_slot<Element>(slot, i / 2 * 8, i % 2), rounded[i]);
-          if (kStagesBytes) store_pack(in_slot<Byte>(byte_slot, i / 2 * 8, i % 2), bytes[i]);
-        }
+        fill(slot, rounded);
+        if constexpr (kStagesBytes) fill(byte_slot, bytes);
         cute::tma_store_fence();
         __syncwarp();
         if (lane == 0) {
@@ -144,10 +141,31 @@ struct HopperEpilogue : HopperTree<Config, Tree, Atoms, Width, 1, (Config::kSlot
 
  private:
   template <class T>
-  __device__ T* in_slot(uint8_t* slot, int column, int half) const {
-    int const row = lane_row(half), in_chunk = column % kChunkColumns + lane_column();
+  __device__ static T* at_row(uint8_t* slot, int row, int column) {
     constexpr int kBytes = kChunkColumns * sizeof(T);
-    return reinterpret_cast<T*>(slot + swizzle<kBytes>(row * kBytes + in_chunk * sizeof(T)));
+    return reinterpret_cast<T*>(slot + swizzle<kBytes>(row * kBytes + column * sizeof(T)));
+  }
+
+  template <class T>
+  __device__ static T* in_slot(uint8_t* slot, int column, int half) {
+    return at_row<T>(slot, lane_row(half), column % kChunkColumns + lane_column());
+  }
+
+  // One stmatrix writes four pairs of 16-bit values.
+  template <class T>
+  __device__ void fill(uint8_t* slot, Pack<T, 2> const (&pairs)[kChunkColumns / 4]) const {
+    constexpr bool kByMatrices = sizeof(T) == 2 && kChunkColumns >= 16;
+#pragma unroll
+    for (int i = 0; i < kChunkColumns / 4; i += kByMatrices ? 4 : 1) {
+      if constexpr (kByMatrices) {
+        auto const word = [&](int j) { return bit_cast<uint32_t>(pairs[i + j]); };
+        auto* row = at_row<T>(slot, lane % 16, i * 4 + lane / 16 * 8);
+        cute::SM90_U32x4_STSM_N::copy(word(0), word(1), word(2), word(3),
+                                      *reinterpret_cast<cute::uint128_t*>(row));
+      } else {
+        store_pack(in_slot<T>(slot, i / 2 * 8, i % 2), pairs[i]);
+      }
+    }
   }
 
   // This lane's pair among 8 columns, in its upper or lower row. Writes whatever is not staged.

@@ -31,7 +31,7 @@ __device__ void add_rows(Moments<Config> (&moments)[Count], uint8_t const* rows)
     int const row = i / 4 * kAtomRows + lane_row(i / 2 % 2);
     // Neighbouring rows start in opposite halves, and so in different banks.
     uint8_t const* chunk = rows + row * kTileRowBytes + (lane % 8 ^ i % 2 * 4) * 16;
-    moments[i / 2].add(load_pack<16 / sizeof(T)>(reinterpret_cast<T const*>(chunk)));
+    moments[i / 2].add_16_bytes(reinterpret_cast<T const*>(chunk));
   }
 }
 

@@ -80,8 +80,7 @@ struct MomentsKernel {
     Moments<Config> moments;
     if (params.is_vectorized) {
 #pragma unroll 4
-      for (int k = lane * kVector; k < width; k += 32 * kVector)
-        moments.add(load_pack<kVector>(values + k));
+      for (int k = lane * kVector; k < width; k += 32 * kVector) moments.add_16_bytes(values + k);
     } else {
       for (int k = lane; k < width; k += 32)
         moments.add(Pack<T, 1>{values[k * matrix.stride[kColumn]]});
