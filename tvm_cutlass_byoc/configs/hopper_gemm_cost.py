@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from ..gpus import Gpu
 from ..workloads import Gemm
+from ..workloads.dtypes import DTYPES
 from .base import ceil_div, longest
 from .convolution import tma_depth
 
@@ -40,6 +41,7 @@ FITTED = {
     "unhidden": 0.432,  # The share of an overlapped epilogue that still shows.
     "moments_row": 2.86,  # Where the main loop finds them.
     "moments_step": 284,
+    "moments_of_bytes": 2,  # A step of fp8 has twice the values to sum.
     "moments_launch": 2840,  # Where a kernel of their own does.
     "moments_bandwidth": 420,
 }
@@ -53,14 +55,15 @@ class Problem:
     batch: int
     is_heavy: bool
     has_moments: bool
+    has_bytes: bool
 
     @staticmethod
     @functools.lru_cache(maxsize=256)
     def of(gemm: Gemm) -> "Problem":
         m, n, batch = (max(size.coefficient, 1) for size in (gemm.m, gemm.n, gemm.batch))
         is_heavy = any(op not in _LIGHT_OPS for op in gemm.epilogue.ops)
-        has_moments = bool(gemm.moments)
-        return Problem(m, n, tma_depth(gemm, ROW_BYTES) or 1, batch, is_heavy, has_moments)
+        depth, has_bytes = tma_depth(gemm, ROW_BYTES) or 1, DTYPES[gemm.a.dtype].bytes == 1
+        return Problem(m, n, depth, batch, is_heavy, bool(gemm.moments), has_bytes)
 
 
 def clocks(config: "HopperGemm", p: Problem, gpu: Gpu) -> float:
@@ -79,7 +82,7 @@ def clocks(config: "HopperGemm", p: Problem, gpu: Gpu) -> float:
     through_l2 = (rows / config.cluster_n + config.tile_n / config.cluster_m) * ROW_BYTES
     # A wgmma waits for shared memory where its tile is under 64 wide.
     products = config.tile_m / 16 * max(config.tile_n / 2, 16 + config.tile_n / 4)
-    summing = _share_with_moments(config, p, waves)
+    summing = _share_with_moments(config, p, waves) * (c.moments_of_bytes if p.has_bytes else 1)
     step = longest(
         products + c.step + summing * config.tile_m * c.moments_row,
         (c.shortest_step + summing * config.atoms * c.moments_step) / together,
