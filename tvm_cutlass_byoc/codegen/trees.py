@@ -7,7 +7,7 @@ import numpy as np
 
 from ..ops import OPS
 from ..workloads import Source, Step, Tree, View
-from ..workloads.dtypes import DTYPES
+from ..workloads.dtypes import BYTES, DTYPES, HALVES
 
 
 def tree_struct(
@@ -26,14 +26,13 @@ def tree_struct(
         f"    {_wide(step.dtype)} const v{number} = {_expression(tree, number, len(anchors))};"
         for number, step in enumerate(tree.steps)
     ]
-    precision = "kQuick" if is_fast and tree.precision == "kExact" else tree.precision
     returned = ", ".join(f"v{_before_rounding(tree, result, outputs)}" for result in tree.results)
     return "\n".join(
         [
             f"struct {name} {{",
             f"  using Sources = List<{sources}>;",
             f"  using Outputs = List<{results}>;",
-            f"  using Math = Functions<Precision::{precision}>;",
+            f"  using Math = Functions<Precision::{_precision(tree, is_fast)}>;",
             f"  __device__ static auto apply({', '.join([f'{anchor} anchor', *parameters])}) {{",
             *lines,
             f"    return make_tuple({returned});",
@@ -54,6 +53,17 @@ def _source_types(sources: Sequence[Source], number: int) -> Iterator[str]:
 
 def _is_narrow_float(dtype: str) -> bool:
     return DTYPES[dtype].is_float and DTYPES[dtype].bytes < 4
+
+
+def _precision(tree: Tree, is_fast: bool) -> str:
+    """That of kernels/common/math.cuh which the rounding of every result hides."""
+    dtypes = [DTYPES[tree.steps[result].dtype] for result in tree.results]
+    if all(dtype.is_float and dtype.bytes == 1 for dtype in dtypes):
+        return "kCoarse"
+    # Bytes count where the model computes them in 16 bits.
+    has_halves = any(step.dtype in HALVES for step in tree.steps)
+    is_narrow = all(d.bytes <= 2 and (d.is_float or has_halves) for d in dtypes)
+    return "kQuick" if is_narrow or is_fast else "kExact"
 
 
 def _wide(dtype: str) -> str:
@@ -91,7 +101,7 @@ def float_literal(value: float) -> str:
 
 def _before_saturation(tree: Tree, cast: Step) -> int | None:
     """The `x` in `int8(clip(round(x), -128, 127))`, which is how a float is stored as a byte."""
-    if cast.op != "astype" or cast.dtype not in ("int8", "uint8"):
+    if cast.op != "astype" or cast.dtype not in BYTES:
         return None
     if (clip := tree.steps[cast.arguments[0]]).op != "clip" or _wide(clip.dtype) != "float":
         return None

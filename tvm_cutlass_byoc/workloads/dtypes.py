@@ -30,13 +30,15 @@ DTYPES = {
     "uint8": Dtype(np.dtype(np.uint8), "uint8_t", False),
     "bool": Dtype(np.dtype(np.bool_), "bool", False),
 }
+HALVES = ("float16", "bfloat16")
+BYTES = ("int8", "uint8")
 FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
 
 _HOLDS_EXACTLY = {
     "float16": FLOAT8,
     "bfloat16": FLOAT8,
-    "float32": (*FLOAT8, "float16", "bfloat16"),
-    "int32": ("int8", "uint8"),
+    "float32": (*FLOAT8, *HALVES),
+    "int32": BYTES,
 }
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..gpus import GPUS
 from .base import Workload
-from .dtypes import DTYPES, FLOAT8
+from .dtypes import BYTES, DTYPES, FLOAT8
 from .sizes import ONE, ZERO, Size
 from .trees import Tree, split_by_row
 from .views import COLUMN, INNER, OUTER, ROW, View
@@ -19,7 +19,7 @@ ACCUMULATORS = {
     ("bfloat16", "bfloat16"): "float32",
     ("float32", "float32"): "float32",
     ("float64", "float64"): "float64",
-    **{(a, b): "int32" for a in ("int8", "uint8") for b in ("int8", "uint8")},
+    **{(a, b): "int32" for a in BYTES for b in BYTES},
     **{(a, b): "float32" for a in FLOAT8 for b in FLOAT8},
 }
 

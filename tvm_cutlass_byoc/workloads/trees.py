@@ -6,11 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..ops import OPS
-from .dtypes import DTYPES, rounded, widened
+from .dtypes import HALVES, rounded, widened
 from .sizes import ONE, ZERO
 from .views import COLUMN, ROW, View
 
-_HALVES = ("float16", "bfloat16")
 _ARITHMETIC = {"add", "subtract", "multiply"}
 
 
@@ -102,20 +101,9 @@ class Tree:
     def rounds(self, cast: int) -> bool:
         """A cast from fp32 to 16 bits does not, if it only feeds arithmetic that stays in fp32."""
         step = self.steps[cast]
-        is_narrowing = step.dtype in _HALVES and self.steps[step.arguments[0]].dtype == "float32"
+        is_narrowing = step.dtype in HALVES and self.steps[step.arguments[0]].dtype == "float32"
         readers = {each.op for each in self.steps if cast in each.arguments}
         return not (is_narrowing and cast not in self.results and readers <= _ARITHMETIC)
-
-    @property
-    def precision(self) -> str:
-        """That of kernels/common/math.cuh which the rounding of every result hides."""
-        dtypes = [DTYPES[self.steps[result].dtype] for result in self.results]
-        if all(dtype.is_float and dtype.bytes == 1 for dtype in dtypes):
-            return "kCoarse"
-        # Bytes count where the model computes them in 16 bits.
-        has_halves = any(step.dtype in _HALVES for step in self.steps)
-        is_narrow = all(d.bytes <= 2 and (d.is_float or has_halves) for d in dtypes)
-        return "kQuick" if is_narrow else "kExact"
 
 
 def split_by_row(sources: Sequence[Source]) -> tuple[list[View], list[View]]:
