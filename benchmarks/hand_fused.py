@@ -13,9 +13,10 @@ def add_and_norm(x, residual, gain, shift, epsilon):
     return functional.layer_norm(x + residual, gain.shape, gain, shift, epsilon)
 
 
-def chain(model, inputs, fuse=lambda function: function):
-    """Seven launches a layer, once `fuse` has made each sum and norm one kernel."""
-    embed, norm, layers = fuse(model.embeddings), fuse(add_and_norm), model.encoder.layer
+def chain(model, inputs):
+    """Seven launches a layer, since torch.compile makes each sum and norm one kernel."""
+    embed, norm = torch.compile(model.embeddings), torch.compile(add_and_norm)
+    layers = model.encoder.layer
     (batch, seq), heads = inputs["input_ids"].shape, model.config.num_attention_heads
     projections = [
         [
@@ -49,4 +50,4 @@ def chain(model, inputs, fuse=lambda function: function):
 
 def hand_fused(model, inputs):
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        return in_cuda_graph(chain(copy.deepcopy(model).half(), inputs, torch.compile))
+        return in_cuda_graph(chain(copy.deepcopy(model).half(), inputs))

@@ -15,7 +15,7 @@ import torch
 
 from benchmarks.models import extents, profile
 from benchmarks.random_bert import SIZES, random_bert, request
-from benchmarks.reports import row, run_jobs
+from benchmarks.reports import MIB, row, run_jobs
 from samples import saved_models
 from tvm_cutlass_byoc import compile_model, load
 from tvm_cutlass_byoc.bench import engines
@@ -39,7 +39,7 @@ def build(settings, kind):
         mod, params = from_onnx(path, dict.fromkeys(inputs, shape), "float16")
     compile_model(mod, params, settings.work / kind, tune=False)
     torch.save(torch.from_numpy(theirs), settings.work / f"{kind}.pt")
-    yield row("size of the weights", sum(x.nbytes for x in params.values()) / 2**20, "MiB")
+    yield row("size of the weights", sum(x.nbytes for x in params.values()) / MIB, "MiB")
 
 
 def case(settings):
