@@ -7,6 +7,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 from onnxruntime import quantization
 from onnxruntime.quantization import QuantFormat, QuantType
+from scipy import special
 from tvm.relax import const, op
 
 from samples import saved_models
@@ -93,6 +94,8 @@ def test_a_qdq_bert_in_fp16_is_fused_as_a_plain_one(serve, tmp_path, quantizes_r
     assert [each.n.coefficient for each in layers] == [192, 64, 128, 64] * 2
     assert layers[:4] == layers[4:]  # No scale is compiled in.
     assert {view.dtype for each in workloads for view in each.outputs} == {"float16", "int8"}
+    attentions = [each for each in workloads if each.label.startswith("attention")]
+    assert [each.outputs[0].dtype for each in attentions] == ["int8"] * 2
     # One value that rounds the other way moves all that follow it, so only the losses compare.
     outputs = serve(*module)(**inputs)[0], by_onnxruntime(path, inputs)
     ours, theirs = (models.relative_error(each, unquantized) for each in outputs)
@@ -112,6 +115,27 @@ def test_an_epilogue_rounds_to_the_nearest_byte_and_saturates(offload, dtype, wi
     found = offload(program(body, a.shape, b.shape, dtype="int8"))(a, b)
     expected = np.clip(np.rint(a.astype(int) @ b.T / 2), limits.min, limits.max)
     np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize(("dtype", "zero"), [("int8", None), ("uint8", 120.0)])
+@pytest.mark.parametrize("head", [64, 20])
+def test_attention_stores_bytes(serve, dtype, zero, head):
+    limits = np.iinfo(dtype)
+
+    def body(q, k, v, scale, shift):
+        scaled = op.astype(op.nn.attention(q, k, v), "float32") * scale
+        whole = op.round(scaled + shift if zero else scaled)
+        return op.astype(op.clip(whole, limits.min, limits.max), dtype)
+
+    q, k, v = RANDOM.standard_normal((3, 2, 70, 3, head)).astype("float16")
+    mod = program(body, *[q.shape] * 3, ("float32",), ("float32",), num_input=3)
+    params = {"x3": np.array(300, "float32"), "x4": np.array(zero or 0, "float32")}
+    assert [each.outputs[0].dtype for each in models.workloads_in(mod, params)] == [dtype]
+    weights = special.softmax(np.einsum("bqhd,bkhd->bhqk", q, k, dtype=float) / head**0.5, -1)
+    exact = np.einsum("bhqk,bkhd->bqhd", weights, v) * 300 + (zero or 0)
+    assert exact.min() < limits.min < limits.max < exact.max()
+    found = serve(mod, params)(x0=q, x1=k, x2=v)[0]
+    np.testing.assert_allclose(found, exact.clip(limits.min, limits.max), rtol=0, atol=0.8)
 
 
 @pytest.mark.parametrize("weights", [QuantType.QInt8, QuantType.QUInt8])

@@ -22,7 +22,8 @@ from ..workloads.views import to_four_axes
 from .attention import read_attention
 from .convolution import POOLS, read_convolution, read_pool
 from .matmul import read_matmul, read_quantized_matmul
-from .operands import RESHAPES, Operands, TreeBuilder, is_float8_cast, outputs_of
+from .narrowing import narrowing_of
+from .operands import RESHAPES, Operands, TreeBuilder, outputs_of
 
 # A reader takes the anchor and the region's results. The caller fills the signature in.
 Reader = Callable[[Operands, Node, Sequence[Node]], Workload]
@@ -34,7 +35,7 @@ class Anchor:
     read: Reader
     has_prologue: bool = False
     has_epilogue: bool = True
-    writes_float8: bool = False  # With no epilogue, it can still round its one result to fp8.
+    narrows: bool = False  # With no epilogue, it can still round its one result to 8 bits.
 
 
 def read_region(
@@ -56,10 +57,18 @@ def read_region(
 
 
 def _read_attention(operands: Operands, node: Node, results: Sequence[Node]) -> Attention:
-    if len(results) != 1 or not (results[0] is node or is_float8_cast(results[0], node)):
+    narrowing = narrowing_of(results[0], node)
+    if len(results) != 1 or not (results[0] is node or narrowing):
         raise Declined("attention takes no epilogue")
     (output,) = outputs_of(operands, results, operands.shape(node))
-    return read_attention(operands, node, output)
+    attention = read_attention(operands, node, output)
+    if narrowing is None:
+        return attention
+    scale, zero = (
+        operands.view(each).broadcast((ONE,) * 4) if each else None
+        for each in (narrowing.scale, narrowing.zero)
+    )
+    return replace(attention, output_scale=scale, output_zero=zero)
 
 
 def _read_norm(operands: Operands, node: Node, results: Sequence[Node]) -> Norm:
@@ -113,7 +122,7 @@ ANCHORS = {
     "rotary": Anchor(_read_rotary, has_epilogue=False),
     **dict.fromkeys(
         (*ATTENTIONS, VAR_LEN_ATTENTION, "masked_attention"),
-        Anchor(_read_attention, has_epilogue=False, writes_float8=True),
+        Anchor(_read_attention, has_epilogue=False, narrows=True),
     ),
     "nn.layer_norm": Anchor(_read_norm, has_prologue=True),
     "nn.rms_norm": Anchor(_read_norm, has_prologue=True),

@@ -7,11 +7,11 @@ import tvm
 from tvm import relax
 from tvm_ffi import StructuralKey
 
-from ..graph import HALVES, Extent, Node, sizes
+from ..graph import Extent, Node, sizes
 from ..ops import OPS
 from ..rewrites.ops import axes_of
 from ..workloads import Buffer, Declined, Size, Source, Step, Symbol, Tree, View
-from ..workloads.dtypes import DTYPES, FLOAT8, is_exact_cast
+from ..workloads.dtypes import DTYPES, is_exact_cast
 from ..workloads.sizes import ONE, ZERO, Shape
 
 
@@ -125,15 +125,6 @@ def is_view(node: Node) -> bool:
 
 def is_free_cast(node: Node) -> bool:
     return node.op == "astype" and is_exact_cast(node.args[0].dtype, node.dtype)
-
-
-def is_float8_cast(node: Node, source: Node) -> bool:
-    return (
-        node.op == "astype"
-        and node.dtype in FLOAT8
-        and node.args[0] is source
-        and source.dtype in HALVES
-    )
 
 
 def is_literal(node: Node) -> bool:

@@ -9,10 +9,10 @@ from ..rewrites.layouts import SLIDING_OPS
 from ..rewrites.ops import under
 from ..workloads.dtypes import FLOAT8
 from .anchors import ANCHORS, MATMULS
+from .narrowing import narrowing_of
 from .operands import (
     RESHAPES,
     is_elementwise,
-    is_float8_cast,
     is_free_cast,
     is_literal,
     is_row_lookup,
@@ -130,8 +130,8 @@ class RegionFinder:
     def _with_trees(self, anchor: Node, moments: list[Node]) -> set[Node]:
         pattern = ANCHORS[anchor.op]
         owned = self._epilogue(anchor, moments) if pattern.has_epilogue else {anchor}
-        if pattern.writes_float8 and all(is_float8_cast(n, anchor) for n in self._users[anchor]):
-            owned.update(self._users[anchor][:1])
+        if pattern.narrows:
+            owned.update(self._narrowing(anchor))
         # Side branches, such as the product in `a @ b + beta * c`, come along.
         feeding = {arg for node in owned - {anchor} for arg in node.args} - set(anchor.args)
         self._take_producers(anchor, owned, feeding, in_prologue=False)
@@ -159,6 +159,15 @@ class RegionFinder:
                 for user in filter(self._position.__contains__, self._users[node]):
                     heapq.heappush(pending, self._position[user])
         return owned - {node for node in owned if self._is_second_copy(node, owned)}
+
+    def _narrowing(self, anchor: Node) -> tuple[Node, ...]:
+        """The steps to 8 bits, if they are all that reads the anchor."""
+        node = anchor
+        while len(self._users[node]) == 1 and is_elementwise(node := self._users[node][0]):
+            if narrowing := narrowing_of(node, anchor):
+                others = (arg for each in narrowing.nodes for arg in each.args[1:])
+                return narrowing.nodes * all(self._is_ready(arg, anchor) for arg in others)
+        return ()
 
     def _may_fill_padding(self, node: Node, anchor: Node) -> bool:
         """Whether it masks the last layer's tokens. That must follow their unpacking."""

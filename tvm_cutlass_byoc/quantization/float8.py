@@ -97,11 +97,7 @@ def _can_scale(rows: Node, users: Users) -> bool:
     source = rows
     while source.op == "reshape" and len(users[source.args[0]]) == 1:
         source = source.args[0]
-    if (
-        source.op in ANCHORS
-        and ANCHORS[source.op].writes_float8
-        and all(map(is_dense, users[rows]))
-    ):
+    if source.op in ANCHORS and ANCHORS[source.op].narrows and all(map(is_dense, users[rows])):
         return False
     pending, seen = [ops.under(rows, "reshape")], set()
     while pending:

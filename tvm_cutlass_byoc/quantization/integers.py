@@ -31,13 +31,17 @@ def _multiply_by_reciprocal(graph: Graph, node: Node) -> Node | None:
     quotient = ops.uncast(whole.args[0]) if whole.op == "round" else whole
     if whole.op != "round" or quotient.op != "divide" or not quotient.args[1].is_fixed:
         return None
-    x, scale = (graph.cast(each, _WIDE) for each in quotient.args)
+    x, scale = quotient.args
+    if not scale.rank and not (zero and zero.rank):  # A reshape would keep it out of the kernel.
+        x = ops.under(x, "reshape")
+    x, scale = graph.cast(x, _WIDE), graph.cast(scale, _WIDE)
     scaled = graph.call(op.multiply, x, graph.call(op.divide, graph.const(1, _WIDE), scale))
     if zero and zero.is_scalar and float(zero.number).is_integer():
         scaled, zero = graph.call(op.add, scaled, as_operand(graph, zero.number, _WIDE)), None
     whole = graph.call(op.round, scaled)
     whole = graph.call(op.add, whole, graph.cast(zero, _WIDE)) if zero else whole
-    return graph.cast(graph.rebuild(clip, [whole, *clip.args[1:]]), node.dtype)
+    clipped = graph.rebuild(clip, [whole, *clip.args[1:]])
+    return graph.reshape(graph.cast(clipped, node.dtype), node.shape)
 
 
 @rule("multiply", "subtract")

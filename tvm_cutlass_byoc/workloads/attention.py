@@ -29,10 +29,17 @@ class Attention(Workload):
     # The one sequence may be several, each of which attends to itself alone. These are then where
     # each one's queries and keys start, and where the last one's end.
     starts: tuple[View, ...] = ()
+    # An output in 8-bit integers is the nearest to result * scale + zero. Both are scalars.
+    output_scale: View | None = None
+    output_zero: View | None = None
 
     @property
     def inputs(self) -> tuple[View, ...]:
-        return (self.query, self.key, self.value, *self.mask.views, *self.starts)
+        return (self.query, self.key, self.value, *self.mask.views, *self.starts, *self._scalars)
+
+    @property
+    def _scalars(self) -> list[View]:
+        return [view for view in (self.output_scale, self.output_zero) if view]
 
     @property
     def can_be_timed(self) -> bool:
@@ -75,7 +82,7 @@ class Attention(Workload):
 
     def by_token(self) -> tuple[list[View], list[View]]:
         tables = [lookup.table for lookup in self.mask.lookups if lookup.has_rows]
-        shared = [view for view in self.mask.views if view not in tables]
+        shared = [view for view in (*self.mask.views, *self._scalars) if view not in tables]
         return [self.query, self.key, self.value, *tables, *self.outputs], shared
 
     def dimensions(self) -> dict[str, Size]:
@@ -132,6 +139,11 @@ class Attention(Workload):
         weights = np.exp(scores - np.where(np.isneginf(top), 0, top))
         total = weights.sum(axis=COLUMN, keepdims=True)
         attended = weights @ value / np.where(total == 0, 1, total)
-        # Kernels round to fp8 from a tile of the queries' type.
-        is_cast = self.outputs[0].dtype != self.query.dtype
-        return rounded(attended, self.query.dtype).astype(np.float64) if is_cast else attended
+        if (dtype := self.outputs[0].dtype) == self.query.dtype:
+            return attended
+        # Kernels round to 8 bits from a tile of the queries' type.
+        attended = rounded(attended, self.query.dtype).astype(np.float64)
+        if self.output_scale:
+            zero, limits = read(self.output_zero) if self.output_zero else 0, np.iinfo(dtype)
+            return np.rint(attended * read(self.output_scale) + zero).clip(limits.min, limits.max)
+        return attended

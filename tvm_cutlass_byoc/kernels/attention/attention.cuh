@@ -13,7 +13,6 @@ struct Attention {
   static constexpr int kQueries = Config::kQueries, kKeys = Config::kKeys;
   static constexpr int kHead = Config::kHead, kValueHead = Config::kValueHead;
   static constexpr int kThreads = kQueries * 2, kBlocksPerSm = Config::kBlocksPerSm;
-  static constexpr int kOutput = Config::kOperands - 1;
   static_assert(kKeys <= kThreads);
 
   struct Shared {
@@ -73,11 +72,11 @@ struct Attention {
     cutlass::arch::cp_async_wait<0>();
     __syncthreads();
     softmax.template write<kValueHead>(shared.queries);
-    auto* const output = block.output();
+    auto const output = block.output();
     if (params.is_vectorized) {
-      shared.queries.template store_own_rows<kValueHead>(output, stride(kOutput), rows, [] {});
+      shared.queries.template store_own_rows<kValueHead>(output, rows, [] {});
     } else {
-      shared.queries.template store_own_elements<kValueHead>(output, stride(kOutput), rows);
+      shared.queries.template store_own_elements<kValueHead>(output, rows);
     }
   }
 

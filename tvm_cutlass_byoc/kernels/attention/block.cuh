@@ -1,7 +1,7 @@
 // Attention's parameters, and where one block of queries finds its operands.
 #pragma once
 
-#include "kernels/common/launch.cuh"
+#include "kernels/attention/tile.cuh"
 #include "kernels/common/tree.cuh"
 
 namespace tvm_cutlass {
@@ -83,8 +83,16 @@ struct QueryBlock {
     return row_start<T>(params.operands.all[operand], position(operand, row));
   }
 
-  __device__ auto* output() const {
-    return start<typename Config::Result>(Config::kOperands - 1, first);
+  __device__ auto output() const {
+    using Result = typename Config::Result;
+    constexpr int kOutput = Config::kOperands - 1;
+    Operand const* operands = params.operands.all;
+    Destination<Result> output{start<Result>(kOutput, first), operands[kOutput].stride[kRow]};
+    if constexpr (Config::kOutputScale >= 0)
+      output.scale = *static_cast<float const*>(operands[Config::kOutputScale].data);
+    if constexpr (Config::kOutputZero >= 0)
+      output.zero = *static_cast<float const*>(operands[Config::kOutputZero].data);
+    return output;
   }
 
  private:

@@ -22,7 +22,6 @@ struct HopperAttention : Config {
   using Config::kQueryStages, Config::kConsumerRegisters;
   using Block = MaskedBlock<Config>;
   using Products = WgmmaProducts<Config>;
-  static constexpr int kOutput = Config::kOperands - 1;
   static constexpr int kGroups = kQueries / kAtomRows, kProducerWarp = kGroups * 4;
   // Only a whole producer warpgroup can hand its registers to the consumers.
   static constexpr bool kMovesRegisters = kConsumerRegisters > 0;
@@ -270,9 +269,8 @@ struct HopperAttention : Config {
         cutlass::arch::fence_view_async_shared();
         release(shared.queries_empty[query_state.stage]);
       };
-      queries.template store_own_rows<kValueHead>(block.output(),
-                                                  params.operands.all[kOutput].stride[kRow],
-                                                  block.queries - block.first, release_queries);
+      queries.template store_own_rows<kValueHead>(block.output(), block.queries - block.first,
+                                                  release_queries);
       query_state.advance();
     });
   }

@@ -82,8 +82,8 @@ struct AttendingEpilogue : HopperTree<Config, Tree, Atoms, Width, 3, true> {
 
 #pragma unroll
     for (int head = 0; head < kHeads; ++head) attend(at, head);
-    staging.tiles[kQuery].template store_own_rows<kColumns>(
-        block_at(at, 0).output(), attention.operands.all[kOutput].stride[kRow], this->m, [] {});
+    staging.tiles[kQuery].template store_own_rows<kColumns>(block_at(at, 0).output(), this->m,
+                                                            [] {});
   }
 
   __device__ void drain() const {}

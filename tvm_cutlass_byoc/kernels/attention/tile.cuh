@@ -9,6 +9,28 @@
 
 namespace tvm_cutlass {
 
+// Where attention's results go. They may be 8 bits wide, for the GEMM that reads them.
+template <class Result>
+struct Destination {
+  Result* data;
+  int64_t stride;
+  float scale = 1, zero = 0;  // Of integers.
+
+  template <class T, int N>
+  __device__ Pack<Result, N> rounded(Pack<T, N> const& values) const {
+    if constexpr (std::is_same_v<Result, T>) {
+      return values;
+    } else if constexpr (std::is_integral_v<Result>) {
+      auto wide = convert<float>(values);
+#pragma unroll
+      for (float& value : wide.values) value = fmaf(value, scale, zero);
+      return convert<Result>(wide);
+    } else {
+      return convert<Result>(values);
+    }
+  }
+};
+
 template <class T, int Rows, int Columns>
 struct Tile {
   static constexpr int kVector = 16 / sizeof(T);
@@ -42,7 +64,7 @@ struct Tile {
   // Each warp copies out the 16 rows that it wrote, as far as they are among the first `rows`.
   // `release` runs once the tile has been read, so that no fence in it waits for the stores.
   template <int Width, class Result, class Release>
-  __device__ void store_own_rows(Result* to, int64_t stride, int rows, Release release) {
+  __device__ void store_own_rows(Destination<Result> const& output, int rows, Release release) {
     // Eight lanes take 128 bytes of a row, so a warp takes four rows at a time.
     constexpr int kPanels = ceil_div(Width, 8 * kVector);
     int const lane = threadIdx.x % 32, row = threadIdx.x / 32 * 16 + lane / 8;
@@ -55,37 +77,29 @@ struct Tile {
       vectors[i / kPanels][i % kPanels] = load_pack<kVector>(from);
     }
     release();
-    to += row * stride + column;
+    Result* to = output.data + row * output.stride + column;
 #pragma unroll
-    for (int i = 0; i < 4; ++i, to += 4 * stride) {
+    for (int i = 0; i < 4; ++i, to += 4 * output.stride) {
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
         if (row + i * 4 < rows && column + panel * 8 * kVector < Width)
-          store_pack(to + panel * 8 * kVector, as<Result>(vectors[i][panel]));
+          store_pack(to + panel * 8 * kVector, output.rounded(vectors[i][panel]));
       }
     }
   }
 
   // The same one element at a time, for any alignment.
   template <int Width, class Result>
-  __device__ void store_own_elements(Result* to, int64_t stride, int rows) {
+  __device__ void store_own_elements(Destination<Result> const& output, int rows) {
     __syncwarp();
     for (unsigned i = threadIdx.x % 32; i < 16 * Width; i += 32) {
       int const row = threadIdx.x / 32 * 16 + i / Width, column = i % Width;
-      if (row < rows) to[row * stride + column] = as<Result>(*at(row, column));
+      if (row < rows)
+        output.data[row * output.stride + column] = output.rounded(Pack<T, 1>{*at(row, column)})[0];
     }
   }
 
  private:
-  // The output may be fp8, for the GEMM that reads it.
-  template <class Result, class Values>
-  __device__ static auto as(Values const& values) {
-    if constexpr (std::is_same_v<Result, T>)
-      return values;
-    else
-      return convert<Result>(values);
-  }
-
   template <int Width, int Step, int Threads, class Visit>
   __device__ static void for_each(Visit visit) {
     constexpr unsigned kPerRow = Width / Step, kCount = Rows * kPerRow;
