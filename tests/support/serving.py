@@ -180,6 +180,18 @@ class ServingContract:
                 model(bad, mask)
             assert_right(model(ids, mask), *inputs)
 
+    def test_other_views_of_the_same_memory_are_read_as_they_are(self, model, on_gpu):
+        arrays = request(4, 4)
+        tensors = [on_gpu(torch.from_numpy(array)) for array in arrays]
+        turned = [
+            x.T if isinstance(x, torch.Tensor) else on_gpu(torch.from_numpy(array).T)
+            for x, array in zip(tensors, arrays, strict=True)
+        ]
+        for _ in range(2):
+            assert_right(model(*tensors), *arrays)
+            assert_right(model(*tensors), *arrays)
+            assert_right(model(*turned), *(array.T for array in arrays))
+
     def test_many_tensors_of_uneven_sizes_arrive_whole(self, folder, place, tmp_path):
         counts = [4099, 1, 2048, 7, 70_001, 8]
         inputs = [relax.Var(f"x{n}", relax.TensorType((n,), "int16")) for n in counts]

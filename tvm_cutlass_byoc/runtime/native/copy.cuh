@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <tuple>
 #include <vector>
 
 #include "resources.h"
@@ -29,6 +30,15 @@ struct Copy {
   int64_t low, high;
   int64_t shape[kMaxRank], strides[kMaxRank];
   int* overflowed;  // Unless it is null, this is set if a value is NaN or +inf.
+
+  bool operator==(const Copy& other) const {
+    auto scalars = [](const Copy& c) {
+      return std::tie(c.source, c.target, c.count, c.from.code, c.from.bits, c.to.code, c.to.bits,
+                      c.verbatim, c.checked, c.rank, c.low, c.high, c.overflowed);
+    };
+    return scalars(*this) == scalars(other) && std::equal(shape, shape + rank, other.shape) &&
+           std::equal(strides, strides + rank, other.strides);
+  }
 };
 
 // A value that failed its check. It is one word, so that racing threads leave one of theirs whole.
@@ -145,6 +155,11 @@ struct Batch {
   unsigned starts[kSize + 1];  // Each copy's first block, and the end of the last one's.
   int first;
   Fault* fault;
+
+  bool operator==(const Batch& other) const {
+    return fault == other.fault && first == other.first &&
+           std::equal(copies, copies + kSize, other.copies);
+  }
 };
 
 __global__ void copy_tensors(const __grid_constant__ Batch batch) {

@@ -21,6 +21,7 @@ struct Replay {
   // The root of `captured`. It fills the inputs' buffers, which saves a launch before the graph's.
   cudaGraphNode_t staging;
   GraphExec graph;
+  Batch staged{};  // What `staging` does now.
   std::vector<ffi::Shape> input_shapes;
   std::vector<Input::Range> input_ranges;
   std::vector<ffi::Shape> output_shapes;
@@ -103,7 +104,7 @@ class Session {
     return replay;
   }
 
-  void launch(const Replay& replay, ffi::PackedArgs tensors) {
+  void launch(Replay& replay, ffi::PackedArgs tensors) {
     ffi::CUDADeviceGuard guard(device_.device_id);
     cudaStream_t stream = begin_call();
     staging_.clear();
@@ -115,7 +116,11 @@ class Session {
       uploads_ |= tensor.device.device_type == kDLCPU;
     }
     *fault() = {};
-    replace_batch(replay.graph.get(), replay.staging, batch_from(staging_, 0, fault()));
+    // Changing a graph delays its launch, and an allocator tends to give the same addresses again.
+    if (const Batch batch = batch_from(staging_, 0, fault()); !(batch == replay.staged)) {
+      replace_batch(replay.graph.get(), replay.staging, batch);
+      replay.staged = batch;
+    }
     launch_copies(staging_, Batch::kSize, fault(), stream);
     check(cudaGraphLaunch(replay.graph.get(), stream));
   }
