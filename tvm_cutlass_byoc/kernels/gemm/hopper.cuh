@@ -77,7 +77,7 @@ struct HopperGemm : Config {
   };
 
   struct Params {
-    TensorMap maps[2];
+    TensorMap maps[2], edges[2];  // An edge's box ends with its operand.
     typename Epilogue::Params epilogue;
     Problem problem;
     int swizzle_size;
@@ -149,9 +149,15 @@ struct HopperGemm : Config {
     grid_dependency_wait();
   }
 
-  // TMA is slow to fill rows with zeros. Left as they are, they only feed results that are dropped.
-  __host__ __device__ static int loaded_rows(Problem const& problem) {
-    return kClusterN == 1 && !Config::kTransposedA && problem.m < kTileM ? problem.m : kTileM;
+  // TMA takes several times as long over a row of zeros as over one that it loads, and a ragged
+  // tile would end last. So the rows past an edge are left as they are: their results are dropped.
+  template <GemmOperand Which>
+  static constexpr bool kStopsAtEdge = Which == kA ? !Config::kTransposedA && !kIsConvolution
+                                                   : !Config::kTransposedB && kPanels == 1;
+
+  // Patches have no box for an edge, but a lone tile's can be short.
+  __host__ __device__ static int patch_rows(Problem const& problem) {
+    return kClusterN == 1 && problem.m < kTileM ? problem.m : kTileM;
   }
 
   // Loads this block's part of each tile of one operand, for itself and the peers that share it.
@@ -165,32 +171,38 @@ struct HopperGemm : Config {
       peers |= 1 << work_list.rank(kIsA ? work_list.m_rank : other, kIsA ? other : work_list.n_rank,
                                    work_list.k_rank);
 
-    int const bytes = (kIsA ? loaded_rows(params.problem) : kRows) * kTileRowBytes;
+    constexpr int kPartRows = kRows / kParts;
+    int const size = kIsA ? params.problem.m : params.problem.n;
     Position tile = work_list.corner(work_list.first);
+    if (kStopsAtEdge<Which> && size % kPartRows) params.edges[Which].prefetch_description();
     // Weights start on their way while the previous kernel is still running.
     if (!params.is_settled[Which]) wait_after_locating(tile);
     PipelineState state;
     for (unsigned work = work_list.first;; tile = work_list.corner(work)) {
       int const row = kIsA ? tile.row : tile.column;
+      int present = kIsA && kIsConvolution ? patch_rows(params.problem) : kRows;
+      if constexpr (kStopsAtEdge<Which>) present = min(max(size - row, 0), kRows);
+      int const own = kStopsAtEdge<Which> ? present - part * kPartRows : kPartRows;
+      TensorMap const& map = own < kPartRows ? params.edges[Which] : params.maps[Which];
       [[maybe_unused]] Pixel window;
       if constexpr (kIsA && kIsConvolution) {
         window = Config::Patches::corner(params.epilogue.operands.all[Config::Patches::kImage],
-                                         row + part * (kRows / kParts));
+                                         row + part * kPartRows);
       }
 #pragma unroll 1
       for (int step = 0; step < work_list.depth; ++step, state.advance()) {
         Barrier& landed = shared.full[state.stage];
         uint8_t* const rows = kIsA ? shared.stages[state.stage].a : shared.stages[state.stage].b;
         auto const load = [&](int first_row, Position at) {
-          params.maps[Which].load(rows + first_row * kTileRowBytes, landed, at, peers);
+          map.load(rows + first_row * kTileRowBytes, landed, at, peers);
         };
         int const whole_step = work_list.k_rank * work_list.depth + step;
         int k = whole_step * kTileK;
         if constexpr (kIsConvolution) k = PatchLoader::k_of(whole_step);
         shared.empty[state.stage].wait(state.phase ^ 1);
-        landed.arrive_and_expect_tx(bytes);
+        landed.arrive_and_expect_tx(present * kTileRowBytes);
         if constexpr (kIsA && kIsConvolution) {
-          PatchLoader::load(params.maps[kA], rows + part * (kRows / kParts) * kTileRowBytes, landed,
+          PatchLoader::load(params.maps[kA], rows + part * kPartRows * kTileRowBytes, landed,
                             window, tile.inner, whole_step, peers);
         } else if constexpr (kIsA ? Config::kTransposedA : Config::kTransposedB) {
           // An operand that lies along M or N comes in square panels.
@@ -202,8 +214,8 @@ struct HopperGemm : Config {
 #pragma unroll
           for (int panel = 0; panel < kPanels; ++panel)
             load(panel * (kRows / kPanels), {tile.outer, panel, row, k});
-        } else {
-          int const skipped = part * (kRows / kParts);
+        } else if (own > 0) {
+          int const skipped = part * kPartRows;
           load(skipped, {tile.outer, tile.inner, row + skipped, k});
         }
       }
@@ -443,10 +455,25 @@ struct HopperGemm : Config {
     }
   }
 
+  template <GemmOperand Which>
+  static cudaError_t describe(Params& params, Operand const& operand) {
+    constexpr bool kIsTransposed = Which == kA ? Config::kTransposedA : Config::kTransposedB;
+    constexpr int kRows = kIsTransposed ? kTileK : Which == kA ? kTileM : kTileN / kPanels;
+    constexpr int kPartRows = kRows / (Which == kA ? kClusterN : kClusterM);
+    auto const with_box = [&](TensorMap& map, int rows) {
+      return map.describe(operand, kElementBytes, kIsTransposed ? kRow : kColumn, kTileRowBytes,
+                          rows, kElementBytes == sizeof(float));
+    };
+    if (int const left = operand.size[kRow] % kPartRows; kStopsAtEdge<Which> && left > 0)
+      TVM_CUTLASS_TRY(with_box(params.edges[Which], left));
+    return with_box(params.maps[Which], kPartRows);
+  }
+
   static cudaError_t launch(Call const& call) {
     using Launch = Launcher<HopperGemm, kClusterSize>;
     static_assert(kStages <= 32 && sizeof(Shared) <= 227 * 1024);
     Params params{{},
+                  {},
                   typename Epilogue::Params(call),
                   Problem(call),
                   int(call.runtime_setting),
@@ -457,20 +484,13 @@ struct HopperGemm : Config {
     int capacity;
     TVM_CUTLASS_TRY(Launch::capacity(capacity));
 
-    auto const describe = [](TensorMap& map, Operand const& operand, bool transposed, int rows,
-                             int parts) {
-      return map.describe(operand, kElementBytes, transposed ? kRow : kColumn, kTileRowBytes,
-                          (transposed ? kTileK : rows) / parts, kElementBytes == sizeof(float));
-    };
     if constexpr (kIsConvolution) {
       TVM_CUTLASS_TRY(PatchLoader::describe(params.maps[kA], call.operands[Config::Patches::kImage],
-                                            kElementBytes, loaded_rows(problem) / kClusterN));
+                                            kElementBytes, patch_rows(problem) / kClusterN));
     } else {
-      TVM_CUTLASS_TRY(describe(params.maps[kA], call.operands[kA], Config::kTransposedA,
-                               loaded_rows(problem), kClusterN));
+      TVM_CUTLASS_TRY(describe<kA>(params, call.operands[kA]));
     }
-    TVM_CUTLASS_TRY(describe(params.maps[kB], call.operands[kB], Config::kTransposedB,
-                             kTileN / kPanels, kClusterM));
+    TVM_CUTLASS_TRY(describe<kB>(params, call.operands[kB]));
     TVM_CUTLASS_TRY(params.epilogue.describe());
 
     if constexpr (!Config::kFusesMoments) TVM_CUTLASS_TRY(launch_moments<Config>(call));

@@ -80,12 +80,15 @@ struct HopperEpilogue : HopperTree<Config, Tree, Atoms, Width, 1, (Config::kSlot
   __device__ void request_source(Position at) const {
     if (kStagedSource < 0 || lane != 0) return;
     cute::tma_store_wait<0>();
-    source_landed.arrive_and_expect_tx(sizeof(Slots));
+    int bytes = 0;
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
-      params.source.load(slots[slot], source_landed,
-                         moved(at, slot / kChunks * 64, slot % kChunks * kChunkColumns));
+      Position const chunk = moved(at, slot / kChunks * 64, slot % kChunks * kChunkColumns);
+      if (!is_inside(chunk)) continue;
+      params.source.load(slots[slot], source_landed, chunk);
+      bytes += sizeof(slots[slot]);
     }
+    source_landed.arrive_and_expect_tx(bytes);
   }
 
   template <class Sums, class Vectors>
@@ -126,8 +129,10 @@ struct HopperEpilogue : HopperTree<Config, Tree, Atoms, Width, 1, (Config::kSlot
         cute::tma_store_fence();
         __syncwarp();
         if (lane == 0) {
-          params.output.store(slot, moved(at, atom * 64, first_column));
-          if (kStagesBytes) params.bytes.store(byte_slot, moved(at, atom * 64, first_column));
+          if (Position const corner = moved(at, atom * 64, first_column); is_inside(corner)) {
+            params.output.store(slot, corner);
+            if (kStagesBytes) params.bytes.store(byte_slot, corner);
+          }
           cute::tma_store_arrive();
         }
       }
@@ -140,6 +145,8 @@ struct HopperEpilogue : HopperTree<Config, Tree, Atoms, Width, 1, (Config::kSlot
   }
 
  private:
+  __device__ bool is_inside(Position at) const { return at.row < m && at.column < n; }
+
   template <class T>
   __device__ static T* at_row(uint8_t* slot, int row, int column) {
     constexpr int kBytes = kChunkColumns * sizeof(T);
@@ -182,15 +189,14 @@ struct HopperEpilogue : HopperTree<Config, Tree, Atoms, Width, 1, (Config::kSlot
       }
     });
     if constexpr (kStaged) {
-      if (at.row < m && at.column < n)
+      if (is_inside(at))
         Evaluate::template store<1 + kStagesBytes>(params.operands.all, at, results);
     } else {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         auto const one =
             cuda::std::apply([i](auto... pairs) { return make_tuple(pick(pairs, i)...); }, results);
-        if (at.row < m && at.column + i < n)
-          Evaluate::store(params.operands.all, moved(at, 0, i), one);
+        if (is_inside(moved(at, 0, i))) Evaluate::store(params.operands.all, moved(at, 0, i), one);
       }
     }
     return results;
