@@ -1,5 +1,6 @@
 """The search and its log, on a mock of the GPU."""
 
+import itertools
 import json
 import math
 import multiprocessing
@@ -124,13 +125,22 @@ def test_dynamic_attention_with_few_heads_gets_a_static_builds_kernel(plans, siz
     assert estimates(workload.at(values), Options(90))[plan.config_at(workload, values)] < 1.02
 
 
+def test_dynamic_attention_tells_many_short_sequences_from_few_long_ones(plans):
+    bounds = {"batch": (1, 64), "seq": (16, 512)}
+    mod = program(op.nn.attention, *[("batch", "seq", 16, 64)] * 3, bounds=bounds)
+    (plan,), (workload,) = plans(mod, tune=False), workloads_of(mod)
+    for sizes in itertools.product((3, 20, 64), (30, 64, 190, 250, 384)):
+        values = workload.signature.values(dict(zip(bounds, sizes, strict=True)))
+        assert estimates(workload.at(values), Options(90))[plan.config_at(workload, values)] < 1.15
+
+
 def test_a_dynamic_build_keeps_few_kernels_and_the_best_at_a_named_size(gpu, plans):
     mod = dense("rows", bounds={"rows": (1, 4096)})
     kernels, configs = ranked(dense(777))
     gpu.alone[kernels[7]] = 9.9
     (plan,) = plans(mod, sizes=[{"rows": 777}])
     assert len(set(plan.configs)) <= 9
-    assert plan.configs[sum(limit < 777 * 512 for limit in plan.limits)] == configs[7]
+    assert plan.config_at(workloads_of(mod)[0], (777,)) == configs[7]
     with pytest.raises(CutlassError, match="dynamic dimensions are: rows"):
         plans(mod, sizes=[{"seq": 8}])
 

@@ -13,12 +13,13 @@ from tvm_cutlass_byoc.configs import HopperProjectedAttention
 from tvm_cutlass_byoc.report import report_on
 
 RANGES = (1, 130), (1, 160)
-# One wave of whole tiles, two waves of ragged ones, and two sizes that take two kernels.
-SIZES = (40, 128), (125, 101), (2, 128), (40, 129)
+# A wave of whole tiles, two of ragged ones, short tiles, and two sizes that take two kernels.
+SIZES = (40, 128), (125, 101), (3, 64), (20, 37), (2, 128), (40, 129)
 
 
 def is_joined(program, **sizes):
-    return HopperProjectedAttention() in (config for _, config in program.launches("main", sizes))
+    configs = (config for _, config in program.launches("main", sizes))
+    return any(isinstance(config, HopperProjectedAttention) for config in configs)
 
 
 def with_references(mod, params, _folder):
@@ -73,6 +74,10 @@ def test_what_one_kernel_should_do_no_faster_stays_apart(batch):
     assert not is_joined(layer(batch))
 
 
+def test_short_sequences_are_joined_within_one_wave():
+    assert [is_joined(layer(batch, 50)) for batch in (1, 6, 9)] == [False, True, False]
+
+
 @pytest.mark.parametrize(
     ("settings", "reason"),
     [
@@ -93,7 +98,8 @@ def test_what_one_kernel_cannot_do_stays_apart_and_says_why(settings, reason):
 def test_a_dynamic_build_chooses_as_static_ones_do():
     dynamic = layer("b", "s", bounds={"b": (1, 64), "s": (1, 512)})
     (call,) = dynamic.calls()
-    condition = dynamic.plans[call.workload].conditional.condition(call.workload, dynamic.options)
+    configs = dynamic.plans[call.workload].conditionals
+    condition = " or ".join(each.condition(call.workload, dynamic.options) for each in configs)
     in_python = condition.replace("&&", "and").replace("/", "//")
     for b, s in itertools.product(range(1, 65), (1, 64, 100, 128, 129)):
         assert eval(in_python, {"size0": b, "size1": s}) == is_joined(dynamic, b=b, s=s)

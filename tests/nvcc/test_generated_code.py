@@ -73,7 +73,7 @@ SMALL, LARGE = HopperGemm(64, 16, "single", 4), HopperGemm(128, 128, "shared", 4
 def kernel_for(tmp_path_factory):
     """Calls the entry point of a dynamic dense layer, and returns the config that it launched."""
     (workload,) = workloads_of(program(op.matmul, ("m", "k"), ("k", 64), bounds=BOUNDS))
-    entry = entry_for("dense", workload, Plan((SMALL, LARGE), (100 * 64,), Options(90)))
+    entry = entry_for("dense", workload, Plan((SMALL, LARGE), ((100 * 64,),), Options(90)))
     configs = [None, SMALL, LARGE, AnyGemm()]
     stubs = [
         STUB.format(

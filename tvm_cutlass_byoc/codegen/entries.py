@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import tvm_ffi
 
-from ..configs import Config, Plan, RunParts, fallback
+from ..configs import Config, Plan, RunParts, fallback, measures
 from ..options import Options
 from ..workloads import Buffer, Signature, Size, View, Workload
 from ..workloads.dtypes import DTYPES
@@ -61,13 +61,10 @@ class _Writer:
 
     def dispatch(self, workload: Workload, plan: Plan) -> Iterator[str]:
         """Tries the plan's cases in their order."""
-        work = workload.work.spell(self._names)
+        sizes = [measure.spell(self._names) for measure in measures(workload)]
         cases = [(self._sizes_are(values), config) for values, config in plan.timed]
-        if plan.conditional:
-            cases.append(
-                (plan.conditional.condition(workload, plan.options) or "", plan.conditional)
-            )
-        limits = [f"{work} <= {limit}" for limit in plan.limits]
+        cases += ((c.condition(workload, plan.options) or "", c) for c in plan.conditionals)
+        limits = [" && ".join(map("{} <= {}".format, sizes, each)) for each in plan.limits]
         cases += zip((*limits, ""), plan.configs, strict=True)
         if any(config == RunParts() for _, config in cases):
             yield from self._parts(workload, plan)

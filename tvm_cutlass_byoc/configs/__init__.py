@@ -6,6 +6,6 @@ from .families import candidates, config_from_json, estimates, fallback, require
 from .fused import RunParts
 from .hopper_gemm import HopperGemm
 from .norm import RowNorm
-from .plan import Plan, Values
+from .plan import Plan, Values, measures
 from .projected import HopperProjectedAttention
 from .tiled_gemm import AmpereGemm, AnyGemm

@@ -1,4 +1,4 @@
-"""The one config of kernels/attention/projected.cuh.
+"""Configs of kernels/attention/projected.cuh.
 
 Attention runs in the QKV GEMM's epilogue when a sequence fits one tile.
 """
@@ -19,16 +19,19 @@ from .base import Config, Members, ceil_div
 from .fused import first_unmet, reads_only_vectors
 from .hopper_gemm import HopperGemm, promotes_sums
 
-_LONGEST, _COLUMNS = 128, 64
-_GEMM = HopperGemm(_LONGEST, 3 * _COLUMNS, "shared", stages=4)
-_ATTENTION = HopperAttention(_LONGEST, _LONGEST, blocks_per_sm=1, stages=4)
+_LONGEST, _SHORT, _COLUMNS = 128, 64, 64
 # A wave of tiles takes as long however few rows it has. The parts are slower once the waves are 85%
 # full, less 30% of one wave. This was measured on BERT's layers, so deeper ones wait for a timing.
 _FULL, _SPARE, _DEEPEST = 0.85, 0.3, 1024
+# A short tile's lone warpgroup overlaps nothing, so it wins only within one wave. Past this depth,
+# the parts also win where they spread a few tiles' weights over more multiprocessors.
+_SHALLOW = 384
 
 
 @dataclass(frozen=True)
 class HopperProjectedAttention(Config[ProjectedAttention]):
+    rows: int = _LONGEST  # Of a tile, which is one sequence.
+
     serves = ProjectedAttention
     stored_name = "HopperProjectedAttention"
 
@@ -36,6 +39,8 @@ class HopperProjectedAttention(Config[ProjectedAttention]):
     def candidates(cls, workload: ProjectedAttention, options: Options) -> Iterator[Self]:
         if not cls.refusal(workload, options):
             yield cls()
+            if _extents(workload)[1].coefficient <= _SHORT:
+                yield cls(_SHORT)
 
     @classmethod
     def refusal(cls, workload: ProjectedAttention, options: Options) -> str | None:
@@ -53,14 +58,17 @@ class HopperProjectedAttention(Config[ProjectedAttention]):
             in (attention.query.dtype, *FLOAT8)
             and not gemm.k.symbols
             and contiguous_axis(gemm.a) == contiguous_axis(gemm.b) == COLUMN
-            and _GEMM.always_takes(gemm)
-            and _ATTENTION.always_takes(attention),
+            and cls()._gemm.always_takes(gemm)
+            and cls()._attention.always_takes(attention),
             "an epilogue that reads only vectors": reads_only_vectors(gemm),
         }
         return first_unmet(needs)
 
     def clocks(self, workload: ProjectedAttention, gpu: Gpu) -> float:
         tiles, length = (size.coefficient for size in _extents(workload))
+        if self.rows == _SHORT:
+            fits = _fewest_short_tiles(workload, gpu) <= tiles <= gpu.multiprocessors
+            return 0.9 if fits and length <= _SHORT else 1.1
         full, spare = _rows_of_a_wave(gpu)
         is_full = tiles * length + spare >= ceil_div(tiles, gpu.multiprocessors) * full
         is_shallow = workload.producer.k.coefficient <= _DEEPEST
@@ -69,6 +77,9 @@ class HopperProjectedAttention(Config[ProjectedAttention]):
     def condition(self, workload: ProjectedAttention, options: Options) -> str:
         tiles, length = (size.spell(workload.signature.size_names) for size in _extents(workload))
         (full, spare), count = _rows_of_a_wave(options.gpu), options.gpu.multiprocessors
+        if self.rows == _SHORT:
+            fewest = _fewest_short_tiles(workload, options.gpu)
+            return f"{length} <= {_SHORT} && {fewest} <= {tiles} && {tiles} <= {count}"
         is_full = f"{tiles} * {length} + {spare} >= ({tiles} + {count - 1}) / {count} * {full}"
         is_shallow = workload.producer.k.coefficient <= _DEEPEST
         return f"{length} <= {_LONGEST} && {is_full}" if is_shallow else "false"
@@ -79,12 +90,12 @@ class HopperProjectedAttention(Config[ProjectedAttention]):
 
     @property
     def runtime_setting(self) -> int:
-        return _GEMM.runtime_setting
+        return self._gemm.runtime_setting
 
     def members(self, workload: ProjectedAttention) -> Members:
-        gemm = replace(_GEMM, fuses_moments=workload.producer.moments is not None)
+        gemm = replace(self._gemm, fuses_moments=workload.producer.moments is not None)
         return {
-            **_ATTENTION.members(workload.consumer),
+            **self._attention.members(workload.consumer),
             **gemm.members(workload.producer),
             "kAttentionOperands": len(workload.consumer.operands),
             "kScoreScale": repr(workload.consumer.scale),
@@ -94,7 +105,16 @@ class HopperProjectedAttention(Config[ProjectedAttention]):
         return True  # `condition` and the timed sizes keep longer sequences away.
 
     def __str__(self) -> str:
-        return f"wgmma {_GEMM.tile_m}x{_GEMM.tile_n} with attention"
+        return f"wgmma {self.rows}x{3 * _COLUMNS} with attention"
+
+    @property
+    def _gemm(self) -> HopperGemm:
+        schedule = "shared" if self.rows == _LONGEST else "single"
+        return HopperGemm(self.rows, 3 * _COLUMNS, schedule, stages=4)
+
+    @property
+    def _attention(self) -> HopperAttention:
+        return HopperAttention(self.rows, self.rows, blocks_per_sm=1, stages=4)
 
 
 def _extents(workload: ProjectedAttention) -> tuple[Size, Size]:
@@ -102,6 +122,12 @@ def _extents(workload: ProjectedAttention) -> tuple[Size, Size]:
     batch, heads, length, head = workload.consumer.query.shape
     columns = batch * heads * head
     return Size(columns.coefficient // _COLUMNS, columns.symbols), length
+
+
+def _fewest_short_tiles(workload: ProjectedAttention, gpu: Gpu) -> int:
+    """Half a wave at the deepest that was measured."""
+    depth = (workload.producer.k.coefficient - _SHALLOW) / (_DEEPEST - _SHALLOW)
+    return gpu.multiprocessors + 1 if depth > 1 else max(round(depth * gpu.multiprocessors / 2), 0)
 
 
 def _rows_of_a_wave(gpu: Gpu) -> tuple[int, ...]:

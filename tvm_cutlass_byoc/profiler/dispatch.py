@@ -2,19 +2,22 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from ..configs import Config, Values
+from ..configs import Config, Values, measures
 from ..workloads import Size, Workload
 
 # How many times slower than the best each config is, at one size.
 Slowdowns = Mapping[Config, float]
 
 _MOST_WORK = 1 << 27  # Past this, the choice no longer changes.
-_UNBOUNDED = 16384
+_UNBOUNDED, _NO_LIMIT = 16384, 2**63 - 1
 _ALIGNED = 16  # Elements. Any other size runs on the fallback, which needs no choosing.
 _WITHOUT_A_KERNEL = 100.0
+# Where ranges of lengths end: at each multiple of a tile at first, since a ragged tile then shows.
+_LENGTHS = (*range(64, 513, 64), 768, 1024, 2048, 4096)
 
 
 def sample_sizes(workload: Workload, named: Sequence[Mapping[str, int]]) -> list[Values]:
@@ -42,6 +45,20 @@ def sample_sizes(workload: Workload, named: Sequence[Mapping[str, int]]) -> list
         workload.work.at(values): values for values in (*path, *named_sizes(workload, named))
     }
     return [by_work[work] for work in sorted(by_work)]
+
+
+def dispatch_paths(workload: Workload, samples: Sequence[Values]) -> list[Sequence[Values]]:
+    """The samples or, for a workload with two measures, a path for each range of lengths."""
+    length, *rest = measures(workload)
+    if not rest:
+        return [samples]
+    (number,), symbols = length.symbols, list(workload.signature.symbols)
+    low, high = symbols[number].low, samples[-1][number]
+    paths: list[Sequence[Values]] = []
+    for longest in (*(each for each in _LENGTHS if low <= each < high), high):
+        symbols[number] = replace(symbols[number], low=longest, high=longest)
+        paths.append(sample_sizes(workload.with_signature(symbols=tuple(symbols)), ()))
+    return paths
 
 
 def named_sizes(workload: Workload, named: Sequence[Mapping[str, int]]) -> list[Values]:
@@ -87,9 +104,15 @@ def keep_few(sizes: Sequence[Slowdowns], most: int, tolerance: float) -> list[Co
 
 
 def thresholds(
-    works: Sequence[int], sizes: Sequence[Slowdowns], kept: Sequence[Config]
-) -> tuple[tuple[Config, ...], tuple[int, ...]]:
-    """The best kept config at each size, and the largest work that each run of them serves."""
-    best = [min(kept, key=lambda config: at.get(config, _WITHOUT_A_KERNEL)) for at in sizes]
-    ends = [index for index in range(len(best)) if best[index + 1 : index + 2] != [best[index]]]
-    return tuple(best[end] for end in ends), tuple(works[end] for end in ends[:-1])
+    workload: Workload, paths: Sequence[Mapping[Values, Slowdowns]], kept: Sequence[Config]
+) -> tuple[tuple[Config, ...], tuple[tuple[int, ...], ...]]:
+    """The best kept config at each size, and the largest measures that each run of them serves."""
+    cases: list[tuple[Config, tuple[int, ...]]] = []
+    for path in paths:
+        best = {v: min(kept, key=lambda c: at.get(c, _WITHOUT_A_KERNEL)) for v, at in path.items()}
+        for config, (*_, last) in itertools.groupby(best, best.__getitem__):
+            cases.append((config, tuple(measure.at(last) for measure in measures(workload))))
+        config, limits = cases.pop()
+        cases.append((config, (*limits[:-1], _NO_LIMIT)))
+    configs, all_limits = zip(*cases, strict=True)
+    return configs, all_limits[:-1]

@@ -1,6 +1,7 @@
 """The search: rank by the cost model, time the best alone, then settle them in the model."""
 
 import functools
+import itertools
 import math
 import queue
 import time
@@ -14,7 +15,7 @@ from dataclasses import dataclass, replace
 from tqdm import tqdm
 
 from ..codegen.units import Unit, unit_for
-from ..configs import Config, Plan, RunParts, Values, estimates, fallback
+from ..configs import Config, Plan, RunParts, Values, estimates, fallback, measures
 from ..errors import CutlassError
 from ..options import Options
 from ..program import Call
@@ -98,21 +99,23 @@ class Search:
 
     def plan(self, workload: Workload) -> Plan:
         sizes, options = self._sizes[workload], self._options.numerics()
-        slowdowns = [self._slowdowns(workload, values) for values in sizes]
-        is_dynamic = bool(workload.signature.symbols)
-        configs = dict.fromkeys(config for at in slowdowns for config in at if is_dynamic)
-        conditional = next((c for c in configs if c.condition(workload, options)), None)
-        slowdowns = [{c: s for c, s in at.items() if c != conditional} for at in slowdowns]
+        samples = dispatch.dispatch_paths(workload, sizes)
+        paths = [{v: dict(self._expected(workload, v)) for v in path} for path in samples]
+        tables = [at for path in paths for at in path.values()]
+        configs = dict.fromkeys(c for at in tables for c in at if workload.signature.symbols)
+        conditionals = tuple(c for c in configs if c.condition(workload, options))
+        for at, config in itertools.product(tables, conditionals):
+            at.pop(config, None)
 
-        kept = dispatch.keep_few(slowdowns, _MOST_KERNELS, _CLOSE_ENOUGH)
+        kept = dispatch.keep_few(tables, _MOST_KERNELS, _CLOSE_ENOUGH * len(measures(workload)))
         entries = {v: entry for v in sizes if (entry := self._any_entry(workload, v))}
         settled = [values for values, entry in entries.items() if entry.in_model]
         kept += [self._best(workload, values) for values in (*self._named(workload), *settled)]
-        works = [workload.work.at(values) for values in sizes]
-        plan = Plan(*dispatch.thresholds(works, slowdowns, kept), options)
-        plan = replace(plan, conditional=conditional, parts=tuple(map(self.plan, workload.parts)))
-        # Where a timing contradicts the condition, it wins.
-        best = {values: self._best(workload, values) for values in entries if conditional}
+        plan = Plan(*dispatch.thresholds(workload, paths, kept), options)
+        plan = replace(plan, conditionals=conditionals, parts=tuple(map(self.plan, workload.parts)))
+        # Where a timing contradicts a condition, or lies off the paths, it wins.
+        decided = entries if conditionals else (*self._named(workload), *settled)
+        best = {values: self._best(workload, values) for values in decided}
         timed = [(v, config) for v, config in best.items() if config != plan.config_at(workload, v)]
         return replace(plan, timed=tuple(timed))
 
@@ -125,7 +128,7 @@ class Search:
                 timings = {timing.config: timing for timing in self._timings(workload, values)}
                 chosen, untuned = (
                     timings.get(best),
-                    timings.get(next(iter(self._estimates(static)))),
+                    timings.get(next(iter(self._estimates(workload, values)))),
                 )
                 gain = untuned.slowdown / chosen.slowdown if chosen and untuned else None
                 if timings or not workload.parts:
@@ -135,8 +138,8 @@ class Search:
     def _named(self, workload: Workload) -> list[Values]:
         return dispatch.named_sizes(workload, self._options.sizes)
 
-    def _estimates(self, static: Workload) -> Slowdowns:
-        return estimates(static, replace(self._options, sizes=()))
+    def _estimates(self, workload: Workload, values: Values) -> Slowdowns:
+        return estimates(self._static(workload, values), replace(self._options, sizes=()))
 
     def _entry(self, workload: Workload, values: Values) -> Entry | None:
         return self._log.find(key_of(self._static(workload, values), self._options), self._gpu)
@@ -149,17 +152,28 @@ class Search:
     def _timings(self, workload: Workload, values: Values) -> list[Timing]:
         """The legal configs that have been timed."""
         static, entry = self._static(workload, values), self._any_entry(workload, values)
-        legal = {*self._estimates(static), fallback(static, self._options)}
+        legal = {*self._estimates(workload, values), fallback(static, self._options)}
         return [timing for timing in (entry.timings if entry else ()) if timing.config in legal]
 
     def _slowdowns(self, workload: Workload, values: Values) -> Slowdowns:
-        estimated = self._estimates(self._static(workload, values))
+        estimated = self._estimates(workload, values)
         if not (timings := self._timings(workload, values)):
             return estimated
         least = min(timing.slowdown for timing in timings)
         untimed = {config: _UNTIMED_PENALTY * slowdown for config, slowdown in estimated.items()}
         slowdowns = untimed | {timing.config: timing.slowdown / least for timing in timings}
         return {config: slowdown for config, slowdown in slowdowns.items() if slowdown < math.inf}
+
+    def _expected(self, workload: Workload, values: Values) -> Slowdowns:
+        """Off the samples, estimates are corrected by the timings of the nearest sample."""
+        samples, work = self._sizes[workload], workload.work.at(values)
+        if values in samples:
+            return self._slowdowns(workload, values)
+        near = min(samples, key=lambda sample: abs(workload.work.at(sample) - work))
+        timed, estimated = self._slowdowns(workload, near), self._estimates(workload, near)
+        own = self._estimates(workload, values)
+        scaled = {c: own[c] * timed[c] / estimated[c] for c in timed if c in own and c in estimated}
+        return {config: slowdown / min(scaled.values()) for config, slowdown in scaled.items()}
 
     def _best(self, workload: Workload, values: Values) -> Config:
         slowdowns = self._slowdowns(workload, values)
@@ -175,7 +189,7 @@ class Search:
 
     def _rivals(self, workload: Workload, values: Values) -> list[Config]:
         """The kernels that can do a fused workload at these sizes."""
-        return [c for c in self._estimates(self._static(workload, values)) if c != RunParts()]
+        return [c for c in self._estimates(workload, values) if c != RunParts()]
 
     def _runnable(self, workload: Workload, values: Values, config: Config) -> Config:
         """Running the parts means running the best kernel of each."""
@@ -200,7 +214,7 @@ class Search:
         return any(map(self._untimed, self._sizes)) or any(self._unsettled(calls))
 
     def _shortlist(self, workload: Workload) -> list[Config]:
-        estimated = [self._estimates(self._static(workload, v)) for v in self._sizes[workload]]
+        estimated = [self._estimates(workload, v) for v in self._sizes[workload]]
         if self._options.profile_all:
             return list(dict.fromkeys(config for at in estimated for config in at))
         count = 3 if self._options.find_first_valid else _SHORTLIST
@@ -212,7 +226,7 @@ class Search:
             ]
         for values in self._named(workload):
             shortlist += [self._best(workload, values)]
-            shortlist += list(self._estimates(self._static(workload, values)))[:count]
+            shortlist += list(self._estimates(workload, values))[:count]
         return list(dict.fromkeys(shortlist))
 
     def _units(self, workload: Workload, configs: Sequence[Config]) -> list[Unit]:
@@ -270,7 +284,7 @@ class Search:
         self, timer: KernelTimer, workload: Workload, values: Values, shortlist: Sequence[Config]
     ) -> None:
         static, options = self._static(workload, values), self._options
-        estimated = self._estimates(static)
+        estimated = self._estimates(workload, values)
         plainest = self._runnable(workload, values, fallback(static, options))
         configs = [
             self._runnable(workload, values, config)
@@ -305,7 +319,7 @@ class Search:
         for workload in major:
             sound = [t.config for t in timings[workload] if t.slowdown < math.inf]
             # Starting from the untuned choice, the model can only get faster.
-            estimated = self._estimates(self._static(workload, values[workload]))
+            estimated = self._estimates(workload, values[workload])
             untuned = [config for config in estimated if config in sound][:1]
             finalists[workload] = list(
                 dict.fromkeys(untuned + sound[:_FINALISTS] + finalists[workload])

@@ -57,6 +57,10 @@ class Attention(Workload):
         return queries if queries.symbols else queries * self.key.shape[ROW]
 
     @property
+    def length(self) -> Size:
+        return self.query.shape[ROW]
+
+    @property
     def flops(self) -> int:
         depth = sum(self.head_sizes)
         keys = self.key.shape[ROW].coefficient

@@ -107,6 +107,11 @@ class Workload(ABC):
         return 0.0
 
     @property
+    def length(self) -> Size | None:
+        """A factor of `work` that changes the best kernel even where the work stays the same."""
+        return None
+
+    @property
     def flops(self) -> int:
         """Those of a static workload's matrix products."""
         return 0
