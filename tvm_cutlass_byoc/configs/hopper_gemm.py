@@ -26,10 +26,10 @@ _SHORT_K = 4096
 # Tile rows and columns, by how warpgroups divide the work.
 _TILES: dict[str, dict[int, tuple[int, ...]]] = {
     "single": {64: (16, 32, 48, 64, 96, 128, 192)},
-    "shared": {128: (32, 48, 64, 96, 128, 192, 256), 256: (64, 128)},
+    "shared": {128: (32, 48, 64, 96, 128, 160, 192, 224, 256), 256: (64, 128)},
     "pingpong": {64: (64, 128, 192, 256), 128: (64, 96, 128)},
 }
-_RARE_WIDTHS = (48,)  # CUTLASS keeps these atoms in a second header.
+_RARE_WIDTHS = (48, 160, 224)  # CUTLASS keeps these atoms in a second header.
 # Blocks along M, along N and along K.
 _CLUSTERS = ((1, 1, 1), (2, 1, 1), (1, 2, 1), (2, 2, 1), (1, 4, 1), (1, 1, 2), (1, 1, 4), (1, 1, 8))
 _ATOM_TYPES = {

@@ -21,29 +21,33 @@ _MOMENTS_RUN = 6  # As kMomentsRun in kernels/gemm/hopper.cuh.
 _LIGHT_OPS = ("bias", "residual", "relu", "astype", "add", "subtract", "multiply")
 # Times are in clocks, and bandwidths in bytes a clock.
 FITTED = {
-    "sm_bandwidth": 188,
-    "l2_bandwidth": 8000,
-    "dram_bandwidth": 2120,
-    "load_latency": 1420,
-    "shortest_step": 227,
-    "step": 3.37,
-    "multicast_step": 34.4,
-    "ragged": 0.0143,  # Where a cluster reaches past the edge by whole tiles.
-    "launch": 1510,
-    "start": 2420,  # Hidden where the previous kernel leaves room.
-    "cluster_start": 1320,
-    "crowding": 0.0826,  # Where blocks may pair up, and leave other multiprocessors idle.
-    "no_overlap": 361,  # Lost where a block leaves no room for the next kernel's.
-    "exchange": 926,
-    "exchange_value": 0.187,
-    "epilogue": 0.0278,  # For each value of a tile.
-    "activation": 0.101,
-    "unhidden": 0.432,  # The share of an overlapped epilogue that still shows.
-    "moments_row": 2.86,  # Where the main loop finds them.
-    "moments_step": 284,
-    "moments_of_bytes": 2,  # A step of fp8 has twice the values to sum.
-    "moments_launch": 2840,  # Where a kernel of their own does.
-    "moments_bandwidth": 420,
+    "sm_bandwidth": 232,
+    "l2_bandwidth": 6420,
+    "dram_bandwidth": 1330,
+    "load_latency": 1730,
+    "shortest_step": 233,
+    "step": 3.19,
+    "multicast_step": 39.1,
+    "ragged": 0.0191,  # Where a cluster reaches past the edge by whole tiles.
+    "launch": 2020,
+    "start": 580,  # Hidden where the previous kernel leaves room.
+    "cluster_start": 1480,
+    "crowding": 0.124,  # Where blocks may pair up, and leave other multiprocessors idle.
+    "no_overlap": 1340,  # Lost where a block leaves no room for the next kernel's.
+    "fills": 227,  # Where blocks take most multiprocessors, so that the next kernel starts late.
+    "fills_paired": 928,  # The same, for blocks that leave half of one.
+    "exchange": 209,
+    "exchange_value": 0.461,
+    "epilogue": 0.0655,  # For each value of a tile.
+    "activation": 0.0339,
+    "lone": 2.2,  # How much longer an epilogue takes one warpgroup than two.
+    "unhidden": 0.233,  # The share of an overlapped epilogue that still shows.
+    "moments_row": 3.36,  # Where the main loop finds them.
+    "moments_step": 367,
+    "moments_of_bytes": 1.71,  # A step of fp8 has twice the values to sum.
+    "runs": 1.02,  # Blocks that walk runs of tiles share less of A in L2.
+    "moments_launch": 1890,  # Where a kernel of their own does.
+    "moments_bandwidth": 966,
 }
 
 
@@ -95,13 +99,16 @@ def clocks(config: "HopperGemm", p: Problem, gpu: Gpu) -> float:
         ceil_div(p.n, config.tile_n) % config.cluster_n
     )
     step *= 1 + c.ragged * bool(is_ragged)
+    if config.fuses_moments and config.swizzle_size == 1 and waves > 1:
+        step *= c.runs
     main_loop = waves * steps * step
 
     values = config.tile_m * config.tile_n / config.split_k
     epilogue = values * (c.epilogue + c.activation * p.is_heavy)
+    epilogue *= 1 if config.schedule == "shared" else c.lone
     shown = epilogue
     if config.schedule == "pingpong" or together > 1:
-        shown = max(c.unhidden * epilogue, epilogue - steps * step)
+        shown = max(c.unhidden * epilogue, (epilogue - steps * step) / 2)
     busy = main_loop + epilogue + (waves - 1) * shown
     if config.split_k > 1:
         busy += waves * (c.exchange + c.exchange_value * values * (config.split_k - 1))
@@ -110,6 +117,8 @@ def clocks(config: "HopperGemm", p: Problem, gpu: Gpu) -> float:
 
     start = (not starts_early) * (c.start + (cluster > 1) * c.cluster_start)
     busy += c.no_overlap * (config.blocks_per_sm == 1)
+    filling = min(max(6 * blocks / multiprocessors - 3, 0), 1)  # From a half to two thirds.
+    busy += filling * (c.fills if config.blocks_per_sm == 1 else c.fills_paired)
     if p.has_moments and not config.fuses_moments:
         busy += c.moments_launch + p.batch * p.m * p.k_bytes / c.moments_bandwidth
     weights = p.batch * p.n * p.k_bytes / c.dram_bandwidth

@@ -10,6 +10,7 @@ from ..workloads import Gemm
 from ..workloads.dtypes import DTYPES, FLOAT8
 from ..workloads.gemm import contiguous_axis
 from ..workloads.views import COLUMN, ROW
+from . import hopper_gemm_cost
 from .base import Config, Members, ceil_div
 from .convolution import patches_member
 
@@ -44,7 +45,6 @@ _INSTRUCTIONS = {
 # Multiply-adds a clock that one multiprocessor reaches.
 _RATES = {"16bit": 900, "int8": 1800, "tf32": 400, "float16": 450, "3xtf32": 150, "exact": 80}
 _RATES["float8"] = _RATES["int8"]
-_DRAM_BANDWIDTH = 2000  # Bytes a clock.
 
 
 def operand_members(gemm: Gemm) -> Members:
@@ -231,7 +231,7 @@ def tiled_clocks(
     tile = step * ceil_div(k, config.tile_k * config.split_k) + area / 8
     summing = 3000 + batch * m * n * config.split_k / 300 if config.split_k > 1 else 0
     # Every config waits alike for B to come from memory, and Hopper's cost counts that too.
-    weights = batch * n * k * DTYPES[gemm.b.dtype].bytes / _DRAM_BANDWIDTH
+    weights = batch * n * k * DTYPES[gemm.b.dtype].bytes / hopper_gemm_cost.FITTED["dram_bandwidth"]
     return 5000 + waves * tile + summing + weights
 
 
