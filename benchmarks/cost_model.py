@@ -1,6 +1,6 @@
 """The cost model's choice against the best of a full search.
 
-python -m benchmarks.cost_model sweep LOG    times every config of every shape; needs a Hopper GPU
+python -m benchmarks.cost_model sweep LOG    times every config, and tunes encoders; needs Hopper
 python -m benchmarks.cost_model fit LOG      prints each family's constants, from the training set
 python -m benchmarks.cost_model check LOG    the untuned choice on the held-out shapes
 """
@@ -16,9 +16,12 @@ import numpy as np
 from scipy import optimize, special
 from tvm.relax import op
 
+from benchmarks.models import extents
+from samples.encoders import random_encoder
 from samples.programs import program, workloads_of
 from tvm_cutlass_byoc.configs import estimates
 from tvm_cutlass_byoc.configs.families import FAMILIES
+from tvm_cutlass_byoc.frontend import from_huggingface
 from tvm_cutlass_byoc.options import Options
 from tvm_cutlass_byoc.pipeline import as_compiled
 from tvm_cutlass_byoc.profiler.log import TuningLog, key_of
@@ -55,6 +58,13 @@ TRAINING = [
     *random_shapes(seed=2, count=30),
 ]
 ATTENTION_SHAPES = (1, 64), (1, 128), (8, 128), (4, 256), (32, 384), (8, 512), (2, 2048), (1, 8192)
+# A kernel that is fast alone may delay its neighbours, so these are timed in their chains.
+ENCODERS = {
+    "bert-large": "1x16 1x128 2x100 6x90 8x128 7x230 13x200 32x128 34x150 24x350 32x384",
+    "bert": "1x32 1x128 4x100 8x128 20x50 12x200 30x200 32x384",
+    "minilm": "1x32 6x32 16x64 40x100 256x48 128x128",
+}
+LAYERS = 6
 HEADS = 64, 128, 256
 HELD_OUT = list(random_shapes(seed=3, count=30))
 
@@ -70,6 +80,13 @@ def after_folded_norm(m, n, k):
     mod = program(body, (m, k), (k, k), (k,), (k,), (n, k), num_input=1)
     params = dict.fromkeys(["x1", "x2", "x3", "x4"])
     return as_compiled(mod, params, OPTIONS, before="choose_kernels").calls("main")[1].workload
+
+
+def encoders(options, before=None):
+    for name, shapes in ENCODERS.items():
+        model = random_encoder(name, num_hidden_layers=LAYERS)
+        for shape in map(extents, shapes.split()):
+            yield as_compiled(*from_huggingface(model, *shape), options, before=before)
 
 
 def training_set():
@@ -90,20 +107,24 @@ def attention_set():
 
 
 def measured(log, workloads):
-    """Each workload that the log has, with the microseconds of each of its configs."""
+    """Each workload that the log has, with the microseconds that each of its configs costs."""
     entries = TuningLog(log)
     for workload in workloads:
         if entry := entries.find(key_of(workload, OPTIONS), None):
-            yield workload, {timing.config: timing.us for timing in entry.timings}
+            best = min(timing.us for timing in entry.timings)
+            yield workload, {timing.config: best * timing.slowdown for timing in entry.timings}
 
 
 def sweep(log):
     options = dataclasses.replace(OPTIONS, profile_all=True, log=str(log))
     plan_all([*training_set(), *itertools.starmap(dense, HELD_OUT)], options)
+    list(encoders(dataclasses.replace(options, profile_all=False)))
 
 
 def fit(log):
-    timings = list(measured(log, training_set()))
+    calls = (call.workload for each in encoders(OPTIONS, "choose_kernels") for call in each.calls())
+    chained = (part for workload in calls for part in workload.parts or [workload])
+    timings = list(measured(log, dict.fromkeys([*training_set(), *chained])))
     for family in (family for family in FAMILIES if family.fitted):
         samples = []
         for workload, times in timings:
