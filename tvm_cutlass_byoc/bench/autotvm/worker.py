@@ -19,8 +19,7 @@ from pathlib import Path
 from typing import Any, Callable, Iterator  # noqa: UP035
 
 LAST_TRIALS = 100
-LOOPBACK = "127.0.0.1"
-BUILD_SECONDS, RUN_SECONDS = 120, 20
+BUILD_SECONDS, RUN_SECONDS, SAMPLE_MS = 120, 20, 30
 TYPES = ("float16", "bfloat16", "float32", "float64", "int32")
 
 
@@ -75,6 +74,58 @@ def records_in(log: str) -> Iterator[Any]:
 def least_seconds(records: list[Any]) -> float:
     costs = (result.costs for _, result in records if result.error_no == 0)
     return min((sum(each) / len(each) for each in costs), default=float("inf"))
+
+
+def process_pool(size: int | None, timeout: int) -> Any:
+    scope = old("tvm.autotvm").GLOBAL_SCOPE
+    return old("tvm.contrib.popen_pool").PopenPoolExecutor(size, timeout, rename_htanh, (scope,))
+
+
+def time_library(path: str, tensors: Any, kind: str) -> list[float]:
+    """The seconds that a built trial takes, on random values."""
+    tvm, random = old("tvm"), old("numpy").random.default_rng(0)
+    library, device = tvm.runtime.load_module(path), tvm.device(kind, 0)
+    arrays = (random.random(shape, "float32").astype(dtype) for shape, dtype in tensors)
+    timer = library.time_evaluator(library.entry_name, device, 4, min_repeat_ms=SAMPLE_MS)
+    return list(timer(*(tvm.nd.array(array, device) for array in arrays)).results)
+
+
+class Runner:
+    """Times AutoTVM's trials in one process, until a trial fails there.
+
+    AutoTVM's own local runner listens on every interface, and starts CUDA anew for each trial.
+    """
+
+    def __init__(self) -> None:
+        self._pool = process_pool(1, RUN_SECONDS)
+
+    def set_task(self, task: Any) -> None:
+        self._target = task.target
+
+    def get_build_kwargs(self) -> dict[str, Any]:
+        if "cuda" not in self._target.keys:
+            return {"checks": {}}
+        device = old("tvm").cuda()
+        limits = {f"max_thread_{a}": n for a, n in zip("xyz", device.max_thread_dimensions)}  # noqa: B905
+        for name in ("max_shared_memory_per_block", "max_threads_per_block"):
+            limits[name] = getattr(device, name)
+        return {"checks": {"gpu": limits}}
+
+    def run(self, _: Any, builds: list[Any]) -> list[Any]:
+        """A build that failed is its own result."""
+        return [self._time(each) if hasattr(each, "filename") else each for each in builds]
+
+    def _time(self, build: Any) -> Any:
+        measure, start = old("tvm.autotvm.measure"), time.time()
+        arguments = build.filename, build.arg_info, self._target.kind.name
+        job = self._pool.submit(time_library, *arguments)
+        try:
+            costs, error = job.result(), measure.MeasureErrorNo.NO_ERROR
+        except Exception as failure:  # CUDA's errors outlast a trial, so the process goes too.
+            costs, error = (traceback.format_exc(), failure), measure.MeasureErrorNo.RUNTIME_DEVICE
+            self._pool = process_pool(1, RUN_SECONDS)
+        end = time.time()
+        return measure.MeasureResult(costs, error, end - start + build.time_cost, end)
 
 
 class Session:
@@ -135,7 +186,10 @@ class Session:
     def tune(self, log: str, trials: int) -> None:
         """Until the log holds that many trials of each task."""
         autotvm = old("tvm.autotvm")
-        with self._measuring() as measure, Path(log).open("a", buffering=1) as file:
+        builder = autotvm.LocalBuilder(BUILD_SECONDS, do_fork=True)
+        builder.executor = process_pool(os.cpu_count(), BUILD_SECONDS)
+        measure = {"builder": builder, "runner": Runner()}
+        with Path(log).open("a", buffering=1) as file:
             file.write("\n")  # Ends any torn line.
             for task, records in self._by_task(log):
                 self._progress(min(len(records), trials))
@@ -200,27 +254,6 @@ class Session:
             (task, [r for r in records if r[0].task.workload == task.workload])
             for task in self._tasks
         ]
-
-    @contextlib.contextmanager
-    def _measuring(self) -> Iterator[Any]:
-        """AutoTVM's own local runner listens on every interface, so this starts its servers."""
-        autotvm = old("tvm.autotvm")
-        ports = {"port": 9000, "port_end": 10000, "silent": True}
-        with contextlib.ExitStack() as stack:
-            tracker = old("tvm.rpc.tracker").Tracker(LOOPBACK, **ports)
-            stack.callback(tracker.terminate)
-            server = old("tvm.rpc").Server(
-                LOOPBACK, key="local", tracker_addr=(LOOPBACK, tracker.port), **ports
-            )
-            stack.callback(server.terminate)
-            builder = autotvm.LocalBuilder(BUILD_SECONDS, do_fork=True)
-            builder.executor = old("tvm.contrib.popen_pool").PopenPoolExecutor(
-                timeout=BUILD_SECONDS, initializer=rename_htanh, initargs=(autotvm.GLOBAL_SCOPE,)
-            )
-            runner = autotvm.RPCRunner(
-                "local", LOOPBACK, tracker.port, timeout=RUN_SECONDS, n_parallel=1, min_repeat_ms=30
-            )
-            yield autotvm.measure_option(builder, runner)
 
 
 def serve(make_session: Callable[[Callable[[int], None]], Any] = Session) -> None:
