@@ -1,13 +1,20 @@
 """Rotary positions join the QKV GEMM however they are spelt, and a near miss stays right."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from torch.nn import functional
 
 from tests.support import models
+from tvm_cutlass_byoc.configs import candidates
+from tvm_cutlass_byoc.configs.hopper_gemm import RARE_WIDTHS
 from tvm_cutlass_byoc.frontend import from_torch
+from tvm_cutlass_byoc.options import Options
 from tvm_cutlass_byoc.report import report_on
+from tvm_cutlass_byoc.workloads.base import mapped
+from tvm_cutlass_byoc.workloads.rotary import Rotation
 
 WIDTH, HEADS, HEAD = 96, 3, 64
 
@@ -116,3 +123,11 @@ def test_a_near_miss_stays_right_and_says_why(rotate, norm_axis, reason):
     assert not [name for name in report.launches if "rotary" in name]
     assert [line for line in report.unfused if line.startswith("rotary") and reason in line]
     assert_right(models.serve_on_cpu(*module), layer, [150])
+
+
+def test_no_fused_config_needs_an_atom_that_it_does_not_include():
+    fused, *_ = models.workloads_in(*imported(halves, None, is_dynamic=False)[1])
+    narrow = mapped(fused, Rotation, lambda rotation: replace(rotation, head=16, distance=8))
+    widths = {getattr(config, "tile_n", None) for config in candidates(narrow, Options(90))}
+    assert 32 in widths
+    assert widths.isdisjoint(RARE_WIDTHS)

@@ -72,7 +72,7 @@ class HopperProjectedAttention(Config[ProjectedAttention]):
         full, spare = _rows_of_a_wave(gpu)
         is_full = tiles * length + spare >= ceil_div(tiles, gpu.multiprocessors) * full
         is_shallow = workload.producer.k.coefficient <= _DEEPEST
-        return 0.9 if is_full and is_shallow and length <= _LONGEST else 1.1
+        return 0.8 if is_full and is_shallow and length <= _LONGEST else 1.1
 
     def condition(self, workload: ProjectedAttention, options: Options) -> str:
         tiles, length = (size.spell(workload.signature.size_names) for size in _extents(workload))

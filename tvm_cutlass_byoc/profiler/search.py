@@ -157,10 +157,13 @@ class Search:
 
     def _slowdowns(self, workload: Workload, values: Values) -> Slowdowns:
         estimated = self._estimates(workload, values)
+        untimed = {config: _UNTIMED_PENALTY * slowdown for config, slowdown in estimated.items()}
         if not (timings := self._timings(workload, values)):
+            # A fused kernel that was never timed must promise more against parts that were.
+            if workload.parts and all(self._any_entry(part, values) for part in workload.parts):
+                return untimed | {RunParts(): estimated[RunParts()]}
             return estimated
         least = min(timing.slowdown for timing in timings)
-        untimed = {config: _UNTIMED_PENALTY * slowdown for config, slowdown in estimated.items()}
         slowdowns = untimed | {timing.config: timing.slowdown / least for timing in timings}
         return {config: slowdown for config, slowdown in slowdowns.items() if slowdown < math.inf}
 
