@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import json
 import tempfile
 from pathlib import Path
 
@@ -20,7 +21,8 @@ TIMINGS_KEPT = 8
 def ship(log):
     entries = {entry.key: entry for entry in map(Entry.from_line, log.read_text().splitlines())}
     short = (dataclasses.replace(e, timings=e.timings[:TIMINGS_KEPT]) for e in entries.values())
-    SHIPPED.write_text("".join(entry.to_line() + "\n" for entry in short))
+    lines = (json.dumps(json.loads(entry.to_line()), separators=(",", ":")) for entry in short)
+    SHIPPED.write_text("".join(line + "\n" for line in lines))
 
 
 if __name__ == "__main__":
