@@ -25,17 +25,22 @@ def narrowing_of(result: Node, x: Node) -> Narrowing | None:
         return None
     if result.dtype in FLOAT8:
         return Narrowing((result,)) if result.args[0] is x else None
-    nodes = [result]
-    while len(nodes) < 6 and nodes[-1].args and nodes[-1].args[0] is not x:
-        nodes.append(nodes[-1].args[0])
-    ops = [node.op for node in nodes if node.op != "add" or node not in nodes[3:4]]
-    if result.dtype not in BYTES or ops != ["astype", "clip", "round", "multiply", "astype"]:
+    clip = result.args[0]
+    if result.dtype not in BYTES or clip.op != "clip" or clip.args[0].op != "round":
         return None
-    limits, scalars = np.iinfo(result.dtype), [node.args[1] for node in reversed(nodes[3:-1])]
+    nodes, zero = [result, clip, clip.args[0]], None
+    scaled = nodes[-1].args[0]
+    if scaled.op == "add":
+        nodes.append(scaled)
+        scaled, zero = scaled.args
+    if scaled.op != "multiply":
+        return None
+    (wide, scale), limits = scaled.args, np.iinfo(result.dtype)
     if (
-        nodes[-1].args[0] is not x
-        or [bound.number for bound in nodes[1].args[1:]] != [limits.min, limits.max]
-        or any(each.rank or each.dtype != "float32" or each.op == "const" for each in scalars)
+        wide.op != "astype"
+        or wide.args[0] is not x
+        or [bound.number for bound in clip.args[1:]] != [limits.min, limits.max]
+        or any(s.rank or s.dtype != "float32" or s.op == "const" for s in (scale, zero) if s)
     ):
         return None
-    return Narrowing(tuple(nodes), *scalars)
+    return Narrowing((*nodes, scaled, wide), scale, zero)

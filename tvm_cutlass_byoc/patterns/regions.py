@@ -166,7 +166,7 @@ class RegionFinder:
         while len(self._users[node]) == 1 and is_elementwise(node := self._users[node][0]):
             if narrowing := narrowing_of(node, anchor):
                 others = (arg for each in narrowing.nodes for arg in each.args[1:])
-                return narrowing.nodes * all(self._is_ready(arg, anchor) for arg in others)
+                return narrowing.nodes if all(self._is_ready(arg, anchor) for arg in others) else ()
         return ()
 
     def _may_fill_padding(self, node: Node, anchor: Node) -> bool:

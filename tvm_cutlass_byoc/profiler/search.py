@@ -157,12 +157,12 @@ class Search:
 
     def _slowdowns(self, workload: Workload, values: Values) -> Slowdowns:
         estimated = self._estimates(workload, values)
-        untimed = {config: _UNTIMED_PENALTY * slowdown for config, slowdown in estimated.items()}
-        if not (timings := self._timings(workload, values)):
-            # A fused kernel that was never timed must promise more against parts that were.
-            if workload.parts and all(self._any_entry(part, values) for part in workload.parts):
-                return untimed | {RunParts(): estimated[RunParts()]}
+        timings, parts = self._timings(workload, values), workload.parts
+        if not timings and not (parts and all(self._any_entry(part, values) for part in parts)):
             return estimated
+        untimed = {config: _UNTIMED_PENALTY * slowdown for config, slowdown in estimated.items()}
+        if not timings:  # A fused kernel that was never timed must promise more than timed parts.
+            return untimed | {RunParts(): estimated[RunParts()]}
         least = min(timing.slowdown for timing in timings)
         slowdowns = untimed | {timing.config: timing.slowdown / least for timing in timings}
         return {config: slowdown for config, slowdown in slowdowns.items() if slowdown < math.inf}
@@ -176,7 +176,8 @@ class Search:
         timed, estimated = self._slowdowns(workload, near), self._estimates(workload, near)
         own = self._estimates(workload, values)
         scaled = {c: own[c] * timed[c] / estimated[c] for c in timed if c in own and c in estimated}
-        return {config: slowdown / min(scaled.values()) for config, slowdown in scaled.items()}
+        least = min(scaled.values(), default=1)
+        return {config: slowdown / least for config, slowdown in scaled.items()}
 
     def _best(self, workload: Workload, values: Values) -> Config:
         slowdowns = self._slowdowns(workload, values)
