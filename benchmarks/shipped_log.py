@@ -21,6 +21,7 @@ TIMINGS_KEPT = 8
 def ship(log):
     entries = {entry.key: entry for entry in map(Entry.from_line, log.read_text().splitlines())}
     short = (dataclasses.replace(e, timings=e.timings[:TIMINGS_KEPT]) for e in entries.values())
+    # The package carries this file, so it goes without the spaces of a log.
     lines = (json.dumps(json.loads(entry.to_line()), separators=(",", ":")) for entry in short)
     SHIPPED.write_text("".join(line + "\n" for line in lines))
 

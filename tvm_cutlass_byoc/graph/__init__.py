@@ -1,6 +1,7 @@
 """The graph that every stage works on, and the way between it and Relax."""
 
+from ..workloads.dtypes import BYTES, HALVES
 from .function import Function, is_offloaded, map_functions, map_regions
 from .graph import OUTPUT, Graph, Rule, rule
-from .node import BYTES, HALVES, Node
+from .node import Node
 from .sizes import Extent, Extents

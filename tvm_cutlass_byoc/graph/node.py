@@ -11,10 +11,9 @@ import numpy as np
 from tvm import relax
 from tvm.ir import prim
 
+from ..workloads.dtypes import HALVES
 from . import relax_ir, sizes
 
-HALVES = ("float16", "bfloat16")
-BYTES = ("int8", "uint8")
 FLOATS = (*HALVES, "float32", "float64")
 
 

@@ -11,11 +11,11 @@ import numpy as np
 import sympy
 
 from ...ops import OPS
+from ...workloads.dtypes import HALVES
 from . import dimensions, layout, limits, ramps
 from .dimensions import Dim, at_most
 from .values import (
     FOLD_LIMIT,
-    HALVES,
     SHAPE_LIMIT,
     Constant,
     Tensor,

@@ -15,7 +15,6 @@ from .dimensions import Dim, Shape, is_static, plain
 
 FOLD_LIMIT = 2**18  # Larger results are computed by the graph, not stored in it.
 SHAPE_LIMIT = 64  # No list of sizes, axes or bounds has more elements.
-HALVES = ("float16", "bfloat16")
 DTYPES = frozenset(
     {"bool", "float16", "bfloat16", "float32", "float64", "float8_e4m3fn", "float8_e5m2"}
     | {f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}

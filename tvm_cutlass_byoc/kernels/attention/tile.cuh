@@ -6,6 +6,7 @@
 
 #include "kernels/common/launch.cuh"
 #include "kernels/common/numeric.cuh"
+#include "kernels/common/vectors.cuh"
 
 namespace tvm_cutlass {
 
@@ -49,13 +50,13 @@ struct Tile {
   __device__ void load(T const* from, int64_t stride, int rows, bool is_vectorized) {
     constexpr int kPadded = ceil_div(Width, 16) * 16;
     if (is_vectorized) {
-      for_each<kPadded, kVector, Threads>([&](int row, int column) {
+      for_each_vector<Rows, kPadded, kVector, Threads>([&](int row, int column) {
         bool const is_inside = row < rows && column < Width;
         cutlass::arch::cp_async_zfill<16, cutlass::arch::CacheOperation::Global>(
             at(row, column), is_inside ? from + row * stride + column : from, is_inside);
       });
     } else {
-      for_each<kPadded, 1, Threads>([&](int row, int column) {
+      for_each_vector<Rows, kPadded, 1, Threads>([&](int row, int column) {
         *at(row, column) = row < rows && column < Width ? from[row * stride + column] : T(0);
       });
     }
@@ -96,21 +97,6 @@ struct Tile {
       int const row = threadIdx.x / 32 * 16 + i / Width, column = i % Width;
       if (row < rows)
         output.data[row * output.stride + column] = output.rounded(Pack<T, 1>{*at(row, column)})[0];
-    }
-  }
-
- private:
-  template <int Width, int Step, int Threads, class Visit>
-  __device__ static void for_each(Visit visit) {
-    constexpr unsigned kPerRow = Width / Step, kCount = Rows * kPerRow;
-#pragma unroll(Step > 1 ? 16 : 1)
-    for (unsigned first = 0; first < kCount; first += Threads) {
-      if constexpr (Threads % kPerRow == 0 && kCount % Threads == 0) {
-        // The same column each time, which lets the compiler step addresses by a constant.
-        visit(first / kPerRow + threadIdx.x / kPerRow, threadIdx.x % kPerRow * Step);
-      } else if (unsigned const i = first + threadIdx.x; i < kCount) {
-        visit(i / kPerRow, i % kPerRow * Step);
-      }
     }
   }
 };

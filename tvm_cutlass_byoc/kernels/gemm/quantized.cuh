@@ -10,6 +10,7 @@
 #include <numeric>
 
 #include "kernels/common/mma_sync.cuh"
+#include "kernels/common/vectors.cuh"
 #include "kernels/gemm/tiled.cuh"
 
 namespace tvm_cutlass {
@@ -49,15 +50,8 @@ struct QuantizedMainLoop {
   // nothing is read there.
   template <int Width, class Element, int Rows, int Pitch, class RowAt>
   __device__ static void copy(Element (&tile)[Rows][Pitch], int rows, int columns, RowAt row_at) {
-    constexpr int kStep = Config::kIsAligned ? 16 / sizeof(Element) : 1, kPerRow = Width / kStep;
-#pragma unroll(Config::kIsAligned ? 8 : 1)
-    for (unsigned first = 0; first < Rows * kPerRow; first += kThreads) {
-      unsigned const i = first + threadIdx.x;
-      if (Rows * kPerRow % kThreads != 0 && i >= Rows * kPerRow) break;
-      // Where a thread keeps its column, the compiler steps its addresses by a constant.
-      constexpr bool kKeepsColumn = kThreads % kPerRow == 0;
-      int const row = kKeepsColumn ? first / kPerRow + threadIdx.x / kPerRow : i / kPerRow;
-      int const column = (kKeepsColumn ? threadIdx.x : i) % kPerRow * kStep;
+    constexpr int kStep = Config::kIsAligned ? 16 / sizeof(Element) : 1;
+    for_each_vector<Rows, Width, kStep, kThreads>([&](int row, int column) {
       bool const is_inside = row < rows && column < columns;
       if constexpr (Config::kIsAligned) {
         cutlass::arch::cp_async_zfill<16, cutlass::arch::CacheOperation::Global>(
@@ -65,7 +59,7 @@ struct QuantizedMainLoop {
       } else {
         tile[row][column] = is_inside ? row_at(row)[column] : Element(0);
       }
-    }
+    });
   }
 
   __device__ static void request_rows(Stage& stage, Operand const& a, Position corner, int k,
