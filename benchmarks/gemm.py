@@ -2,7 +2,7 @@
 
 All run in CUDA graphs with a cold L2.
 
-python -m benchmarks.gemm [--only TEXT ...] [--log FILE] [--build-only]
+python -m benchmarks.gemm [--only TEXT ...] [--log FILE] [--no-tune] [--build-only]
 """
 
 import argparse
@@ -133,11 +133,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", default=[""], help="parts of the cases' names")
     parser.add_argument("--log", help="the tuning log")
+    parser.add_argument("--no-tune", dest="tune", action="store_false")
     parser.add_argument("--build-only", action="store_true", help="needs no GPU")
     parser.add_argument("--json", type=Path)
     arguments = parser.parse_args()
     cases = [case for case in all_cases() if any(text in case.name for text in arguments.only)]
-    functions, times = build(cases, log=arguments.log), {}
+    functions, times = build(cases, log=arguments.log, tune=arguments.tune), {}
     if arguments.build_only:
         return
     print(torch.cuda.get_device_name())
