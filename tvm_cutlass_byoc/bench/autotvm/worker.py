@@ -39,6 +39,31 @@ def rename_htanh(scope: Any = None) -> None:
         old("tvm.autotvm.env").reset_global_scope(scope)
 
 
+def rewritten(mod: Any, pattern: Any, callback: Callable[[Any, Any, Any], Any]) -> Any:
+    patterns = old("tvm.relay.dataflow_pattern")
+    rule = patterns.DFPatternCallback(require_type=True, rewrite_once=True)
+    rule.pattern, rule.callback = pattern, callback
+    return old("tvm").IRModule.from_expr(patterns.rewrite(rule, mod["main"]))
+
+
+def with_single_matrices(mod: Any) -> Any:
+    """PyTorch's frontend repeats a weight for each sequence, and folding would store them all."""
+    relay, pattern = old("tvm.relay"), old("tvm.relay.dataflow_pattern")
+
+    def single(before: Any, call: Any, _: Any) -> Any:
+        a, b = before.args
+        given, repeated = b.args[0].args[0].checked_type.shape, b.checked_type.shape
+        if list(map(str, given)) != list(map(str, repeated))[1:]:
+            return call
+        if str(a.checked_type.shape[0]) != str(repeated[0]):
+            return call
+        matrix = relay.expand_dims(call.args[1].args[0].args[0], 0)
+        return relay.Call(call.op, [call.args[0], matrix], call.attrs)
+
+    repeats = pattern.is_op("reshape")(pattern.is_op("broadcast_to")(pattern.wildcard()))
+    return rewritten(mod, pattern.is_op("nn.batch_matmul")(pattern.wildcard(), repeats), single)
+
+
 def for_tensor_cores(mod: Any) -> Any:
     """Spells each batched product as the tensor-core templates need it: B as [N, K], and a dense
     layer where all matrices of B are one weight."""
@@ -57,10 +82,8 @@ def for_tensor_cores(mod: Any) -> Any:
         b = b if attrs.transpose_b else relay.transpose(b, [0, 2, 1])
         return relay.nn.batch_matmul(a, b, attrs.out_dtype)
 
-    rule = pattern.DFPatternCallback(require_type=True, rewrite_once=True)
-    rule.pattern = pattern.is_op("nn.batch_matmul")(pattern.wildcard(), pattern.wildcard())
-    rule.callback = respelt
-    return old("tvm").IRModule.from_expr(pattern.rewrite(rule, mod["main"]))
+    product = pattern.is_op("nn.batch_matmul")(pattern.wildcard(), pattern.wildcard())
+    return rewritten(mod, product, respelt)
 
 
 def records_in(log: str) -> Iterator[Any]:
@@ -175,7 +198,7 @@ class Session:
                 passes.FoldConstant(),
             ]
         with tvm.transform.PassContext(opt_level=3):
-            self._mod = for_tensor_cores(tvm.transform.Sequential(steps)(mod))
+            self._mod = for_tensor_cores(tvm.transform.Sequential(steps)(with_single_matrices(mod)))
         self._target = tvm.target.Target(target, host="llvm")
         tasks = old("tvm.autotvm").task.extract_from_program(self._mod, {}, self._target)
         # Where a product has a template for tensor cores, its others cannot win.
@@ -195,7 +218,8 @@ class Session:
                 self._progress(min(len(records), trials))
                 if len(records) >= min(trials, len(task.config_space)):
                     continue
-                tuner = autotvm.tuner.XGBTuner(task)
+                # Its default features lower each config that annealing visits, which is most.
+                tuner = autotvm.tuner.XGBTuner(task, feature_type="knob")
                 earlier = [
                     autotvm.MeasureInput(task.target, task, each.config) for each, _ in records
                 ]
