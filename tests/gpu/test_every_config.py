@@ -5,7 +5,7 @@ import pytest
 from tvm.relax import op
 
 from samples.programs import program, workloads_of
-from tests.kernels import test_masks, test_quantized_weights
+from tests.kernels import test_masks, test_quantized_weights, test_rotary
 from tests.support import launcher, models
 from tvm_cutlass_byoc.configs import candidates
 from tvm_cutlass_byoc.options import Options
@@ -16,6 +16,12 @@ A_TEST = 12  # Configs, which is as many as one run of nvcc takes.
 def masked(bias):
     _, module = test_masks.imported(bias, is_dynamic=False)
     return models.workloads_in(*module)[-1]
+
+
+def rotary():
+    """Heads of 16 fill a tile of every width."""
+    _, module = test_rotary.imported(test_rotary.halves, -1, is_dynamic=False, head=16)
+    return models.workloads_in(*module)[0]
 
 
 def swapped(x):
@@ -75,6 +81,7 @@ CASES = {
     ),
     "moments": (lambda: with_moments(300, 328, 264), 3),
     "moments in runs": (lambda: with_moments(5000, 72, 2600), 3),
+    "rotary": (rotary, 3),
     "convolution": (
         lambda: convolution(
             (3, 17, 13, 72), (136, 3, 2, 72), strides=(2, 1), padding=(2, 1, 0, 3), dilation=(1, 2)
@@ -119,6 +126,7 @@ def sweep(case, part):
     make, parts = CASES[case]
     workload, options = make(), Options.parse({"threads": 1})
     configs = candidates(workload, options)
+    configs = [config for config in configs if config.template]
     if case == "moments in runs":
         configs = [c for c in configs if "swizzle=1 moments" in str(c)]
     sample = np.unique(np.linspace(0, len(configs) - 1, parts * A_TEST).round().astype(int))

@@ -124,6 +124,7 @@ def test_a_dynamic_batch_and_size_through_pools(offload):
 
 NETWORKS = {
     "resnet": (hf.ResNetModel, {"embedding_size": 16, "hidden_sizes": [32, 64], "depths": [1, 2]}),
+    "mobilenet": (hf.MobileNetV2Model, {"depth_multiplier": 0.25, "initializer_range": 0.3}),
     "convnext": (
         hf.ConvNextModel,
         {

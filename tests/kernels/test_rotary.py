@@ -1,22 +1,15 @@
 """Rotary positions join the QKV GEMM however they are spelt, and a near miss stays right."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
 from torch.nn import functional
 
 from tests.support import models
-from tvm_cutlass_byoc.configs import candidates
-from tvm_cutlass_byoc.configs.hopper_gemm import RARE_WIDTHS
 from tvm_cutlass_byoc.frontend import from_torch
-from tvm_cutlass_byoc.options import Options
 from tvm_cutlass_byoc.report import report_on
-from tvm_cutlass_byoc.workloads.base import mapped
-from tvm_cutlass_byoc.workloads.rotary import Rotation
 
-WIDTH, HEADS, HEAD = 96, 3, 64
+WIDTH, HEADS = 96, 3
 
 
 def halves(x, angles):
@@ -59,27 +52,27 @@ def by_length(x, angles):
 
 
 class Layer(torch.nn.Module):
-    def __init__(self, rotate, norm_axis=None):
+    def __init__(self, rotate, norm_axis, head):
         super().__init__()
-        self.rotate, self.norm_axis = rotate, norm_axis
-        self.projections = torch.nn.ModuleList(torch.nn.Linear(WIDTH, HEADS * HEAD) for _ in "qkv")
-        self.gains = torch.nn.Parameter(1 + 0.2 * torch.randn(2, HEAD))
+        self.rotate, self.norm_axis, self.head = rotate, norm_axis, head
+        self.projections = torch.nn.ModuleList(torch.nn.Linear(WIDTH, HEADS * head) for _ in "qkv")
+        self.gains = torch.nn.Parameter(1 + 0.2 * torch.randn(2, head))
 
     def forward(self, x):
-        q, k, v = (f(x).unflatten(-1, (HEADS, HEAD)).transpose(1, 2) for f in self.projections)
+        q, k, v = (f(x).unflatten(-1, (HEADS, -1)).transpose(1, 2) for f in self.projections)
         if self.norm_axis:
             q, k = (
                 each * (each.square().mean(self.norm_axis, keepdim=True) + 1e-6).rsqrt() * gain
                 for each, gain in zip((q, k), self.gains, strict=True)
             )
-        angles = torch.arange(x.shape[1])[:, None] * 100 ** -torch.linspace(0, 1, HEAD // 2)
+        angles = torch.arange(x.shape[1])[:, None] * 100 ** -torch.linspace(0, 1, self.head // 2)
         q, k = self.rotate(q, angles), self.rotate(k, angles)
         return functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
 
 
-def imported(rotate, norm_axis, is_dynamic):
+def imported(rotate, norm_axis, is_dynamic, head=64):
     torch.manual_seed(0)
-    layer = Layer(rotate, norm_axis).eval().requires_grad_(False)
+    layer = Layer(rotate, norm_axis, head).eval().requires_grad_(False)
     shapes = {"x": (2, (2, 150), WIDTH)} if is_dynamic else None
     return layer, from_torch(layer, (torch.zeros(2, 150, WIDTH),), shapes, "float16")
 
@@ -123,11 +116,3 @@ def test_a_near_miss_stays_right_and_says_why(rotate, norm_axis, reason):
     assert not [name for name in report.launches if "rotary" in name]
     assert [line for line in report.unfused if line.startswith("rotary") and reason in line]
     assert_right(models.serve_on_cpu(*module), layer, [150])
-
-
-def test_no_fused_config_needs_an_atom_that_it_does_not_include():
-    fused, *_ = models.workloads_in(*imported(halves, None, is_dynamic=False)[1])
-    narrow = mapped(fused, Rotation, lambda rotation: replace(rotation, head=16, distance=8))
-    widths = {getattr(config, "tile_n", None) for config in candidates(narrow, Options(90))}
-    assert 32 in widths
-    assert widths.isdisjoint(RARE_WIDTHS)

@@ -29,7 +29,7 @@ _TILES: dict[str, dict[int, tuple[int, ...]]] = {
     "shared": {128: (32, 48, 64, 96, 128, 160, 192, 224, 256), 256: (64, 128)},
     "pingpong": {64: (64, 128, 192, 256), 128: (64, 96, 128)},
 }
-RARE_WIDTHS = (48, 160, 224)  # CUTLASS keeps these atoms in a second header.
+_RARE_WIDTHS = (48, 160, 224)  # CUTLASS keeps these atoms in a second header.
 # Blocks along M, along N and along K.
 _CLUSTERS = ((1, 1, 1), (2, 1, 1), (1, 2, 1), (2, 2, 1), (1, 4, 1), (1, 1, 2), (1, 1, 4), (1, 1, 8))
 _ATOM_TYPES = {
@@ -147,9 +147,12 @@ class HopperGemm(Config[Gemm]):
         return self.swizzle_size
 
     @property
+    def atom_headers(self) -> list[str]:
+        return ["cute/arch/mma_sm90_gmma_ext.hpp"] if self.tile_n in _RARE_WIDTHS else []
+
+    @property
     def template(self) -> tuple[str, ...]:
-        atoms = ["cute/arch/mma_sm90_gmma_ext.hpp"] if self.tile_n in RARE_WIDTHS else []
-        return "HopperGemm", "kernels/gemm/hopper.cuh", *atoms
+        return "HopperGemm", "kernels/gemm/hopper.cuh", *self.atom_headers
 
     def members(self, gemm: Gemm) -> Members:
         return {

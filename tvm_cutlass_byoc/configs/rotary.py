@@ -12,7 +12,7 @@ from ..workloads.dtypes import DTYPES, FLOAT8
 from ..workloads.views import COLUMN
 from .base import Config, Members
 from .fused import first_unmet, reads_only_vectors
-from .hopper_gemm import RARE_WIDTHS, HopperGemm
+from .hopper_gemm import HopperGemm
 
 _LAUNCH_CLOCKS, _BYTES_A_CLOCK = 3000, 1000
 
@@ -56,8 +56,7 @@ class HopperRotaryGemm(HopperGemm):
     def candidates(cls, workload: Any, options: Options) -> Iterator[Self]:
         gemm, rotary = workload.pair
         for config in () if cls.refusal(workload, options) else super().candidates(gemm, options):
-            has_whole_heads = config.result_width(gemm.is_paired) % rotary.rotation.head == 0
-            if has_whole_heads and config.tile_n not in RARE_WIDTHS:  # It lacks their header.
+            if config.result_width(gemm.is_paired) % rotary.rotation.head == 0:
                 yield config
 
     @classmethod
@@ -83,7 +82,7 @@ class HopperRotaryGemm(HopperGemm):
 
     @property
     def template(self) -> tuple[str, ...]:
-        return "RotaryGemm", "kernels/rotary/hopper.cuh"
+        return "RotaryGemm", "kernels/rotary/hopper.cuh", *self.atom_headers
 
     def members(self, workload: Any) -> Members:
         return {**super().members(workload.producer), **_members(workload.consumer, workload)}
