@@ -14,7 +14,6 @@ struct RotaryEpilogue : HopperEpilogue<Config, Tree, Atoms, Width> {
   using Base = HopperEpilogue<Config, Tree, Atoms, Width>;
   using Base::Base;
   using T = typename Base::Element;
-  using Accumulator = float[Width / 2];
   static constexpr int kHead = Config::kHead, kDistance = Config::kDistance;
   static_assert(Width % kHead == 0 && (kDistance == 1 || kDistance % 8 == 0));
 
@@ -45,11 +44,14 @@ struct RotaryEpilogue : HopperEpilogue<Config, Tree, Atoms, Width> {
     return Config::kRotatedColumns % Width == 0 || column < Config::kRotatedColumns;
   }
 
-  // The register of `column`, where that counts this lane's own two among each 8.
+  // The register of `column`, where that counts this lane's own two among each 8. With K split,
+  // the accumulator is wider than `Width`, and its first columns hold the totals.
+  template <class Accumulator>
   __device__ static float& value(Accumulator& sums, int column, int half) {
     return sums[column / 8 * 4 + half * 2 + column % 2];
   }
 
+  template <class Accumulator>
   __device__ void normalize(Accumulator& sums, int first_column) const {
     T const* gains = static_cast<T const*>(this->operands[Config::kGain].data) + lane_column();
 #pragma unroll
@@ -78,6 +80,7 @@ struct RotaryEpilogue : HopperEpilogue<Config, Tree, Atoms, Width> {
   }
 
   // Each entry of the table is loaded once, for all the heads of the tile.
+  template <class Accumulator>
   __device__ void rotate(Accumulator& sums, Position at) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
