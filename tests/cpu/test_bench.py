@@ -1,10 +1,13 @@
 """The parts of `tvm-cutlass bench` that need no GPU."""
 
+import numpy as np
 import pytest
+import tvm
+from tvm import relax
 from tvm.relax import op
 
 from samples.programs import program, workloads_of
-from tvm_cutlass_byoc.bench import kernels, plot
+from tvm_cutlass_byoc.bench import engines, kernels, plot
 from tvm_cutlass_byoc.bench.comparison import Result, format_results
 from tvm_cutlass_byoc.bench.floor import Peaks
 from tvm_cutlass_byoc.bench.measure import Latency
@@ -55,3 +58,14 @@ def test_a_wrong_engine_fails_and_has_no_time(error):
 def test_a_models_name_stays_text_in_the_plot(tmp_path):
     plot.draw_latencies({"8x128": {"ours": 1, "peer": 3}}, r"$\bad$", tmp_path / "plot.svg")
     assert "3 ms, 3.00x" in (tmp_path / "plot.svg").read_text()
+
+
+def test_an_engine_keeps_the_memory_that_its_graph_writes():
+    written = []
+    tvm.register_global_func("spy", lambda _, out: written.append(out.data_ptr()), override=True)
+    mod = program(lambda x: op.exp(relax.call_dps_packed("spy", (x,), x.ty)), (3, 999))
+    executable, x = tvm.compile(mod, "llvm"), tvm.runtime.tensor(np.ones((3, 999), "float16"))
+    first, second = (relax.VirtualMachine(executable, tvm.cpu()) for _ in range(2))
+    main = engines.keeping_storage(first)
+    results = [main(x), second["main"](x)]
+    assert written[0] not in (written[1], results[1].data_ptr())

@@ -101,7 +101,9 @@ def test_compile_run_and_bench(tmp_path, monkeypatch):
     (found,) = np.load("outputs.npz").values()
     assert np.linalg.norm(found - expected) < 5e-3 * np.linalg.norm(expected)
 
-    assert main(["bench", *model, "--profile", "--json", "bench.json", "--plot", "bench.png"]) == 0
+    # With a peer, two graphs on TVM's VM are alive at once: its own, and the reference's.
+    flags = "--against", "tvm", "--profile", "--json", "bench.json", "--plot", "bench.png"
+    assert main(["bench", *model, *flags]) == 0
     report = json.loads(Path("bench.json").read_text())
     assert report["engines"][0]["error"] < 5e-3
     assert any(kernel["floor_us"] for kernel in report["kernels"])

@@ -51,13 +51,33 @@ def tvm_in_graph(path: Path, weights: Iterable[np.ndarray], inputs: Inputs) -> E
     vm = relax.VirtualMachine(open_library(path), gpu)
     prepared = vm["prepare_weights"](*(tvm.runtime.tensor(weight, gpu) for weight in weights))
     arguments = [*map(tvm_ffi.from_dlpack, inputs.values()), *(prepared or ())]
+    main = keeping_storage(vm)
 
     def run() -> Sequence[Any]:
         with tvm_ffi.use_raw_stream(gpu, torch.cuda.current_stream().cuda_stream):
-            result = vm["main"](*arguments)
+            result = main(*arguments)
         return [result] if isinstance(result, tvm_ffi.Tensor) else list(result)
 
     return in_cuda_graph(run)
+
+
+def keeping_storage(vm: relax.VirtualMachine) -> Callable[..., Any]:
+    """`main`, which keeps the memory of its last call out of the process's pool.
+
+    A graph of that call writes there at each replay, so no other engine may be given it.
+    """
+    storages: list[Any] = []
+
+    def keep(_: Any, symbol: str, is_before: bool, result: Any, *_arguments: Any) -> None:
+        if symbol == "vm.builtin.alloc_storage" and not is_before:
+            storages.append(result)
+
+    def main(*arguments: Any) -> Any:
+        storages.clear()
+        return vm["main"](*arguments)
+
+    vm.set_instrument(keep)
+    return main
 
 
 def _converted(module: torch.nn.Module, inputs: Inputs, dtype: str) -> tuple[Any, Inputs]:
