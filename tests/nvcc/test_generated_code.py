@@ -10,6 +10,7 @@ import tvm_ffi
 from tvm.relax import op
 
 from samples.programs import program, workloads_of
+from tests.gpu.test_every_config import rotary
 from tvm_cutlass_byoc.codegen.entries import entry_for, host_source
 from tvm_cutlass_byoc.codegen.units import unit_for
 from tvm_cutlass_byoc.configs import AnyGemm, HopperGemm, Plan, estimates
@@ -39,6 +40,13 @@ def test_products_run_on_tensor_cores_and_sum_in_fp32(mod, sm, instructions, tmp
     flags += [f"-arch=sm_{sm}{'a' * (sm == 90)}", *(f"-I{d}" for d in locate.include_dirs())]
     subprocess.check_call([locate.find_nvcc().path, *flags, source])
     assert [name for name in instructions if name not in ptx.read_text()] == []
+
+
+def test_a_rotary_gemm_compiles_with_k_split():
+    workload, options = rotary(), Options(90)
+    config = next(c for c in estimates(workload, options) if "split" in str(c))
+    (built,) = nvcc.compile_objects([unit_for(workload, config, options).source], 90)
+    assert b"RotaryEpilogue" in built.read_bytes()
 
 
 def test_no_schedule_makes_ptxas_serialize_its_wgmmas():
