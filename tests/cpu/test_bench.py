@@ -1,5 +1,7 @@
 """The parts of `tvm-cutlass bench` that need no GPU."""
 
+import ctypes
+
 import numpy as np
 import pytest
 import tvm
@@ -69,3 +71,17 @@ def test_an_engine_keeps_the_memory_that_its_graph_writes():
     main = engines.keeping_storage(first)
     results = [main(x), second["main"](x)]
     assert written[0] not in (written[1], results[1].data_ptr())
+
+
+def test_an_engine_keeps_the_scratch_that_its_graph_writes():
+    runtime, cpu = ctypes.CDLL(None), (1, 0)
+    runtime.TVMBackendAllocWorkspace.restype = ctypes.c_void_p
+
+    def capture():
+        page = runtime.TVMBackendAllocWorkspace(*cpu, ctypes.c_uint64(1 << 26), 1, 8)
+        assert runtime.TVMBackendFreeWorkspace(*cpu, ctypes.c_void_p(page)) == 0
+        return lambda: page
+
+    first, second = (engines.keeping_scratch(capture) for _ in range(2))
+    assert capture()() == capture()() not in (first(), second())
+    assert first() != second()

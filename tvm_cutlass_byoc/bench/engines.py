@@ -3,6 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +59,7 @@ def tvm_in_graph(path: Path, weights: Iterable[np.ndarray], inputs: Inputs) -> E
             result = main(*arguments)
         return [result] if isinstance(result, tvm_ffi.Tensor) else list(result)
 
-    return in_cuda_graph(run)
+    return keeping_scratch(lambda: in_cuda_graph(run))
 
 
 def keeping_storage(vm: relax.VirtualMachine) -> Callable[..., Any]:
@@ -78,6 +79,20 @@ def keeping_storage(vm: relax.VirtualMachine) -> Callable[..., Any]:
 
     vm.set_instrument(keep)
     return main
+
+
+def keeping_scratch(capture: Callable[[], Engine]) -> Engine:
+    """Captures on a thread of its own, which lasts as long as the engine.
+
+    TVM's kernels take scratch from a pool of the thread, which frees a page to make a larger one.
+    """
+    thread = ThreadPoolExecutor(1)
+    engine = thread.submit(capture).result()
+
+    def replay(owner_of_the_scratch: ThreadPoolExecutor = thread) -> Sequence[Any]:
+        return engine()
+
+    return replay
 
 
 def _converted(module: torch.nn.Module, inputs: Inputs, dtype: str) -> tuple[Any, Inputs]:
