@@ -14,8 +14,9 @@ QUICK := tests/cpu/test_huggingface.py tests/nvcc/test_readme.py::test_the_shell
 demo: $(READY)
 	$(BIN)/python models/huggingface_bert.py
 
+# Every core has a worker, so more threads would only wait for each other.
 test: lint
-	$(BIN)/python -m pytest -n auto --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --dist loadfile
 
 # .venv has the oldest transformers that the extra allows. This tries the newest beside it.
 test-newest: $(READY)
