@@ -22,11 +22,22 @@ class NotEmbedded(Exception):
     """Why the embeddings of a sentence-transformers model cannot be compiled."""
 
 
+class _Source:
+    """Holds a SentenceTransformer where PyTorch takes it for no submodule, and never copies it."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+
+    def __deepcopy__(self, memo: Any) -> "_Source":
+        return self
+
+
 class SentenceHead(torch.nn.Module):
     """Adds the output `sentence_embedding` to the transformer that holds it."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
+        self._source = _Source(model)
         first, *later = model
         kinds = [type(module).__name__ for module in later]
         if unknown := set(kinds) - _LATER_KINDS:
@@ -54,6 +65,11 @@ class SentenceHead(torch.nn.Module):
     def attach_to(self, module: torch.nn.Module) -> None:
         setattr(module, embedding.HEAD, self.to(module.dtype))
         module.forward = _Embedding(module)
+
+    def encode_by_source(self, texts: Sequence[str]) -> np.ndarray:
+        """The vectors of sentence-transformers' own `encode`, in float32 and with no prompt."""
+        model = own_copy(self._source.model).float()
+        return model.encode(list(texts), prompt="", show_progress_bar=False)
 
     def files(self) -> dict[str, bytes]:
         return {
