@@ -1,70 +1,128 @@
 """Runs a module or a program with no GPU."""
 
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tvm
 import tvm_ffi
 from tvm import relax
+from tvm.s_tir import dlight
 
 from ..graph import relax_ir
 from ..program import Program
 from ..program.lifting import PREPARE
 from ..rewrites import widen
+from ..workloads.convolution import Sliding, Windows, convolve
 from ..workloads.dtypes import FLOAT8, rounded
 from .lowering import keeping_types
 from .reference import serve_with_numpy, shared_array
 
 Runner = Callable[..., list[np.ndarray]]  # From inputs by name to outputs in order.
-_MATMUL, _CAST = "tvm_cutlass.numpy_matmul", "tvm_cutlass.numpy_cast"
+# With fewer weights than this, fusing and scheduling TVM's loops takes longer than it saves.
+_MANY_WEIGHTS = 1 << 24
 
 
 def on_cpu(program: Program, params: Mapping[str, np.ndarray]) -> Runner:
     """Each kernel's NumPy reference stands in its place."""
-    machine, main = _machine(serve_with_numpy(program)), program.source["main"]
+    main = program.source["main"]
     inputs, weights = main.params[: main.attrs["num_input"]], relax_ir.weights(main)
+    machine = _machine(serve_with_numpy(program), params)
     prepared = machine[PREPARE](*_tensors(weights, params)) or ()
     return lambda **arrays: _arrays(machine["main"](*_tensors(inputs, arrays), *prepared))
 
 
 def interpret(mod: tvm.IRModule, params: Mapping[str, np.ndarray]) -> Runner:
     """The graph op by op, with no rewrite and no partition."""
-    machine = _machine(widen(mod))
+    machine = _machine(widen(mod), params)
     variables = mod["main"].params
     return lambda **arrays: _arrays(machine["main"](*_tensors(variables, {**params, **arrays})))
 
 
-def _call_numpy(_: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
-    """TVM's loops for a CPU are not scheduled, and would take minutes over a real model."""
-    return relax.call_dps_packed(_MATMUL, relax.Tuple(call.args), call.ty)
+def _by_numpy(call: relax.Call, function: Callable[..., None], *attributes: Any) -> relax.Expr:
+    """The call, served by a function of `attributes`, the operands and the result."""
+
+    def serve(*tensors: tvm_ffi.Tensor) -> None:
+        with np.errstate(all="ignore"):
+            function(
+                *attributes, *(shared_array(x, str(x.dtype)).reshape(x.shape) for x in tensors)
+            )
+
+    name = f"tvm_cutlass.numpy{function.__name__}{attributes}"
+    tvm_ffi.register_global_func(name, serve, override=True)
+    return relax.call_dps_packed(name, relax.Tuple(call.args), call.ty)
 
 
-def _matmul(*tensors: tvm_ffi.Tensor) -> None:
-    a, b, result = (shared_array(x, str(x.dtype)).reshape(x.shape) for x in tensors)
+def _lower_matmul(_: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+    """TVM's loops for a CPU are not tiled, and would take minutes over a real model."""
+    return _by_numpy(call, _matmul)
+
+
+def _matmul(a: np.ndarray, b: np.ndarray, result: np.ndarray) -> None:
     result[...] = a.astype(result.dtype, copy=False) @ b.astype(result.dtype, copy=False)
+
+
+def _lower_conv2d(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+    attrs, filters = call.attrs, relax_ir.dimensions(call.args[1]) or []
+    layouts = tuple(map(str, (attrs.data_layout, attrs.kernel_layout, attrs.out_layout)))
+    is_static = all(isinstance(size, tvm.tirx.IntImm) for size in filters)
+    if set(map(len, (*layouts, filters))) != {4} or not is_static:
+        return call.op.get_attr("FLegalize")(builder, call)
+    sizes = [filters[layouts[1].index(axis)] for axis in "HW"]
+    fields = sizes, attrs.strides, attrs.padding[:2], attrs.padding[2:], attrs.dilation
+    windows = tuple(Sliding(*map(int, each)) for each in zip(*fields, strict=True))
+    return _by_numpy(call, _conv2d, layouts, windows, int(attrs.groups))
+
+
+def _conv2d(layouts: Sequence[str], windows: Windows, groups: int, *arrays: np.ndarray) -> None:
+    orders = zip(arrays, layouts, ("NHWC", "OHWI", "NHWC"), strict=True)
+    image, filters, result = (np.einsum(f"{own}->{wanted}", x) for x, own, wanted in orders)
+    product = convolve(image, filters.reshape(groups, len(filters) // groups, -1), windows)
+    result[...] = product.swapaxes(0, 1).reshape(result.shape)
 
 
 def _lower_cast(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
     """TVM's stand-in for fp8 on a CPU knows neither zero nor saturation."""
     if any(str(each.ty.dtype) in FLOAT8 for each in (call, *call.args)):
-        return relax.call_dps_packed(_CAST, relax.Tuple(call.args), call.ty)
+        return _by_numpy(call, _cast)
     return call.op.get_attr("FLegalize")(builder, call)
 
 
-def _cast(*tensors: tvm_ffi.Tensor) -> None:
-    source, result = (shared_array(x, str(x.dtype)) for x in tensors)
-    result[:] = rounded(source.astype("float32"), str(tensors[1].dtype))
+def _cast(source: np.ndarray, result: np.ndarray) -> None:
+    result[...] = rounded(source.astype("float32"), result.dtype.name)
 
 
-def _machine(mod: tvm.IRModule) -> relax.VirtualMachine:
-    tvm_ffi.register_global_func(_MATMUL, _matmul, override=True)
-    tvm_ffi.register_global_func(_CAST, _cast, override=True)
-    by_numpy = {"relax.matmul": _call_numpy, "relax.astype": _lower_cast}
-    with tvm.target.Target("llvm"):
-        mod = keeping_types(relax.transform.LegalizeOps(by_numpy))(mod)
+class _InParallel(dlight.ScheduleRule):
+    """Inlines the elementwise steps of a fused kernel, and gives its rows to all cores."""
+
+    def apply(self, function: Any, target: tvm.target.Target, tunable: bool) -> Any:
+        schedule = tvm.s_tir.Schedule(function)
+        try:
+            blocks = dlight.normalize_prim_func(schedule)
+            for block in dlight.try_inline(schedule, blocks) if blocks else ():
+                if block.dom_kind().startswith("S"):
+                    schedule.parallel(schedule.get_loops(block.block_rv)[0])
+        except (tvm.error.InternalError, tvm.s_tir.ScheduleError):
+            return None
+        return schedule
+
+
+def _machine(mod: tvm.IRModule, params: Mapping[str, np.ndarray]) -> relax.VirtualMachine:
+    lowerings = {"matmul": _lower_matmul, "nn.conv2d": _lower_conv2d, "astype": _lower_cast}
+    transform, target = relax.transform, tvm.target.Target("llvm")
+    legalize = transform.LegalizeOps({f"relax.{op}": each for op, each in lowerings.items()})
+    passes = [keeping_types(legalize)]
+    if sum(array.size for array in params.values()) >= _MANY_WEIGHTS:
+        # The generic x86 CPU has no instruction that converts float16.
+        flags = {"avx2", "f16c"}.intersection(Path("/proc/cpuinfo").read_text().split())
+        target = tvm.target.Target({"kind": "llvm", "mattr": [f"+{flag}" for flag in flags]})
+        passes += [transform.AnnotateTIROpPattern(), transform.FuseOps(), transform.FuseTIR()]
+        passes.append(dlight.ApplyDefaultSchedule(_InParallel()))
+    with target:
+        mod = tvm.transform.Sequential(passes)(mod)
     # TVM's pool would hold on to every temporary of `prepare_weights`.
-    return relax.VirtualMachine(tvm.compile(mod, "llvm"), tvm.cpu(), memory_cfg="naive")
+    return relax.VirtualMachine(tvm.compile(mod, target), tvm.cpu(), memory_cfg="naive")
 
 
 def _tensors(variables: Sequence[relax.Var], arrays: Mapping[str, Any]) -> list[tvm_ffi.Tensor]:

@@ -99,7 +99,7 @@ class Workload(ABC):
 
     @abstractmethod
     def compute(self, arrays: Sequence[np.ndarray], values: Sequence[int]) -> list[np.ndarray]:
-        """The outputs in float64."""
+        """The outputs, before they are rounded to their types."""
 
     @property
     def scalar(self) -> float:

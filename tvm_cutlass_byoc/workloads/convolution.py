@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from .base import Workload
+from .dtypes import as_factor
 from .gemm import Gemm
 from .sizes import Size
 from .trees import Tree
@@ -85,11 +86,9 @@ class Convolution(Gemm):
         return {**groups, "m": self.m, "n": self.n, "k": self.k, **_dimensions(self.windows)}
 
     def compute(self, arrays: Sequence[np.ndarray], values: Sequence[int]) -> list[np.ndarray]:
-        filters = self.b.of(arrays, values).astype(np.float64).swapaxes(ROW, COLUMN)
-        parts = np.split(filters, self.k.coefficient // self.channels, ROW)
-        taps = _taps(self.image.of(arrays, values), self.windows, 0)
-        by_group = (x.reshape(len(x), self.groups, self.channels).swapaxes(0, 1) for x in taps)
-        return self.epilogue.evaluate([sum(map(np.matmul, by_group, parts))], arrays, values)
+        filters = self.b.of(arrays, values)[0]
+        product = convolve(self.image.of(arrays, values), filters, self.windows)
+        return self.epilogue.evaluate([product[None]], arrays, values)
 
 
 @dataclass(frozen=True)
@@ -134,10 +133,18 @@ class Depthwise(Workload):
         is_max = self.reduction == "max"
         taps = _taps(self.image.of(arrays, values), self.windows, -np.inf if is_max else 0)
         if self.filter:
-            taps = map(np.multiply, taps, self.filter.of(arrays, values)[0, 0].astype(np.float64))
+            taps = map(np.multiply, taps, as_factor(self.filter.of(arrays, values)[0, 0]))
         total = functools.reduce(np.maximum if is_max else np.add, taps)
         count = self.windows[0].size * self.windows[1].size if self.reduction == "mean" else 1
         return self.epilogue.evaluate([total[None, None] / count], arrays, values)
+
+
+def convolve(image: np.ndarray, filters: np.ndarray, windows: Windows) -> np.ndarray:
+    """An NHWC image and filters of [groups, outputs, K] give [groups, pixels, outputs]."""
+    groups, channels = len(filters), image.shape[COLUMN] // len(filters)
+    parts = np.split(as_factor(filters).swapaxes(1, 2), filters.shape[2] // channels, 1)
+    taps = (x.reshape(len(x), groups, channels).swapaxes(0, 1) for x in _taps(image, windows, 0))
+    return functools.reduce(np.add, map(np.matmul, taps, parts))
 
 
 def _dimensions(windows: Windows) -> dict[str, Size]:
@@ -148,6 +155,6 @@ def _dimensions(windows: Windows) -> dict[str, Size]:
 def _taps(image: np.ndarray, windows: Windows, fill: float) -> Iterator[np.ndarray]:
     """For each element of the window, what it reads at every position: [pixels, channels]."""
     widths = [(0, 0), *((each.before, each.after) for each in windows), (0, 0)]
-    padded = np.pad(image.astype(np.float64), widths, constant_values=fill)
+    padded = np.pad(as_factor(image), widths, constant_values=fill)
     for rows, columns in itertools.product(*map(Sliding.taps, windows, image.shape[1:3])):
         yield padded[:, rows, columns].reshape(-1, image.shape[COLUMN])

@@ -56,8 +56,14 @@ def rounded(values: np.ndarray, dtype: str) -> np.ndarray:
 
 
 def widened(values: np.ndarray, dtype: str) -> np.ndarray:
-    """The values in the type that references compute in. A broadcast stays one."""
+    """The values in the type that a tree computes in. A broadcast stays one."""
     values = np.asarray(values)
-    wide = np.float64 if DTYPES[dtype].is_float else DTYPES[dtype].numpy
+    wide = np.float32 if DTYPES[dtype].is_float and dtype != "float64" else DTYPES[dtype].numpy
     stored = values[tuple(slice(None if stride else 1) for stride in values.strides)]
     return np.broadcast_to(np.asarray(stored, wide), values.shape)
+
+
+def as_factor(values: np.ndarray) -> np.ndarray:
+    """An operand of a product, in the fastest type of BLAS that is much finer than its own."""
+    is_coarse = values.dtype.name in (*HALVES, *FLOAT8)
+    return values.astype(np.float32 if is_coarse else np.float64)

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..gpus import GPUS
 from .base import Workload
-from .dtypes import BYTES, DTYPES, FLOAT8
+from .dtypes import BYTES, DTYPES, FLOAT8, as_factor
 from .sizes import ONE, ZERO, Size
 from .trees import Tree, split_by_row
 from .views import COLUMN, INNER, OUTER, ROW, View
@@ -174,12 +174,12 @@ class Gemm(Workload):
         return _WORKSPACE_ELEMENTS * DTYPES[self.accumulator].bytes if is_deep and is_narrow else 0
 
     def read_b(self, arrays: Sequence[np.ndarray], values: Sequence[int]) -> np.ndarray:
-        return self.b.of(arrays, values).astype(np.float64)
+        return as_factor(self.b.of(arrays, values))
 
     def compute(self, arrays: Sequence[np.ndarray], values: Sequence[int]) -> list[np.ndarray]:
-        a, b = self.a.of(arrays, values).astype(np.float64), self.read_b(arrays, values)
+        a, b = as_factor(self.a.of(arrays, values)), self.read_b(arrays, values)
         if self.moments:
-            self.moments.write(a, arrays, values)
+            self.moments.write(a.astype(np.float64), arrays, values)
         anchors = [product := a @ b.swapaxes(ROW, COLUMN)]
         if self.is_paired:
             is_second = np.arange(product.shape[COLUMN]) // PAIRED_RUN % 2 == 1

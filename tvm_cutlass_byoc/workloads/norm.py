@@ -65,6 +65,7 @@ class Norm(Workload):
 
     def compute(self, arrays: Sequence[np.ndarray], values: Sequence[int]) -> list[np.ndarray]:
         (rows,) = self.prologue.evaluate((), arrays, values)
+        rows = rows.astype(np.float64)
         if self.subtracts_mean:
             rows = rows - rows.mean(axis=COLUMN, keepdims=True)
         spread = np.sqrt(np.square(rows).mean(axis=COLUMN, keepdims=True) + self.epsilon)

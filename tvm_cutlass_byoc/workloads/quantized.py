@@ -62,4 +62,4 @@ class QuantizedGemm(Gemm):
         if self.scales:
             scales = self.scales.of(arrays, values)[0, 0].astype(np.float32)
             weights = rounded(weights * np.repeat(scales, self.group, 0), self.a.dtype)
-        return weights.T.astype(np.float64)[None, None]
+        return weights.T.astype(np.float32)[None, None]
