@@ -5,12 +5,11 @@
 A distance is the key's position less the query's, and `reach` is the longest that any call has.
 """
 
-import functools
-
 import numpy as np
 from tvm.relax import op
 
 from ..graph import Extent, Graph, Node, sizes
+from ..graph.walks import Walk, recursive
 from ..ops import OPS
 from ..rewrites import ops
 from ..rewrites.ramps import Ramp, combine, ramp_of
@@ -26,14 +25,14 @@ class Distances:
         if not longest:
             raise Declined("the length of its sequences has no upper bound")
         self._graph, self._length, self.reach = graph, length, longest - 1
-        self._read = functools.cache(self._read_anew)
+        self._read = recursive(self._read_anew)
 
     def vector(self, node: Node) -> Node:
         """From [..., query, key] to [..., 1, distance], with the distance zero in the middle."""
         found = self._read(node, node.rank - 2, node.rank - 1)
         return self._graph.broadcast(found, (*node.shape[:-2], 1, 2 * self.reach + 1))
 
-    def _read_anew(self, node: Node, query: int, key: int) -> Node:
+    def _read_anew(self, node: Node, query: int, key: int) -> Walk[Node]:
         """The axes count from the first. One that the node lacks is negative."""
         graph = self._graph
         extents = [node.shape[axis] if axis >= 0 else 1 for axis in (query, key)]
@@ -44,8 +43,8 @@ class Distances:
         sizes_now = {query: 1, key: 2 * self.reach + 1}
         shape = tuple(sizes_now.get(axis, size) for axis, size in enumerate(node.shape))
 
-        def read_operand(arg: Node) -> Node:
-            return self._read(arg, query + arg.rank - node.rank, key + arg.rank - node.rank)
+        def aligned(arg: Node) -> tuple[Node, int, int]:
+            return arg, query + arg.rank - node.rank, key + arg.rank - node.rank
 
         x = node.args[0] if node.args else node
         if node.op == "const":
@@ -55,19 +54,22 @@ class Distances:
         if node.op in _COMPARISONS and (gap := self._ramp(combine(node, -1), node, query, key)):
             return graph.broadcast(graph.const(OPS[node.op].numpy(gap.array, 0), "bool"), shape)
         if node.op in ops.ELEMENTWISE:
-            return graph.rebuild(node, list(map(read_operand, node.args)))
+            args = []
+            for arg in node.args:
+                args.append((yield aligned(arg)))
+            return graph.rebuild(node, args)
         if node.op == "broadcast_to":
-            return graph.broadcast(read_operand(x), shape)
+            return graph.broadcast((yield aligned(x)), shape)
         if node.op == "permute_dims":
             axes = ops.axes_of(node)
-            return graph.permute(self._read(x, axes[query], axes[key]), axes)
+            return graph.permute((yield x, axes[query], axes[key]), axes)
         if node.op == "reshape":
-            found = self._read(x, _axis_before(node, query), _axis_before(node, key))
+            found = yield x, _axis_before(node, query), _axis_before(node, key)
             return graph.reshape(found, shape)
         if node.op == "take" and node.attrs.axis is not None:
             first, indices = node.attrs.axis % x.rank, node.args[1]
             if first <= min(query, key) and max(query, key) < first + indices.rank:
-                found = self._read(indices, query - first, key - first)
+                found = yield indices, query - first, key - first
                 return graph.call(op.take, x, found, first, mode=node.attrs.mode)
         raise Declined(_NOT_BY_DISTANCE)
 

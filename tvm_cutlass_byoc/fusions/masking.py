@@ -38,7 +38,8 @@ def shrink_masks(graph: Graph) -> None:
                         raise Declined("it has a window_size as well as a bias")
                     if node.args[0].shape[1] != node.args[1].shape[1]:
                         raise Declined("its queries and keys differ in number")
-                    replacements[node] = _shrunk(graph, node, readers(node.args[0].shape[1]))
+                    reader = readers(node.args[0].shape[1], node.dtype)
+                    replacements[node] = _shrunk(graph, node, reader)
                 except Declined as declined:
                     graph.decline("small mask", node, str(declined))
     graph.substitute(replacements)
@@ -57,6 +58,7 @@ class _Visibility:
     keys: Node | None  # Those that it keeps.
     distances: np.ndarray  # Whether it keeps each.
     hides_queries: bool
+    per_key: list[Node]  # The terms that its fill replaces.
 
 
 def _shrunk(graph: Graph, node: Node, reader: TermReader) -> Node:
@@ -84,13 +86,20 @@ def _shrunk(graph: Graph, node: Node, reader: TermReader) -> Node:
 
 def _biases(graph: Graph, per_key: list[Node], parts: list[_Visibility], dtype: str) -> list[Node]:
     """What each key adds within the window, and then, if it is not -inf, outside it."""
-    dtype = "float32" if per_key or len(parts) > 1 else dtype
-    fills = [masks.as_bias(graph, part.keys, part.fill, dtype) for part in parts if part.keys]
-    if any(part.hides_queries for part in parts) and len(parts) + len(per_key) > 1:
+    kept = [term for part in parts for term in part.per_key]
+    dtype = "float32" if per_key or kept or len(parts) > 1 else dtype
+    if any(part.hides_queries for part in parts) and len(parts) + len(per_key) + len(kept) > 1:
         raise Declined("a mask of the queries stands beside another")
-    if not per_key and not fills:
+    within = list(per_key)
+    for part in parts:
+        rest = _sum(graph, [graph.const(0, dtype), *part.per_key])
+        if part.keys:
+            within.append(graph.call(op.where, part.keys, rest, graph.const(part.fill, dtype)))
+        elif part.per_key:
+            within.append(rest)
+    if not within:
         return []  # A window holds the query's own key, which outweighs any fill.
-    inside = _sum(graph, [*per_key, *fills])
+    inside = _sum(graph, within)
     windows = (part for part in parts if part.hides_queries or not part.distances.all())
     if all(window.fill == -math.inf for window in windows):
         return [inside]
@@ -112,9 +121,8 @@ def _visibility(graph: Graph, reader: TermReader, choice: Choice) -> _Visibility
         if vector.op != "const" or len(sizes.squeezed(vector.shape)) > 1:
             raise Declined("its window is not the same constant for every head and sequence")
         distances &= vector.array.ravel()
-    both = functools.partial(graph.call, op.logical_and)
-    keys = functools.reduce(both, by_key) if by_key else None
-    return _Visibility(choice.fill, keys, distances, bool(by_query))
+    keys = masks.all_of(graph, by_key) if by_key else None
+    return _Visibility(choice.fill, keys, distances, bool(by_query), choice.per_key)
 
 
 def _sources(conditions: Sequence[Node]) -> set[tuple[Node, sizes.Extents]]:

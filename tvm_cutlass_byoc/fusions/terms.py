@@ -14,19 +14,22 @@ from ..rewrites import masks, ops
 from ..rewrites.broadcasts import compact
 from ..rewrites.ramps import Ramp, ramp_of
 from ..workloads import Declined
-from ..workloads.mask import MASKED, SWALLOWING
+from ..workloads.mask import MASKED, SWALLOWING, outweighs_scores
 from .distances import Distances
 
 _SIGNS = {"add": 1, "subtract": -1}
 _LOWEST = -65504  # Of float16.
+# Far past any model's bias. Its terms may be shared, in a number of ways that doubles at each step.
+_MOST_STEPS = 128
 
 
 @dataclass(frozen=True)
 class Choice:
-    """Zero where all its conditions hold, and `fill` elsewhere."""
+    """The sum of `per_key` where all its conditions hold, and `fill` elsewhere."""
 
     conditions: list[Node]
     fill: float
+    per_key: list[Node] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -59,15 +62,17 @@ class _Path:
     factor: float = 1.0
     is_transposed: bool = False
     is_narrowed: bool = False  # By a cast, which may turn a finite fill into -inf.
+    under: Choice | None = None  # A finite fill that replaces the node.
 
 
 class TermReader:
-    def __init__(self, graph: Graph, length: Extent) -> None:
-        self._graph, self._length = graph, length
+    def __init__(self, graph: Graph, length: Extent, dtype: str) -> None:
+        """`dtype` is that of the queries and keys."""
+        self._graph, self._length, self._dtype = graph, length, dtype
         self.distances = Distances(graph, length)
 
     def read(self, bias: Node) -> Terms:
-        self._terms = Terms()
+        self._terms, self._steps = Terms(), 0
         self._read(bias, _Path(self.with_four_axes))
         return self._terms
 
@@ -77,16 +82,21 @@ class TermReader:
 
     def _read(self, node: Node, path: _Path) -> None:
         graph, node = self._graph, compact(self._graph, node)
-        x = node.args[0] if node.args else node
-        if choice := masks.as_choice(graph, node):
+        x, is_full = node.args[0] if node.args else node, self._is_full(node)
+        self._steps += 1
+        if self._steps > _MOST_STEPS:
+            raise Declined(f"its bias takes over {_MOST_STEPS} steps")
+        choice = masks.as_choice(graph, node) if is_full or not path.under else None
+        if choice and self._can_skip(*choice, path):
             self._add_choice(*choice, path)
-        elif node.shape[-2:] != (self._length,) * 2:
+        elif not is_full:
             if (term := self._placed(node, path)).shape[2] != 1:
                 raise Declined("a term of its bias depends on the query alone")
-            self._terms.per_key.append(self._scaled(term, path.factor))
-        elif node.op == "where" and (kept := _beside_a_swallowing_fill(graph, node)):
-            self._add_choice(*kept[:2], path)
-            self._read(kept[2], path)
+            (path.under or self._terms).per_key.append(self._scaled(term, path.factor))
+        elif (filled := masks.as_fill(graph, node)) and filled.fill * path.factor <= SWALLOWING:
+            # The fill swallows the terms that depend on the query, unless they are masks too.
+            under = self._add_choice(filled.keep, filled.fill, path)
+            self._read(filled.rest, replace(path, under=under) if under.fill > -math.inf else path)
         elif node.op in ("add", "subtract"):
             self._read(x, path)
             self._read(node.args[1], replace(path, factor=path.factor * _SIGNS[node.op]))
@@ -101,16 +111,34 @@ class TermReader:
         elif node.op == "take" and x.op == "reshape" and node.attrs.axis in (-1, x.rank - 1):
             self._add_gather(node, path)
         else:
-            vector = self.distances.vector(self._placed(node, path))
-            if vector.op == "const" and (vector.array <= MASKED).any():
-                raise Declined("one constant holds both a mask and a relative bias")
-            self._terms.by_distance.append(self._scaled(vector, path.factor))
+            self._add_by_distance(node, path)
 
-    def _add_choice(self, keep: Node, fill: float, path: _Path) -> None:
+    def _is_full(self, node: Node) -> bool:
+        return node.shape[-2:] == (self._length,) * 2
+
+    def _can_skip(self, keep: Node, fill: float, path: _Path) -> bool:
+        """Whether a mask has no window, or one beyond which no score can count."""
+        return outweighs_scores(fill * path.factor, self._dtype) or not any(
+            map(self._is_full, masks.conjuncts(self._graph, keep))
+        )
+
+    def _add_choice(self, keep: Node, fill: float, path: _Path) -> Choice:
         if not fill * path.factor <= MASKED or (path.is_narrowed and -math.inf < fill < _LOWEST):
             raise Declined("its mask is scaled or cast, which changes what it masks")
+        if path.under:
+            raise Declined("a finite fill replaces another mask")
         conditions = [self._placed(each, path) for each in masks.conjuncts(self._graph, keep)]
-        self._terms.choices.append(Choice(conditions, fill * path.factor))
+        self._terms.choices.append(choice := Choice(conditions, fill * path.factor))
+        return choice
+
+    def _add_by_distance(self, node: Node, path: _Path) -> None:
+        vector = self._scaled(self.distances.vector(self._placed(node, path)), path.factor)
+        if (small := compact(self._graph, vector)).op == "const":
+            values = np.broadcast_to(small.array, (*small.array.shape[:-1], vector.shape[-1]))
+            hides_own_key = (values[..., self.distances.reach] <= MASKED).any()
+            if hides_own_key or outweighs_scores(values.min(), self._dtype):
+                raise Declined("one constant holds both a mask and a relative bias")
+        self._terms.by_distance.append(vector)
 
     def _add_gather(self, take: Node, path: _Path) -> None:
         """The frontends spell a gather along each row as a take from the rows laid end to end."""
@@ -155,13 +183,3 @@ class TermReader:
     def _scaled(self, node: Node, factor: float) -> Node:
         graph = self._graph
         return graph.call(op.multiply, graph.cast(node, "float32"), graph.const(factor, "float32"))
-
-
-def _beside_a_swallowing_fill(graph: Graph, where: Node) -> tuple[Node, float, Node] | None:
-    """where(keep, x, fill) is x + where(keep, 0, fill), if the fill swallows x."""
-    condition, if_true, if_false = where.args
-    if (if_false.number or math.inf) <= SWALLOWING:
-        return condition, if_false.number, if_true
-    if (if_true.number or math.inf) <= SWALLOWING:
-        return masks.negate(graph, condition), if_true.number, if_false
-    return None

@@ -1,39 +1,18 @@
 """Attention, from its two matmuls and its softmax, as one op in BSNH layout."""
 
-import functools
 import math
-from dataclasses import dataclass, replace
 
 import tvm
 from tvm import relax
 
 from ..graph import HALVES, Extents, Graph, Node, rule, sizes
-from ..workloads.mask import MASKED, SWALLOWING
 from . import masks, ops, views
 from .broadcasts import compact
 from .casts import unwidened
 from .guards import unguarded
+from .scores import MAX_STEPS, bias_of, read_scores, with_swallowing_fills, without_filled_keys
 
 SWAP_HEADS = (0, 2, 1, 3)
-_MAX_STEPS = 12
-
-
-@dataclass(frozen=True)
-class Term:
-    """One step between the product of Q and K and the softmax, on scores of shape `frame`."""
-
-    frame: Extents
-    value: Node  # A bias to add, or with `fill`, where the scores are kept.
-    factor: float = 1.0
-    fill: float | None = None
-    keep_where: bool = True
-
-
-@dataclass(frozen=True)
-class Scores:
-    product: Node
-    scale: float = 1.0
-    terms: tuple[Term, ...] = ()
 
 
 @rule("matmul", "astype")
@@ -44,7 +23,7 @@ def recognize_attention(graph: Graph, node: Node) -> Node | None:
         return None
     weights, v = mix.args
     softmax = _softmax_under(weights)
-    scores = _read_scores(softmax.args[0], _MAX_STEPS) if softmax else None
+    scores = read_scores(graph, softmax.args[0]) if softmax else None
     if scores is None or graph.is_shared(weights) or not 0 < scores.scale < math.inf:
         return None
     q, k = scores.product.args
@@ -61,9 +40,13 @@ def recognize_attention(graph: Graph, node: Node) -> Node | None:
 
     heads = _batch_and_heads(q, [weights.shape, *(term.frame for term in scores.terms)])
     q, k, v = (graph.reshape(x, heads + x.shape[-2:]) for x in operands if x)
-    bias = _sum_terms(graph, scores.terms, heads + weights.shape[-2:], node.dtype)
+    shape, terms = heads + weights.shape[-2:], with_swallowing_fills(scores.terms, node.dtype)
+    keys = k if terms is not None else without_filled_keys(graph, k, scores.terms, shape)
+    if keys is None:
+        return None
+    bias = bias_of(graph, terms or scores.terms, shape, node.dtype)
     q, v = graph.permute(q, SWAP_HEADS), graph.permute(v, SWAP_HEADS)
-    result = _attention(graph, q, graph.permute(k, (0, 3, 1, 2)), v, bias, scores.scale, None)
+    result = _attention(graph, q, graph.permute(keys, (0, 3, 1, 2)), v, bias, scores.scale, None)
     return graph.reshape(graph.permute(result, SWAP_HEADS), node.shape)
 
 
@@ -82,7 +65,7 @@ def simplify_attention(graph: Graph, node: Node) -> Node | None:
 
     bias = compact(graph, rest[0]) if rest else None
     if bias is not None and causal is None and q.shape[1] == k.shape[1]:
-        is_causal, bias = masks.split_causal(graph, bias, q.shape[1])
+        is_causal, bias = masks.split_causal(graph, bias, q.shape[1], q.dtype)
         causal = "TopLeft" if is_causal else None
     if bias is not None and bias.number == 0:
         bias = None
@@ -103,7 +86,7 @@ def _attention(
 def _softmax_under(weights: Node) -> Node | None:
     """The softmax over the last axis that gives `weights`, with rows left whole."""
     node = weights
-    for _ in range(_MAX_STEPS):
+    for _ in range(MAX_STEPS):
         if node.shape[-1:] != weights.shape[-1:]:
             break
         if node.op == "nn.softmax":
@@ -113,65 +96,6 @@ def _softmax_under(weights: Node) -> Node | None:
             break
         node = inner
     return None
-
-
-def _read_scores(node: Node, steps: int) -> Scores | None:
-    """`node` as a scaled matmul plus terms."""
-    if node.op == "matmul":
-        return Scores(node)
-    if steps == 0:
-        return None
-
-    def read(inner: Node) -> Scores | None:
-        return _read_scores(inner, steps - 1) if inner.shape == node.shape else None
-
-    if node.op == "reshape" or ops.is_float_cast(node):
-        keeps_rows = node.args[0].shape[-1:] == node.shape[-1:]
-        return _read_scores(node.args[0], steps - 1) if keeps_rows else None
-    if scaled := ops.scaled(node):
-        scores, factor = read(scaled[0]), scaled[1]
-        if scores is None or factor <= 0:
-            return None
-        terms = tuple(replace(term, factor=term.factor * factor) for term in scores.terms)
-        fills_mask = all(t.fill is None or t.fill * t.factor <= MASKED for t in terms)
-        return Scores(scores.product, scores.scale * factor, terms) if fills_mask else None
-
-    readings = []
-    if node.op == "add":
-        readings = [(x, Term(node.shape, bias)) for x, bias in ops.either_order(node)]
-    elif node.op == "subtract":
-        readings = [(node.args[0], Term(node.shape, node.args[1], factor=-1.0))]
-    elif node.op == "where":
-        condition, if_true, if_false = node.args
-        for x, fill, keep_where in ((if_true, if_false, True), (if_false, if_true, False)):
-            if fill.number is not None and fill.number <= MASKED:
-                readings.append((x, Term(node.shape, condition, 1.0, fill.number, keep_where)))
-    for inner, term in readings:
-        scores = read(inner)
-        # A finite fill is not additive: what is added after it would be swallowed too.
-        if scores and all(each.fill in (None, -math.inf) for each in scores.terms):
-            return replace(scores, terms=(*scores.terms, term))
-    return None
-
-
-def _sum_terms(graph: Graph, terms: tuple[Term, ...], shape: Extents, dtype: str) -> Node | None:
-    biases = []
-    for term in terms:
-        value = graph.reshape(graph.broadcast(term.value, term.frame), shape)
-        if term.fill is not None:
-            keep = value if term.keep_where else masks.negate(graph, value)
-            fill = term.fill if term.fill == -math.inf else SWALLOWING
-            needs_range = dtype == "float16" and fill == SWALLOWING
-            value = masks.as_bias(graph, keep, fill, "float32" if needs_range else dtype)
-        elif term.factor != 1:
-            value = graph.cast(value, "float32")
-            value = graph.call(relax.op.multiply, value, graph.const(term.factor, "float32"))
-        biases.append(value)
-    if not biases:
-        return None
-    if any(bias.dtype != dtype for bias in biases):
-        biases = [graph.cast(bias, "float32") for bias in biases]
-    return functools.reduce(functools.partial(graph.call, relax.op.add), biases)
 
 
 def _batch_and_heads(q: Node, frames: list[Extents]) -> Extents:

@@ -2,13 +2,14 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 from tvm import relax
 
 from ..graph import Extent, Graph, Node, sizes
-from ..workloads.mask import MASKED, is_mask
+from ..workloads.mask import MASKED, is_mask, outweighs_scores
 from . import ops
 from .broadcasts import compact
 from .ramps import Ramp, combine
@@ -18,8 +19,16 @@ _COMPARISONS = {"less_equal": (1, 0), "less": (1, 1), "greater_equal": (-1, 0), 
 _MAX_DEPTH = 6
 
 
-def split_causal(graph: Graph, bias: Node, length: Extent) -> tuple[bool, Node | None]:
-    """Whether `bias` hides each query's future, and what else it adds to the scores.
+class Fill(NamedTuple):
+    """`rest` where `keep` holds, and a masking value elsewhere."""
+
+    keep: Node
+    rest: Node
+    fill: float
+
+
+def split_causal(graph: Graph, bias: Node, length: Extent, dtype: str) -> tuple[bool, Node | None]:
+    """Whether `bias` hides each query's future from scores of `dtype`, and what else it adds.
 
     A finite fill is lifted out only when it stands alone. Beside another mask, it lets a row with
     no visible key attend to its future, which the flag would not.
@@ -27,7 +36,7 @@ def split_causal(graph: Graph, bias: Node, length: Extent) -> tuple[bool, Node |
     terms = _flatten(bias, "add")
     for index, term in enumerate(terms):
         choice = as_choice(graph, term)
-        if choice is None:
+        if choice is None or not outweighs_scores(choice[1], dtype):
             continue
         keep, fill = choice
         conditions = conjuncts(graph, keep)
@@ -36,8 +45,7 @@ def split_causal(graph: Graph, bias: Node, length: Extent) -> tuple[bool, Node |
         if len(others) == len(conditions) or (fill != -math.inf and (others or rest)):
             continue
         if others:
-            keep = functools.reduce(functools.partial(graph.call, relax.op.logical_and), others)
-            rest.append(as_bias(graph, keep, fill, term.dtype))
+            rest.append(as_bias(graph, all_of(graph, others), fill, term.dtype))
         add = functools.partial(graph.call, relax.op.add)
         return True, functools.reduce(add, rest) if rest else None
     return False, bias
@@ -51,26 +59,45 @@ def negate(graph: Graph, condition: Node) -> Node:
     return graph.call(relax.op.logical_not, condition)
 
 
+def all_of(graph: Graph, conditions: Iterable[Node]) -> Node:
+    return functools.reduce(functools.partial(graph.call, relax.op.logical_and), conditions)
+
+
+def as_fill(graph: Graph, node: Node) -> Fill | None:
+    if node.op != "where":
+        return None
+    condition, if_true, if_false = node.args
+    if _masks(if_false):
+        return Fill(condition, if_true, if_false.number)
+    return Fill(negate(graph, condition), if_false, if_true.number) if _masks(if_true) else None
+
+
 def as_choice(graph: Graph, term: Node) -> tuple[Node, float] | None:
     """`(keep, fill)` if `term` is zero where `keep` holds and one masking value elsewhere."""
-    term = ops.under(term, "broadcast_to")
-    if term.op == "const" and 0 not in term.shape:
-        array = term.array.astype("float64")
-        fill = float(array.min())
-        if is_mask(array) and array[array != 0].max() == fill:
-            return graph.const(array == 0, "bool"), fill
+    found = []
+    while filled := as_fill(graph, term := _unexpanded(term)):
+        found.append((filled.keep, filled.fill))
+        term = filled.rest
     if term.op == "triu" and term.args[1].number == 1 and _masks(term.args[0]):
         ones = graph.full(True, term.shape, "bool")
-        return graph.call(relax.op.tril, ones, 0), term.args[0].number
-    if term.op == "where":
-        condition, if_true, if_false = term.args
-        if if_true.number == 0 and _masks(if_false):
-            return condition, if_false.number
-        if if_false.number == 0 and _masks(if_true):
-            return negate(graph, condition), if_true.number
-    if term.op == "reshape" and sizes.pad(term.args[0].shape, term.rank) == term.shape:
-        return as_choice(graph, term.args[0])
-    return None
+        found.append((graph.call(relax.op.tril, ones, 0), term.args[0].number))
+    elif term.op == "const" and is_mask(array := term.array.astype("float64")):
+        keep = graph.const(array == 0, "bool")
+        found += ((keep, float(fill)) for fill in {array.min(), array[array != 0].max()})
+    elif term.number != 0:
+        return None
+    if len({fill for _, fill in found}) != 1:
+        return None
+    return all_of(graph, (keep for keep, _ in found)), found[0][1]
+
+
+def _unexpanded(node: Node) -> Node:
+    """`node` before its broadcasts, and the reshapes that only put ones in front."""
+    while node.op == "broadcast_to" or (
+        node.op == "reshape" and sizes.pad(node.args[0].shape, node.rank) == node.shape
+    ):
+        node = node.args[0]
+    return node
 
 
 def _masks(node: Node) -> bool:
@@ -79,32 +106,34 @@ def _masks(node: Node) -> bool:
 
 def conjuncts(graph: Graph, keep: Node) -> list[Node]:
     """Conditions that all hold just where `keep` does, each as small as it can be."""
-
+    found: dict[Node, None] = {}
     # A mask may use one condition many times, in a number of ways that doubles at each step.
-    @functools.cache
-    def of(condition: Node) -> list[Node]:
-        return list(dict.fromkeys(_taken_apart(graph, condition, of)))
+    pending, seen = [keep], set()
+    while pending:
+        if (condition := pending.pop()) not in seen:
+            seen.add(condition)
+            if parts := _parts(graph, condition):
+                pending += (compact(graph, part) for part in reversed(parts))
+            else:
+                found[compact(graph, condition)] = None
+    return list(found)
 
-    return of(keep)
 
-
-def _taken_apart(graph: Graph, keep: Node, of: Callable[[Node], list[Node]]) -> list[Node]:
+def _parts(graph: Graph, keep: Node) -> list[Node]:
+    """The conditions that `keep` joins in its last step. Empty if it is no conjunction."""
     x = keep.args[0] if keep.args else keep
     if keep.op == "logical_and":
-        parts = list(keep.args)
-    elif keep.op == "logical_not" and x.op == "logical_or":
-        parts = [negate(graph, each) for each in x.args]
-    elif keep.op == "logical_not" and x.op == "astype" and (choice := as_choice(graph, x.args[0])):
-        parts = [choice[0]]
-    elif keep.op == "astype" and x.op in ("multiply", "astype") and not _rounds(x):
-        parts = [graph.cast(each, "bool") for each in x.args]
-    elif keep.op == "reshape" and sizes.squeezed(x.shape) == sizes.squeezed(keep.shape):
-        if len(parts := of(x)) == 1:
-            return [compact(graph, keep)]
-        parts = [graph.reshape(graph.broadcast(each, x.shape), keep.shape) for each in parts]
-    else:
-        return [compact(graph, keep)]
-    return [each for part in parts for each in of(compact(graph, part))]
+        return list(keep.args)
+    if keep.op == "logical_not" and x.op == "logical_or":
+        return [negate(graph, each) for each in x.args]
+    if keep.op == "logical_not" and x.op == "astype" and (choice := as_choice(graph, x.args[0])):
+        return [choice[0]]
+    if keep.op == "astype" and x.op in ("multiply", "astype") and not _rounds(x):
+        return [graph.cast(each, "bool") for each in x.args]
+    if keep.op == "reshape" and sizes.squeezed(x.shape) == sizes.squeezed(keep.shape):
+        parts = _parts(graph, x) if x.op != "reshape" else []
+        return [graph.reshape(graph.broadcast(each, x.shape), keep.shape) for each in parts]
+    return []
 
 
 def _rounds(node: Node) -> bool:

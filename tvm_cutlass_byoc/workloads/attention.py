@@ -9,7 +9,7 @@ import numpy as np
 
 from .base import Workload
 from .dtypes import rounded
-from .mask import Mask
+from .mask import BEYOND_SCORES, Mask
 from .sizes import Size, product
 from .views import COLUMN, INNER, ROW, View
 
@@ -138,6 +138,9 @@ class Attention(Workload):
         key, value = (np.repeat(shared, group, axis=INNER) for shared in (key, value))
         terms = self.mask.terms(read, query.shape[ROW], key.shape[ROW])
         scores = self.scale * query @ key.swapaxes(ROW, COLUMN) + terms
+        # Kernels add in fp32, where a low mask rounds a score away.
+        with np.errstate(over="ignore"):
+            scores = np.where(terms <= BEYOND_SCORES, scores.astype(np.float32), scores)
         scores = np.where(np.isneginf(terms), terms, scores)
         top = scores.max(axis=COLUMN, keepdims=True, initial=-np.inf)
         weights = np.exp(scores - np.where(np.isneginf(top), 0, top))

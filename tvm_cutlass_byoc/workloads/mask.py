@@ -15,8 +15,15 @@ from .views import COLUMN, ROW, View
 # bfloat16 rounds it. Later models use the lowest value of a dtype, or -inf.
 MASKED = -9984.0
 # Added in fp32, this swallows any score, so it does what replacing the score by a constant does.
-SWALLOWING = -1e30
+SWALLOWING = -1e29
+# No score is this large, since fp32 would hold no fraction of it.
+BEYOND_SCORES = -(2.0**24)
 CORNERS = ("TopLeft", "BottomRight")
+
+
+def outweighs_scores(fill: float, dtype: str) -> bool:
+    """Whether a key under this mask has no weight beside one with none, whatever their scores."""
+    return fill <= (float(np.finfo(dtype).min) if dtype == "float16" else BEYOND_SCORES)
 
 
 def is_mask(array: np.ndarray) -> bool:
