@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import warnings
 
 import huggingface_hub
 import numpy as np
@@ -171,16 +170,6 @@ def test_an_adapter_that_cannot_be_merged_is_named(folder, name, settings, cause
     save_adapter(folder, {name: torch.ones(2)}, **settings)
     with pytest.raises(CutlassError, match=cause):
         from_huggingface(folder)
-
-
-@pytest.mark.parametrize("package", ["sentence_transformers.models", "own_code"])
-def test_modules_of_sentence_transformers_that_do_not_load_are_named(folder, package):
-    kinds = ("Transformer", "Pooling", "Dense", "Normalize")
-    listed = [{"type": f"{package}.{kind}"} for kind in kinds]
-    (folder / "modules.json").write_text(json.dumps(listed))
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        from_huggingface(folder)
-    assert sum("its Pooling, Dense, Normalize" in str(each.message) for each in caught) == 1
 
 
 def test_a_git_lfs_pointer_is_named(folder):

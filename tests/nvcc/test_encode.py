@@ -1,6 +1,7 @@
 """Texts to vectors from a compiled sentence-transformers checkpoint, and what a call returns."""
 
 import pickle
+import shutil
 import subprocess
 import sys
 
@@ -22,6 +23,8 @@ def built(device, tmp_path_factory):
     """With every output, and sizes that no argument chose."""
     work = tmp_path_factory.mktemp("sentences")
     theirs = sentences.embedder(work)
+    theirs[0].query_length, theirs[0].document_length = 9, 30
+    theirs.save(str(work / "checkpoint"), create_model_card=False)
     imported = from_huggingface(work / "checkpoint", batch=(1, 4))
     return theirs, compile_model(*imported, work / "out", tune=False)
 
@@ -53,6 +56,43 @@ def test_each_pooling_with_the_prompt_left_out_and_the_padding_dropped(mode, dev
         assert models.relative_error(found, expected) < 3e-3
 
 
+@pytest.mark.parametrize("normalize", [False, True])
+def test_queries_documents_and_shorter_vectors(built, normalize):
+    theirs, model = built[0], load(built[1])
+    for method in ("encode", "encode_query", "encode_document"):
+        for texts, width in ((TEXTS, 5), (TEXTS[4], 16), (TEXTS, 99)):
+            settings = {"truncate_dim": width, "normalize_embeddings": normalize}
+            expected = getattr(theirs, method)(texts, **settings)
+            assert_same(getattr(model, method)(texts, **settings), expected)
+    assert_same(model.encode_query(TEXTS, "document"), theirs.encode_query(TEXTS, "document"))
+    assert_same(model.encode_query(TEXTS, prompt=""), theirs.encode_query(TEXTS, prompt=""))
+    with pytest.raises(CutlassError, match="truncate_dim is 0"):
+        model.encode(TEXTS, truncate_dim=0)
+
+
+def test_a_column_of_any_library_gives_a_vector_for_each_row(built):
+    pandas, pyarrow = pytest.importorskip("pandas"), pytest.importorskip("pyarrow")
+    model, expected = load(built[1]), built[0].encode(TEXTS)
+    frame, table = pandas.DataFrame({"text": TEXTS}), pyarrow.table({"text": TEXTS})
+    for texts in (frame, frame.text, table, table["text"], pyarrow.array(TEXTS), np.array(TEXTS)):
+        assert_same(model.encode(texts), expected)
+    with pytest.raises(CutlassError, match=r"columns \['text', 'id'\]"):
+        model.encode(frame.assign(id=1))
+
+
+def test_a_config_of_version_1_gives_the_same_vectors(built, tmp_path):
+    folder = shutil.copytree(built[1], tmp_path / "old")
+    (folder / embedding.CONFIG).write_text(
+        """{"version": 1, "tokenizer": {"max_length": 24, "truncation_side": "right", "pad_id": 1,
+        "has_types": true, "special_ids": [0, 3, 1, 2, 4]}, "prompts": {"query": "q : ",
+        "document": "d o c : "}, "default_prompt_name": null, "pools_prompt": true}"""
+    )
+    model = load(folder)
+    assert_same(model.encode_query(TEXTS), built[0].encode(TEXTS, "query"))
+    with pytest.raises(CutlassError, match="computes 16 values"):  # It may have been truncated.
+        model.encode(TEXTS, truncate_dim=17)
+
+
 def test_a_static_build_pads_and_says_where_it_cuts(device, tmp_path):
     theirs = sentences.embedder(tmp_path)
     model = load(compile_model(*from_huggingface(theirs, 2, 16), tmp_path / "out", tune=False))
@@ -66,6 +106,7 @@ def test_a_static_build_pads_and_says_where_it_cuts(device, tmp_path):
     [
         ((["a", None],), "is a NoneType"),
         ((3,), "is a int"),
+        (({"text": "a"},), "are a dict"),
         ((["\ud83d"],), "not valid Unicode"),
         ((["a"], "passage"), "no prompt 'passage'.*query"),
     ],

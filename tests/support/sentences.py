@@ -13,14 +13,15 @@ TEXTS = ["a b c", "", "  Z , é\t", "漢字 🙂 مرحبا", "q " * 500, "[SEP]
 
 
 def save_transformer(folder, family="bert", **settings):
-    tiny_model(family, layers=1, **settings).save_pretrained(folder)
+    tiny_model(family, **{"layers": 1} | settings).save_pretrained(folder)
     transformers.BertTokenizer({word: n for n, word in enumerate(WORDS)}).save_pretrained(folder)
     return str(folder)
 
 
-def embedder(folder, mode="mean", include_prompt=True, has_dense=True):
+def embedder(folder, mode="mean", include_prompt=True, has_dense=True, **settings):
     torch.manual_seed(0)
-    transformer = modules.Transformer(save_transformer(folder / "base"), max_seq_length=LONGEST)
+    base = save_transformer(folder / "base", **settings)
+    transformer = modules.Transformer(base, max_seq_length=LONGEST)
     layers = [transformer, modules.Pooling(32, mode, include_prompt=include_prompt)]
     layers += [modules.Dense(32, 16), modules.Normalize()] * has_dense
     prompts = {"query": "q : ", "document": "d o c : "}

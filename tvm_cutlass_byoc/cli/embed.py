@@ -27,7 +27,8 @@ def run(arguments: argparse.Namespace) -> None:
     if output.exists() and output.samefile(source):
         raise CutlassError(f"{output} holds the texts. Choose another file for the vectors.")
     model = load(arguments.folder)
-    chunks = model._encode_in_chunks(_lines(source, size), arguments.prompt_name, arguments.prompt)
+    prompt = model._embedder.prompt(arguments.prompt_name, arguments.prompt)
+    chunks = model._encode_in_chunks(_lines(source, size), prompt)
     count, width = arrays.write_rows(chunks, output)
     print(f"Wrote {count} vectors of {width} values to {output}.")
 

@@ -121,7 +121,7 @@ def import_model(arguments: argparse.Namespace) -> ImportedModel:
     frontend._require_extra("huggingface", "torch", "transformers")
     from ..frontend.huggingface import import_module, load_model
 
-    module = load_model(arguments.model, "float32", **hub_options(arguments))
+    module = load_model(arguments.model, "float32", arguments.outputs, **hub_options(arguments))
     given = {name: getattr(arguments, name) for name in ("batch", "seq", "dtype", *_IMPORT_FLAGS)}
     options = {name: value for name, value in given.items() if value is not None}
     return ImportedModel(*import_module(module, **options), module)

@@ -7,7 +7,7 @@ import threading
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import tvm
@@ -69,19 +69,45 @@ class Model:
         prompt: str | None = None,
         *,
         normalize_embeddings: bool = False,
+        truncate_dim: int | None = None,
+        task: Literal["query", "document"] | None = None,
     ) -> np.ndarray:
         """A float32 vector for each text, in order, as sentence-transformers' `encode` gives.
 
         The model must have been compiled from one of its checkpoints.
         """
-        if isinstance(texts, str) or not isinstance(texts, Iterable):
-            embedder = self._embedder
-            vectors = embedder.one(self._embed, texts, embedder.prompt(prompt_name, prompt))
+        embedder = self._embedder
+        prompt, width = embedder.prompt(prompt_name, prompt), embedder.kept_width(truncate_dim)
+        if isinstance(texts, str):
+            vectors = embedder.one(self._embed, texts, prompt, task)[:width]
         else:
-            vectors = np.concatenate(list(self._encode_in_chunks(texts, prompt_name, prompt)))
+            chunks = self._encode_in_chunks(texts, prompt, task)
+            vectors = np.concatenate([chunk[:, :width] for chunk in chunks])
         if normalize_embeddings:
             vectors /= np.linalg.norm(vectors, axis=-1, keepdims=True).clip(1e-12)
         return vectors
+
+    def encode_query(
+        self,
+        texts: str | Iterable[str],
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+        **settings: Any,
+    ) -> np.ndarray:
+        """As `encode`, with the model's prompt and length limit for queries."""
+        prompt = self._embedder.prompt(prompt_name, prompt, "query")
+        return self.encode(texts, prompt=prompt, task="query", **settings)
+
+    def encode_document(
+        self,
+        texts: str | Iterable[str],
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+        **settings: Any,
+    ) -> np.ndarray:
+        """As `encode`, with the model's prompt and length limit for documents."""
+        prompt = self._embedder.prompt(prompt_name, prompt, "document")
+        return self.encode(texts, prompt=prompt, task="document", **settings)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process loads the same folder."""
@@ -98,13 +124,11 @@ class Model:
         return embedding.Embedder(self._folder, self.manifest, self._embedding_files)
 
     def _encode_in_chunks(
-        self, texts: Iterable[Any], prompt_name: str | None, prompt: str | None
+        self, texts: Iterable[Any], prompt: str, task: str | None = None
     ) -> Iterator[np.ndarray]:
         """The first has no rows, so that even no texts give the vectors' width."""
-        embedder = self._embedder
-        prompt = embedder.prompt(prompt_name, prompt)
-        yield np.empty((0, int(embedder.width)), np.float32)
-        yield from embedder.stream(self._embed, texts, prompt)
+        yield np.empty((0, self._embedder.width), np.float32)
+        yield from self._embedder.stream(self._embed, texts, prompt, task)
 
     def _embed(self, inputs: Sequence[np.ndarray]) -> np.ndarray:
         only = self._output_names.index(embedding.OUTPUT)

@@ -86,6 +86,9 @@ class Tokenizer:
         by_words = splits_at_spaces(self._tokenizer) and not self._types_a_single_text
         self.words = WordTokenizer(self._tokenizer) if by_words else None
 
+    def vocabulary(self) -> dict[str, int]:
+        return self._tokenizer.get_vocab()
+
     def length_of_prompt(self, prompt: str) -> int:
         """Without the token that would end a text."""
         ids = self._tokenizer.encode(prompt).ids

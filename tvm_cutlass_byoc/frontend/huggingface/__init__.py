@@ -46,9 +46,8 @@ def from_huggingface(
     """
     dtype = dtype and precision.check_dtype(dtype)
     # A checkpoint that is loaded in 16 bits has its computed buffers and scales rounded too.
-    module = load_model(
-        model, dtype and "float32", revision=revision, token=token, subfolder=subfolder
-    )
+    hub = {"revision": revision, "token": token, "subfolder": subfolder}
+    module = load_model(model, dtype and "float32", outputs, **hub)
     others = {"image_size": image_size, "choices": choices, "decoder_seq": decoder_seq}
     return import_module(module, batch, seq, dtype, outputs, **others)
 
@@ -71,12 +70,13 @@ def import_module(
             module.set_attn_implementation("eager")
     head: Any = getattr(module, embedding.HEAD, None)
     embeds = head is not None and embedding.OUTPUT in (outputs or [embedding.OUTPUT])
-    # A task's outputs, such as a score for each word, would not fit in memory at such sizes.
-    has_ranges = embeds and (outputs == [embedding.OUTPUT] or module.base_model is module)
+    is_seq_chosen = seq is not None
     if seq is None:
-        seq = _usual_seq(module, head.config.tokenizer.max_length if has_ranges else None)
+        seq = _usual_seq(module, head.config.longest_text if embeds else None)
     if batch is None:
-        batch = (1, usual_batch(seq)) if has_ranges else 1
+        # A task's outputs, such as a score for each word, would not fit in memory at such sizes.
+        has_range = embeds and (outputs == [embedding.OUTPUT] or module.base_model is module)
+        batch = (1, usual_batch(seq)) if has_range else 1
     call = describe_call(module, Sizes(batch, seq, **others))
     mod, params = import_call(
         call,
@@ -93,7 +93,8 @@ def import_module(
         if outputs is None:  # So that a program can unpack the transformer's own outputs.
             count = len(mod["main"].attrs["output_names"]) - 1
             mod["main"] = mod["main"].with_attr("num_unpacked_outputs", count)
-        files = {name: np.frombuffer(data, np.uint8) for name, data in head.files().items()}
+        files = head.files(cuts_at_seq=is_seq_chosen)
+        files = {name: np.frombuffer(data, np.uint8) for name, data in files.items()}
         mod = mod.with_attr(embedding.FILES, {k: tvm.runtime.tensor(x) for k, x in files.items()})
     return mod, params
 

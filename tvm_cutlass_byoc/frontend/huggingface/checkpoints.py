@@ -4,15 +4,21 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
-import transformers
+import httpx
+import huggingface_hub as hub
 
 from ...errors import CutlassError
 from ..builder import files
 
+MODULES = "modules.json"  # It marks a folder that sentence-transformers saved.
+_ABSENT = (HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND)
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".pkl", ".gguf", ".h5")
 
@@ -29,7 +35,7 @@ class Checkpoint:
         checkpoint = cls(
             str(path) if path.exists() else name,
             {k: v for k, v in options.items() if v is not None},
-        )
+        ).within("")
         if path.is_file():
             raise CutlassError(
                 f"{name} is a file, not a folder with a config.json. Pass the folder that "
@@ -39,8 +45,8 @@ class Checkpoint:
             raise CutlassError(
                 f"Cannot load the model {name!r}: it does not exist. Check the path."
             )
-        if path.exists() and not checkpoint.find("config.json"):
-            folder = path / checkpoint.options.get("subfolder", "")
+        if path.exists() and not (checkpoint.find("config.json") or checkpoint.find(MODULES)):
+            folder = path / checkpoint.subfolder
             if checkpoint.find("adapter_config.json"):
                 raise CutlassError(
                     f"{folder} holds an adapter but no base model. Save the base model into that "
@@ -52,25 +58,94 @@ class Checkpoint:
             )
         return checkpoint
 
-    def find(self, file: str, *, in_root: bool = False) -> Path | None:
-        options = self.options | ({"subfolder": ""} if in_root else {})
-        if Path(self.name).is_dir():
-            path = Path(self.name, options.get("subfolder", ""), file)
-            return path if path.is_file() else None
-        found = transformers.utils.cached_file(
-            self.name, file, _raise_exceptions_for_missing_entries=False, **options
-        )
-        return Path(found) if found else None
+    @property
+    def subfolder(self) -> str:
+        return self.options.get("subfolder", "")
 
-    def read_json(self, file: str, *, in_root: bool = False) -> Any:
-        path = self.find(file, in_root=in_root)
+    @property
+    def root(self) -> Checkpoint:
+        return Checkpoint(self.name, {k: v for k, v in self.options.items() if k != "subfolder"})
+
+    def within(self, folder: str) -> Checkpoint:
+        if (path := Path(self.subfolder, folder)) == Path():
+            return self.root
+        return Checkpoint(self.name, self.options | {"subfolder": str(path)})
+
+    def without_subfolder(self) -> str:
+        """A name or a folder for the checkpoint, for a library that takes no subfolder."""
+        if not self.subfolder:
+            return self.name
+        root = self.name
+        if not Path(root).is_dir():
+            pattern = f"{self.subfolder}/*"
+            root = hub.snapshot_download(root, allow_patterns=pattern, **self.root.options)
+        return str(Path(root, self.subfolder))
+
+    def find(self, file: str) -> Path | None:
+        """None if there is no such file. A hub that does not answer is an error."""
+        name = Path(self.subfolder, file).as_posix()
+        if Path(self.name).is_dir():
+            return path if (path := Path(self.name, name)).is_file() else None
+        try:
+            return Path(hub.hf_hub_download(self.name, name, **self.root.options))
+        except hub.errors.LocalEntryNotFoundError as error:
+            # A mirror answers with a bare status. The cache also records what a repository lacks.
+            status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+            recorded = hub.try_to_load_from_cache(
+                self.name, name, revision=self.options.get("revision")
+            )
+            if status in _ABSENT or recorded or hub.is_offline_mode():
+                return None
+            raise
+        except hub.errors.EntryNotFoundError:
+            return None
+
+    def read_json(self, file: str) -> Any:
+        path = self.find(file)
         return json.loads(path.read_bytes()) if path else None
 
-    def check_not_pointers(self) -> None:
-        """A clone without Git LFS holds a line of text in place of each large file."""
-        for path in sorted(Path(self.name, self.options.get("subfolder", "")).glob("*")):
+    def fetch_tokenizer(self) -> None:
+        """Fills the cache, since transformers takes a failed download for an absent file."""
+        for name in ("tokenizer", "tokenizer_config", "special_tokens_map", "added_tokens"):
+            self.find(f"{name}.json")
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Turns whatever the block raises into one `CutlassError`."""
+        try:
+            yield
+        except CutlassError:
+            raise
+        except Exception as error:  # The hub, JSON, safetensors and pickle each raise their own.
+            self.diagnose(error)
+            is_local = Path(self.name).exists()
+            where = "" if is_local else "No such folder exists, so the hub was asked. "
+            raise CutlassError(
+                f"Cannot load the model {self.name!r}: {cause_of(error)}\n{where}Pass a name on "
+                "the HuggingFace hub, or a whole folder from save_pretrained. Code that comes "
+                "with a model is never run: load such a model yourself and pass the module."
+            ) from error
+
+    def diagnose(self, error: BaseException) -> None:
+        """Raises a `CutlassError` if a load failed for a cause that the libraries' errors hide."""
+        cause: BaseException | None = error
+        while cause and not isinstance(cause, httpx.TransportError):
+            cause = cause.__cause__ or cause.__context__
+        if cause:
+            raise CutlassError(
+                f"Cannot load the model {self.name!r}: no such folder exists, and a download from "
+                f"the hub failed ({cause_of(cause)}). Try again, or set HF_HUB_OFFLINE=1 to use "
+                "only what was downloaded before."
+            ) from error
+        # A clone without Git LFS holds a line of text in place of each large file.
+        for path in sorted(Path(self.name, self.subfolder).glob("*")):
             if path.suffix in (".safetensors", ".bin") and path.is_file():
                 with path.open("rb") as stream:
                     start = stream.read(len(files.LFS_START))
                 if start == files.LFS_START:
                     raise CutlassError(f"{path} is {files.describe(start)}.")
+
+
+def cause_of(error: BaseException) -> str:
+    """The first line of a library's error."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ...errors import CutlassError
+from ...runtime import embedding
 from ..builder import limits
 from ..builder.inputs import InputSpec, declare
 from ..torch.calls import ModuleCall, dtype_name, parameter_names
@@ -40,6 +41,10 @@ def describe_call(module: torch.nn.Module, given: Sizes) -> ModuleCall:
     examples = [
         torch.ones([1] * len(x.shape), dtype=getattr(torch, x.dtype)) for x in inputs.values()
     ]
+    if _shifts_its_own_ids(module):
+        # Export would take a `seq - 1` of 1 for a fact, and mBART looks for a last real token.
+        examples = [each.repeat(1, 3) for each in examples]
+        examples[0] *= module.config.pad_token_id != 1
     is_resized = (sizes["height"], sizes["width"]) != _image_size(module, None)
     if is_resized and "interpolate_pos_encoding" in parameter_names(module):
         set_keywords(module, interpolate_pos_encoding=True)
@@ -97,16 +102,25 @@ def _specs(module: torch.nn.Module) -> list[InputSpec]:
         )
     if "return_loss" in accepted and hasattr(module, "logit_scale"):  # As CLIP, it has two towers.
         specs = [*_tokens(module), _image(module, "images")]
-    if "decoder_input_ids" in accepted:
+    if "decoder_input_ids" in accepted and not _shifts_its_own_ids(module):
         specs.append(InputSpec("decoder_input_ids", "int64", ["batch", "decoder_seq"]))
     return specs
+
+
+def _shifts_its_own_ids(module: torch.nn.Module) -> bool:
+    """sentence-transformers gives a decoder no input, and BART then makes one from `input_ids`."""
+    return hasattr(module, embedding.HEAD) and "decoder_input_ids" in parameter_names(module)
 
 
 def _tokens(module: torch.nn.Module) -> list[InputSpec]:
     has_choices = type(module).__name__.endswith("ForMultipleChoice")
     dims = ["batch", *["choices"] * has_choices, "seq"]
     names = ["input_ids", "attention_mask"]
-    if token_types.are_read(module) and token_types.default_to_zeros(module, len(dims)):
+    head = getattr(module, embedding.HEAD, None)
+    are_given = head is not None and head.config.tokenizer.has_types
+    if token_types.are_read(module) and (
+        are_given or token_types.default_to_zeros(module, len(dims))
+    ):
         names.append(token_types.NAME)
     return [InputSpec(name, "int64", dims) for name in names if name in parameter_names(module)]
 

@@ -1,99 +1,156 @@
 """A hub name, a folder or a module becomes a module of our own, on the CPU and in eval mode."""
 
 import os
-from collections.abc import Iterable
-from pathlib import Path
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 import transformers
 
 from ...errors import CutlassError
+from ...runtime import embedding
 from ..torch.exporting import own_copy
 from .adapters import merge_adapter, refusal
 from .checkpoints import Checkpoint
-from .sentences import NotEmbedded, SentenceHead, head_of
+from .sentence_folders import SentenceFolder
+from .sentences import SentenceHead, Unsupported
 
 # Pre-training heads are of no use in inference: such a checkpoint stands for its encoder.
 _PRETRAINING_HEADS = ("ForMaskedLM", "ForPreTraining")
 # Checkpoints of an encoder often leave this out, and then it must not run with random weights.
 _OPTIONAL_PART = "pooler"
+_PLAIN_ATTENTION = ("eager", "sdpa")
 
 
 def load_model(
-    model: str | os.PathLike[str] | torch.nn.Module, dtype: str | None = None, **hub: Any
+    model: str | os.PathLike[str] | torch.nn.Module,
+    dtype: str | None = None,
+    outputs: Sequence[str] | None = None,
+    **hub: Any,
 ) -> torch.nn.Module:
     """The module that `from_huggingface` imports, which is also the reference for its outputs.
 
-    A `dtype` of None keeps the model's own. `hub` may give `revision`, `token` and `subfolder`.
+    A `dtype` of None keeps the model's own. If `outputs` are the transformer's alone, whatever
+    follows it need not be supported. `hub` may give `revision`, `token` and `subfolder`.
     """
-    is_embedder = any(kind.__name__ == "SentenceTransformer" for kind in type(model).__mro__)
-    if is_embedder:
-        return _from_sentence_transformer(model, dtype, **hub)
-    if isinstance(model, transformers.PreTrainedModel):
-        if given := [name for name, value in hub.items() if value is not None]:
-            raise CutlassError(f"{given[0]} does not apply to a loaded module. Leave it out.")
-        module = own_copy(model)
-        module = module.to(getattr(torch, dtype)) if dtype else module
-    elif isinstance(model, str | os.PathLike):
-        module = _from_pretrained(Checkpoint.locate(os.fspath(model), **hub), dtype)
-    else:
+    is_alone = embedding.OUTPUT not in (outputs or [embedding.OUTPUT])
+    if isinstance(model, str | os.PathLike):
+        return _from_checkpoint(Checkpoint.locate(os.fspath(model), **hub), dtype, is_alone)
+    is_sentence_model = any(
+        (kind.__module__.partition(".")[0], kind.__name__) == ("sentence_transformers", "BaseModel")
+        for kind in type(model).__mro__
+    )
+    if not (is_sentence_model or isinstance(model, transformers.PreTrainedModel)):
         raise CutlassError(
             f"Cannot import a {type(model).__name__}. Pass a hub name, a folder, a "
             "SentenceTransformer or a transformers.PreTrainedModel, or use from_torch."
         )
+    if given := [name for name, value in hub.items() if value is not None]:
+        raise CutlassError(f"{given[0]} does not apply to a loaded module. Leave it out.")
+    copy = own_copy(model)
+    copy = copy.to(getattr(torch, dtype)) if dtype else copy
+    if not is_sentence_model:
+        return _for_tracing(copy)
+    try:
+        return _with_head(copy)
+    except Unsupported as cause:
+        if is_alone and copy.transformers_model is not None:
+            return load_model(copy.transformers_model)
+        raise _not_whole("this model", cause) from None
+
+
+def _for_tracing(module: torch.nn.Module) -> torch.nn.Module:
     module.config.use_cache = False
-    if module.config._attn_implementation not in ("eager", "sdpa"):
+    if module.config._attn_implementation not in _PLAIN_ATTENTION:
         module.set_attn_implementation("eager")
     return module.eval()
 
 
-def _from_sentence_transformer(model: Any, dtype: str | None, **hub: Any) -> torch.nn.Module:
-    try:
-        head = SentenceHead(model)
-    except NotEmbedded as cause:
-        raise CutlassError(f"Cannot import this model: {cause}. Use optimize for it.") from None
-    head.attach_to(module := load_model(model[0].auto_model, dtype, **hub))
+def _with_head(model: Any) -> torch.nn.Module:
+    """The transformer of a SentenceTransformer that is our own. The two share their weights."""
+    head = SentenceHead(model)
+    module = load_model(transformer := model[0].auto_model)
+    _for_tracing(transformer)  # The source runs on the CPU too.
+    head.attach_to(module)
     return module
 
 
-def _from_pretrained(checkpoint: Checkpoint, dtype: str | None) -> torch.nn.Module:
-    name, options = checkpoint.name, checkpoint.options | {"trust_remote_code": False}
-    try:
-        config = transformers.AutoConfig.from_pretrained(name, **options)
-        # A config may ask for a kernel of its trainer's, such as FlashAttention. We bring our own.
-        if config._attn_implementation not in ("eager", "sdpa"):
-            config._attn_implementation = None
-        module, report = _model_class(config).from_pretrained(
-            name, config=config, dtype=dtype or "auto", output_loading_info=True, **options
-        )
-        # Where PEFT is installed, transformers has applied the adapter.
-        if not getattr(module, "_hf_peft_config_loaded", False):
-            merge_adapter(module, checkpoint)
-        elif unset := sorted(report["missing_keys"]):
-            raise refusal(checkpoint, f"transformers leaves {unset[0]} unset")
-        head = head_of(checkpoint)
-    except CutlassError:
-        raise
-    except Exception as error:  # The hub, JSON, safetensors and pickle each raise their own.
-        checkpoint.check_not_pointers()
-        cause = str(error).strip().partition("\n")[0]
-        where = "" if Path(name).exists() else "No such folder exists, so the hub was asked. "
-        raise CutlassError(
-            f"Cannot load the model {name!r}: {cause}\n{where}"
-            "Pass a name on the HuggingFace hub, or a whole folder from save_pretrained. Code that "
-            "comes with a model is never run: load such a model yourself and pass the module."
-        ) from error
+def _not_whole(name: str, cause: object) -> CutlassError:
+    return CutlassError(
+        f"Cannot import all of {name}: {cause}. Load it yourself and use optimize. For its "
+        'transformer alone, name that one\'s outputs, such as outputs=["last_hidden_state"] or '
+        "--outputs last_hidden_state."
+    )
 
+
+def _from_checkpoint(checkpoint: Checkpoint, dtype: str | None, is_alone: bool) -> torch.nn.Module:
+    with checkpoint.loading():
+        if folder := SentenceFolder.of(checkpoint):
+            try:
+                if folder.has_head():
+                    return _from_sentence_folder(folder, dtype)
+            except Unsupported as cause:
+                if not is_alone:
+                    raise _not_whole(checkpoint.name, cause) from cause
+            checkpoint = folder.transformer
+        config = _config(checkpoint, folder.config_overrides if folder else {})
+        module, report = _load(_model_class(config), checkpoint, config, dtype)
+        # Where PEFT is installed, transformers has applied the adapter.
+        if not _has_adapter(module):
+            merge_adapter(module, checkpoint)
+    # A class that transformers lacks, such as ColBERT's, may hold more than its transformer.
+    foreign = [name for name in config.architectures or () if not hasattr(transformers, name)]
+    if foreign and (unused := sorted(report["unexpected_keys"])) and not is_alone:
+        raise _not_whole(checkpoint.name, f"it is a {foreign[0]}, whose {unused[0]} would be lost")
+    return _for_tracing(_note_missing(module, report))
+
+
+def _from_sentence_folder(folder: SentenceFolder, dtype: str | None) -> torch.nn.Module:
+    config = _config(folder.transformer, folder.config_overrides)
+    module = _with_head(folder.load(config, dtype))
+    # sentence-transformers does not say which weights it found none for, so a second load must.
+    _, report = _load(type(module), folder.transformer, module.config, None)
+    return _note_missing(module, report)
+
+
+def _config(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Any:
+    options = {**overrides, **checkpoint.options, "trust_remote_code": False}
+    config = transformers.AutoConfig.from_pretrained(checkpoint.name, **options)
+    # A config may ask for a kernel of its trainer's, such as FlashAttention. We bring our own.
+    if config._attn_implementation not in _PLAIN_ATTENTION:
+        config._attn_implementation = None
+    return config
+
+
+def _load(kind: Any, checkpoint: Checkpoint, config: Any, dtype: str | None) -> tuple[Any, Any]:
+    """The module, and the report of the weights that are missing or left over."""
+    module, report = kind.from_pretrained(
+        checkpoint.name,
+        config=config,
+        dtype=dtype or "auto",
+        output_loading_info=True,
+        trust_remote_code=False,
+        **checkpoint.options,
+    )
+    if _has_adapter(module) and (unset := sorted(report["missing_keys"])):
+        raise refusal(checkpoint, f"transformers leaves {unset[0]} unset")
+    return module, report
+
+
+def _has_adapter(module: torch.nn.Module) -> bool:
+    return getattr(module, "_hf_peft_config_loaded", False)
+
+
+def _note_missing(module: torch.nn.Module, report: Mapping[str, Any]) -> torch.nn.Module:
     missing = set(report["missing_keys"])
-    optional = {key for key in missing if key.startswith(f"{_OPTIONAL_PART}.")}
+    head = getattr(module, embedding.HEAD, None)
+    is_read = head is not None and f"{_OPTIONAL_PART}_output" in head.output_path
+    optional = {key for key in missing if key.startswith(f"{_OPTIONAL_PART}.") and not is_read}
     if optional:
         setattr(module, _OPTIONAL_PART, None)
     # A weight that only training reads may be missing. The import shows which those are.
     module.missing_weights = missing - optional
     require_weights(module, module.missing_weights - dict(module.named_parameters()).keys())
-    if head:
-        head.attach_to(module)
     return module
 
 

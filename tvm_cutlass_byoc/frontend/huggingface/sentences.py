@@ -1,7 +1,10 @@
 """What sentence-transformers adds to a transformer: pooling and later layers, and a tokenizer."""
 
-import warnings
-from collections.abc import Sequence
+import functools
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,15 +14,40 @@ import transformers
 from ...runtime import embedding
 from ...runtime.embedding import EmbeddingConfig
 from ...runtime.tokens import Tokenizer, TokenizerSettings
+from ..settings import Settings
 from ..torch.exporting import own_copy
-from .checkpoints import Checkpoint
 
-_LATER_KINDS = {"Pooling", "Dense", "Normalize", "LayerNorm", "Dropout"}
+# The modules that may follow the transformer. Their own `forward` is traced, and reads these.
+_FEATURE_NAMES = ("module_input_name", "module_output_name")
+LATER_MODULES = {
+    "Pooling": ("embedding_dimension", "pooling_mode", "include_prompt"),
+    "Dense": (
+        *("in_features", "out_features", "bias", "activation_function", "use_residual"),
+        *_FEATURE_NAMES,
+    ),
+    "Normalize": _FEATURE_NAMES,
+    "LayerNorm": ("dimension",),
+    "Dropout": ("dropout",),
+}
+_METHODS = ("forward", "preprocess", "encode", "encode_query", "encode_document")
+_USUAL_TOKENIZING = {"add_special_tokens": True, "return_tensors": "pt"}
 PROBES = ("", " Two  words\n", "Ünïcode, 漢字 and 🙂", "long " * 600)
 
 
-class NotEmbedded(Exception):
-    """Why the embeddings of a sentence-transformers model cannot be compiled."""
+class Unsupported(Exception):
+    """Why a sentence-transformers model cannot be imported whole."""
+
+
+@contextmanager
+def reading(
+    values: Mapping[str, Any], neutral: Mapping[str, Any] | None = None
+) -> Iterator[Settings]:
+    """Yields settings, and then refuses those that the block left unread."""
+    yield (settings := Settings(values, neutral))
+    try:
+        settings.refuse_unread()
+    except ValueError as error:
+        raise Unsupported(error) from None
 
 
 class _Source:
@@ -33,34 +61,42 @@ class _Source:
 
 
 class SentenceHead(torch.nn.Module):
-    """Adds the output `sentence_embedding` to the transformer that holds it."""
+    """Adds the output `sentence_embedding` to the transformer that holds it.
+
+    It keeps `model`, a SentenceTransformer on the CPU that nobody else uses.
+    """
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        self._source = _Source(model)
+        _require_known_modules(model)
         first, *later = model
-        kinds = [type(module).__name__ for module in later]
-        if unknown := set(kinds) - _LATER_KINDS:
-            raise NotEmbedded(f"its {', '.join(sorted(unknown))} is not supported")
-        if "Pooling" not in kinds or not hasattr(first, "auto_model"):
-            raise NotEmbedded("it is not a transformer with pooling")
-        self.layers = own_copy(torch.nn.ModuleList(later)).float()
+        first.unpad_inputs = False  # Only FlashAttention reads a batch with no padding.
+        self._source = _Source(model)
+        self.layers = own_copy(torch.nn.ModuleList(later))
         self.width = model.truncate_dim
-        if not getattr(model.tokenizer, "is_fast", False):
-            raise NotEmbedded("it has no tokenizer.json")
+        with reading(first.get_config_dict()) as settings:
+            settings.ignore("transformer_task", "unpad_inputs")  # The task chose the class.
+            self.output_path = _output_path(settings["modality_config"])
+            self.feature = settings["module_output_name"]
+            max_length = _max_length(settings.get("processing_kwargs", {}))
+            lengths = {task: settings.get(f"{task}_length") for task in embedding.TASK_PROMPTS}
+        pools = any(type(module).__name__ == "Pooling" for module in later)
+        if self.feature != ("token_embeddings" if pools else embedding.OUTPUT):
+            raise Unsupported(f"it does not pool its {self.feature} into one vector")
+        if not getattr(first.tokenizer, "is_fast", False):
+            raise Unsupported("it has no tokenizer.json")
+        tokenizer = TokenizerSettings.of(first.tokenizer)
+        self.definition = first.tokenizer.backend_tokenizer.to_str()
         self.config = EmbeddingConfig(
-            TokenizerSettings.of(model.tokenizer),
+            replace(tokenizer, max_length=max_length or tokenizer.max_length),
             {name: prompt or "" for name, prompt in model.prompts.items()},
             model.default_prompt_name,
             pools_prompt=all(getattr(module, "include_prompt", True) for module in later),
+            # The processor's own max_length overrides a task's.
+            task_lengths={task: n for task, n in lengths.items() if n and not max_length},
+            is_truncated=self.width is not None,
         )
-        self.definition = model.tokenizer.backend_tokenizer.to_str()
-        tokenizer = Tokenizer(self.definition, self.config.tokenizer)
-        has_task_lengths = any(getattr(first, f"{x}_length", None) for x in ("query", "document"))
-        if has_task_lengths or not tokenizes_alike(
-            first, tokenizer, [*PROBES, *model.tokenizer.all_special_tokens]
-        ):
-            raise NotEmbedded("its texts are not tokenized by its tokenizer.json alone")
+        self._require_same_tokens(first)
 
     def attach_to(self, module: torch.nn.Module) -> None:
         setattr(module, embedding.HEAD, self.to(module.dtype))
@@ -68,20 +104,34 @@ class SentenceHead(torch.nn.Module):
 
     def encode_by_source(self, texts: Sequence[str]) -> np.ndarray:
         """The vectors of sentence-transformers' own `encode`, in float32 and with no prompt."""
-        model = own_copy(self._source.model).float()
-        return model.encode(list(texts), prompt="", show_progress_bar=False)
+        # Padding on the left would move a text's positions by the length of the others.
+        settings = {"batch_size": 1, "show_progress_bar": False}
+        return self._source.model.float().encode(list(texts), prompt="", **settings)
 
-    def files(self) -> dict[str, bytes]:
+    def files(self, cuts_at_seq: bool) -> dict[str, bytes]:
         return {
-            embedding.CONFIG: self.config.to_json(),
+            embedding.CONFIG: replace(self.config, cuts_at_seq=cuts_at_seq).to_json(),
             embedding.TOKENIZER: self.definition.encode(),
         }
 
-    def forward(self, states: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-        features = {"token_embeddings": states, "attention_mask": mask}
+    def forward(self, outputs: transformers.utils.ModelOutput, mask: torch.Tensor) -> torch.Tensor:
+        states = functools.reduce(operator.getitem, self.output_path, outputs)
+        features = {self.feature: states, "attention_mask": mask}
         for layer in self.layers:
             features = layer(features)
         return features[embedding.OUTPUT][:, : self.width]
+
+    def _require_same_tokens(self, transformer: Any) -> None:
+        theirs = transformer.tokenizer
+        ours = Tokenizer(self.definition, self.config.tokenizer)
+        if ours.vocabulary() != theirs.get_vocab():
+            raise Unsupported("a tokenizer.json cannot hold its vocabulary, whose ids collide")
+        if len(theirs) == len(theirs.all_special_tokens):
+            raise Unsupported("its tokenizer has no vocabulary")
+        if "attention_mask" not in theirs.model_input_names:
+            raise Unsupported("its tokenizer gives no attention mask, so it pools its padding")
+        if not tokenizes_alike(transformer, ours, [*PROBES, *theirs.all_special_tokens]):
+            raise Unsupported("its texts are not tokenized by its tokenizer.json alone")
 
 
 class _Embedding:
@@ -95,47 +145,62 @@ class _Embedding:
         seen = pooled = attention_mask
         if not head.config.pools_prompt:
             seen, pooled = attention_mask.clamp(max=1), (attention_mask == 1).long()
-        # A checkpoint may name a class whose outputs are those of a task.
-        has_task = module.base_model is not module and not hasattr(module, "encoder")
-        extra = {"output_hidden_states": True} if has_task else {}
-        outputs = dict(type(module).forward(module, attention_mask=seen, **inputs | extra))
-        states = outputs["hidden_states"][-1] if has_task else outputs["last_hidden_state"]
-        if not inputs.get("output_hidden_states"):
-            outputs.pop("hidden_states", None)
-        return transformers.utils.ModelOutput(outputs | {embedding.OUTPUT: head(states, pooled)})
-
-
-def head_of(checkpoint: Checkpoint) -> SentenceHead | None:
-    """That of a sentence-transformers checkpoint. One that cannot be compiled gets a warning."""
-    types = [entry["type"] for entry in checkpoint.read_json("modules.json", in_root=True) or ()]
-    later = [kind for each in types if (kind := each.rpartition(".")[2]) != "Transformer"]
-    if not later:
-        return None
-    try:
-        return SentenceHead(_load(checkpoint, types))
-    except NotEmbedded as cause:
-        warnings.warn(
-            f"{checkpoint.name} is a sentence-transformers model, and only its transformer is "
-            f"imported: {cause}. Apply its {', '.join(later)} to the token states to get its "
-            "embeddings.",
-            stacklevel=2,
+        extra = {"output_hidden_states": True} if "hidden_states" in head.output_path else {}
+        outputs = type(module).forward(
+            module, attention_mask=seen, **inputs | extra | {"return_dict": True}
         )
-        return None
+        kept = {
+            name: value
+            for name, value in outputs.items()
+            if inputs.get("output_hidden_states") or not name.endswith("hidden_states")
+        }
+        return transformers.utils.ModelOutput(kept | {embedding.OUTPUT: head(outputs, pooled)})
 
 
-def _load(checkpoint: Checkpoint, types: Sequence[str]) -> Any:
-    settings = checkpoint.read_json("config_sentence_transformers.json", in_root=True) or {}
-    if (kind := settings.get("model_type", "SentenceTransformer")) != "SentenceTransformer":
-        raise NotEmbedded(f"it is a {kind}")
-    if not all(each.startswith("sentence_transformers.") for each in types):
-        raise NotEmbedded("it has code of its own, which is never run")
-    hub = {name: checkpoint.options.get(name) for name in ("revision", "token")}
-    try:
-        from sentence_transformers import SentenceTransformer
+def _require_known_modules(model: Any) -> None:
+    first, *later = model
+    places = [(model, ["SentenceTransformer"]), (first, ["Transformer"])]
+    for module, known in places + [(each, list(LATER_MODULES)) for each in later]:
+        name, kinds = type(module).__name__, type(module).__mro__
+        base = next((k for k in kinds if k.__module__.startswith("sentence_transformers.")), None)
+        if base is None or base.__name__ not in known:
+            raise Unsupported(f"{'it is a' if module is model else 'it has a'} {name}")
+        if module in later:
+            with reading(module.get_config_dict()) as settings:
+                settings.ignore(*LATER_MODULES[base.__name__])
+        elif module._forward_hooks or module._forward_pre_hooks:
+            raise Unsupported(f"its {name} has a hook")
+        for method in _METHODS:
+            if getattr(type(module), method, None) is not getattr(base, method, None):
+                raise Unsupported(f"its {name} has a {method} of its own")
+        if "forward" in vars(module):
+            raise Unsupported(f"its {name} has a forward of its own")
 
-        return SentenceTransformer(checkpoint.name, device="cpu", trust_remote_code=False, **hub)
-    except Exception as error:  # It may be missing, and each of its modules raises its own.
-        raise NotEmbedded(f"sentence-transformers does not load it ({error})") from error
+
+def _output_path(modalities: Mapping[str, Any]) -> tuple[str | int, ...]:
+    """The keys that lead from the transformer's outputs to the tensor that the head takes."""
+    if "message" in modalities:
+        raise Unsupported("it has a chat template")
+    if "text" not in modalities:
+        raise Unsupported("it takes no text")
+    with reading(modalities["text"], {"method": "forward"}) as settings:
+        path = settings["method_output_name"] or ()
+    return (path,) if isinstance(path, str) else tuple(path)
+
+
+def _max_length(processing: Mapping[str, Any]) -> int | None:
+    """The length at which `processing_kwargs` cut a text, if they give one."""
+    with reading(processing) as settings:
+        settings.ignore("audio", "image", "video", "chat_template")  # No plain text meets these.
+        keywords = {**(settings.get("text") or {}), **settings.get("common", {})}
+    with reading(keywords, _USUAL_TOKENIZING) as settings:
+        settings.ignore("padding_side")
+        if keywords.get("padding") in (True, "longest"):
+            settings.ignore("padding")
+        if keywords.get("truncation") in (True, "longest_first", "only_first"):
+            settings.ignore("truncation")
+        max_length = settings.get("max_length")
+    return max_length
 
 
 def tokenizes_alike(transformer: Any, tokenizer: Tokenizer, texts: Sequence[Any]) -> bool:

@@ -20,6 +20,7 @@ from .calls import ModuleCall
 from .exporting import Trace
 
 _MOST_RUNS = 8  # For one guard.
+_NOT_ONE = (("!=", 1), (">=", 2))  # How export says that a size, such as `seq - 1`, is not 1.
 
 Sizes = dict[SizeSymbol, int]
 
@@ -75,7 +76,7 @@ def _doubts(guard: sympy.Basic) -> list[Sizes]:
             "whole range. Pass narrower ranges, or static sizes."
         )
     failures = [dict(zip(dims, row.tolist(), strict=True)) for row in rows[: _MOST_RUNS + 1]]
-    is_about_one = isinstance(guard, sympy.Ne) and guard.rhs == 1
+    is_about_one = isinstance(guard, sympy.Rel) and (guard.rel_op, guard.rhs) in _NOT_ONE
     if failures and not (is_about_one and len(failures) <= _MOST_RUNS):
         raise _refusal(failures[0], f"the trace needs {guard}")
     return failures
