@@ -2,7 +2,6 @@
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 from onnxruntime import quantization
@@ -13,6 +12,7 @@ from tvm.relax import const, op
 from samples import saved_models
 from samples.programs import program
 from tests.support import models
+from tests.support.onnx_graphs import by_onnxruntime
 from tvm_cutlass_byoc.frontend import from_onnx
 
 RANDOM = np.random.default_rng(0)
@@ -43,19 +43,12 @@ def mlp(tmp_path):
     return saved(tmp_path / "mlp.onnx", nodes, weights)
 
 
-def by_onnxruntime(path, inputs=None):
-    """Op by op: its fused integer kernels saturate their sums on some CPUs."""
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return onnxruntime.InferenceSession(path, options).run(None, inputs or {"x": X})[0]
-
-
 def assert_runs_in_8_bits(serve, path, count=2):
     module = from_onnx(path)
     products = [each for each in models.workloads_in(*module) if each.flops]
     assert [np.dtype(each.a.dtype).itemsize for each in products] == [1] * count
     # A value that lies on a boundary may round either way.
-    assert models.relative_error(serve(*module)(x=X)[0], by_onnxruntime(path)) < 1e-3
+    assert models.relative_error(serve(*module)(x=X)[0], by_onnxruntime(path, {"x": X})[0]) < 1e-3
 
 
 class Reader(quantization.CalibrationDataReader):
@@ -86,7 +79,7 @@ def test_qdq(serve, mlp, activations, weights, per_channel):
 def test_a_qdq_bert_in_fp16_is_fused_as_a_plain_one(serve, tmp_path, quantizes_results):
     path, inputs = tmp_path / "bert.onnx", saved_models.token_inputs("BertModel", 4, 40)
     saved_models.export(saved_models.tiny_encoder("BertModel"), inputs, path, "torchscript")
-    unquantized = by_onnxruntime(path, inputs)
+    unquantized = by_onnxruntime(path, inputs)[0]
     saved_models.quantize_dense_layers(path, inputs, quantizes_results)
     module = from_onnx(path, dict.fromkeys(inputs, (4, 40)), "float16")
     workloads = models.workloads_in(*module)
@@ -97,7 +90,7 @@ def test_a_qdq_bert_in_fp16_is_fused_as_a_plain_one(serve, tmp_path, quantizes_r
     attentions = [each for each in workloads if each.label.startswith("attention")]
     assert [each.outputs[0].dtype for each in attentions] == ["int8"] * 2
     # One value that rounds the other way moves all that follow it, so only the losses compare.
-    outputs = serve(*module)(**inputs)[0], by_onnxruntime(path, inputs)
+    outputs = serve(*module)(**inputs)[0], by_onnxruntime(path, inputs)[0]
     ours, theirs = (models.relative_error(each, unquantized) for each in outputs)
     assert ours == pytest.approx(theirs, rel=0.1)
 
@@ -176,4 +169,4 @@ def test_matmul_n_bits(serve, tmp_path, bits, has_zeros):
     # Less a zero point of its own, a value of 4 bits needs 5.
     assert [each.bits for each in models.workloads_in(*module)] == [8 if has_zeros else bits]
     found = serve(*module)(x=X.astype("float16"))[0]
-    assert models.relative_error(found, by_onnxruntime(path)) < 2e-3
+    assert models.relative_error(found, by_onnxruntime(path, {"x": X})[0]) < 2e-3

@@ -4,9 +4,11 @@ Inputs, weights and outputs take the new type, and so does what flows between th
 need fp32's range or digits keep it until a matmul or attention reads them, or a norm has scaled
 them: sums, powers, whatever is computed from integers, such as masks and position buckets, and
 whatever the model's own code keeps in fp32. A quantized value takes the new type once it is scaled.
+The weights and steps that `scales` finds stay in fp32 too, and only their result is rounded.
 """
 
-from collections.abc import Set
+from collections import defaultdict
+from collections.abc import Mapping, Set
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
@@ -16,17 +18,18 @@ import tvm
 from tvm import relax
 
 from ..errors import CutlassError
-from ..graph import BYTES, HALVES, Graph, Node, map_regions
+from ..graph import BYTES, HALVES, Graph, Node, map_regions, sizes
 from ..rewrites import ops
 from ..rewrites.casts import unwidened
 from ..rewrites.passes import TIDY, rewrite_function
 from ..workloads.dtypes import FLOAT8
 from ..workloads.mask import MASKED, is_mask
+from .scales import PRODUCTS, Scales
 
 DTYPES = (*HALVES, "float32")
 
 _NARROW_OPS = ("matmul", "nn.conv1d", "nn.conv2d", *ops.ATTENTIONS)
-_TOWARDS_A_SCALE = ("matmul", "astype", "subtract", "multiply", *ops.VIEWS)
+_TOWARDS_A_SCALE = (*PRODUCTS, "astype", "subtract", "multiply", *ops.VIEWS)
 _WIDE_OPS = (*ops.REDUCTIONS, "exp", "log", "power", "square", "nn.log_softmax")
 
 
@@ -57,27 +60,46 @@ def convert(
     # Norms and GELU must be recognised while their constants are exact: 1e-12 is 0 in fp16.
     flat = tvm.IRModule({"main": rewrite_function(main)})
     flat = relax.transform.ToNonDataflow()(flat)
-    main = _with_signature_in(flat["main"], dtype)
-    retyped = set(main.params) - set(flat["main"].params)
-    main = map_regions(
-        main,
-        lambda graph: _Converter(graph, dtype, retyped, wide_weights).run(),
-        skip=lambda _: False,
-    )
+    source, scales = _with_filters_folded(flat["main"], params, dtype)
+    dtypes = defaultdict(lambda: dtype, dict.fromkeys(scales, "float32"))
+    main = _with_signature_in(source, dtypes, dtype)
+    retyped = set(main.params) - set(source.params)
+
+    def convert_graph(graph: Graph) -> None:
+        exact = Scales(graph, params, dtype).find().steps if dtype in HALVES else set()
+        _Converter(graph, dtype, retyped, wide_weights, params, exact).run()
+
+    main = map_regions(main, convert_graph, skip=lambda _: False)
     result = mod.clone()
     result["main"] = relax.transform.ConvertToDataflow(1)(tvm.IRModule({"main": main}))["main"]
     # NumPy rounds to 16 bits in software, and lets other threads run meanwhile.
     with ThreadPoolExecutor() as threads:
-        weights = threads.map(lambda name: _convert_weight(name, params[name], dtype), params)
+        weights = threads.map(_convert_weight, params, params.values(), [dtypes[x] for x in params])
         return result, dict(zip(params, weights, strict=True))
 
 
-def _with_signature_in(function: relax.Function, dtype: str) -> relax.Function:
-    """The same body, between casts from and to `dtype`."""
+def _with_filters_folded(
+    function: relax.Function, params: Mapping[str, np.ndarray], dtype: str
+) -> tuple[relax.Function, set[str]]:
+    """The function with the folds that `dtype` needs, and the weights that stay in fp32."""
+    names: set[str] = set()
+
+    def fold(graph: Graph) -> None:
+        scales = Scales(graph, params, dtype)
+        scales.fold_filters()
+        names.update(name for name in scales.find().weights if params[name].dtype != dtype)
+
+    return map_regions(function, fold) if dtype in HALVES else function, names
+
+
+def _with_signature_in(
+    function: relax.Function, dtypes: Mapping[str, str], dtype: str
+) -> relax.Function:
+    """The same body, between casts from each parameter's type in `dtypes`, and to `dtype`."""
     params, before = [], []
     for old in function.params:
-        if _dtype_of(old) in DTYPES and _dtype_of(old) != dtype:
-            params.append(relax.Var(old.name, relax.TensorType(old.ty.shape, dtype)))
+        if _dtype_of(old) in DTYPES and _dtype_of(old) != dtypes[old.name]:
+            params.append(relax.Var(old.name, relax.TensorType(old.ty.shape, dtypes[old.name])))
             before.append(relax.VarBinding(old, relax.op.astype(params[-1], _dtype_of(old))))
         else:
             params.append(old)
@@ -106,8 +128,12 @@ class _Converter:
     dtype: str
     retyped: Set[relax.Var]  # The parameters that had another type.
     wide_weights: Set[str]
+    params: Mapping[str, np.ndarray]
+    exact: Set[Node]  # The steps that compute in fp32, on operands that are not rounded.
     from_data: set[Node] = field(default_factory=set)  # Computed from float inputs or weights.
     unscaled: set[Node] = field(default_factory=set)  # Such values in 8 bits, and their products.
+    roundable: set[Node] = field(default_factory=set)  # Weights in fp32, and their foldings.
+    unrounded: dict[Node, Node] = field(default_factory=dict)  # The fp32 value of an exact step.
 
     def run(self) -> None:
         graph = self.graph
@@ -127,6 +153,8 @@ class _Converter:
             result = self._cast(args[0], dtype) if is_meant else args[0]
         elif node.op == "call" or node.op.startswith("call_"):
             result = self.graph.rebuild(node, list(map(self._restore, args, node.args)))
+        elif node in self.exact and not is_lookup:
+            result = self._exactly(node, args, is_data)
         elif is_lookup or (is_data and self._can_narrow(node, args)):
             result = self._narrowed(node, args)
         else:
@@ -136,9 +164,35 @@ class _Converter:
                 result, is_data = self._cast(result, self.dtype), True
             else:
                 self.unscaled.add(result)
-        if _is_float(result) and (is_data or is_lookup or node.op == "leaf"):
+        if self._is_roundable(node, args, is_data):
+            self.roundable.add(result)
+        elif _is_float(result) and (is_data or is_lookup or node.op == "leaf"):
             self.from_data.add(result)
         return result
+
+    def _exactly(self, node: Node, args: list[Node], is_data: bool) -> Node:
+        """An exact step. Any other op reads it in the type that it would have had."""
+        wide = self._rebuild_in("float32", node, list(map(self._before_rounding, args)))
+        if not (is_data and self._can_narrow(node, args)):
+            return wide
+        result = self._cast(wide, self.dtype)
+        # A large tensor that had readers of both types would be stored in both.
+        if node.is_fixed or not sizes.squeezed(node.shape) or self.exact >= set(self._users[node]):
+            self.unrounded[result] = wide
+        return result
+
+    def _before_rounding(self, node: Node) -> Node:
+        if node.op == "tuple":
+            return self.graph.rebuild(node, list(map(self._before_rounding, node.args)))
+        return self.unrounded.get(node, node)
+
+    def _is_roundable(self, node: Node, args: list[Node], is_data: bool) -> bool:
+        """A weight in fp32 is treated as a constant is, and rounded where it meets 16-bit data."""
+        if is_data or not node.is_fixed or self.dtype not in HALVES:
+            return False
+        if node.op == "leaf":
+            return node.dtype == "float32" and not is_mask(self.params[node.expr.name])
+        return not self.roundable.isdisjoint(args) and self._can_narrow(node, args)
 
     def _is_unscaled(self, node: Node, args: list[Node], is_data: bool) -> bool:
         """Whether `node` quantizes data, or is a step from that towards its scale."""
@@ -197,15 +251,15 @@ class _Converter:
     def _fits(self, node: Node) -> bool:
         if node.op == "tuple":
             return all(map(self._fits, node.args))
-        if node.dtype not in DTYPES or node.dtype == self.dtype:
+        if node.dtype not in DTYPES or node.dtype == self.dtype or node in self.roundable:
             return True
         constant = ops.under(node, "broadcast_to", *ops.VIEWS)
         if constant.op == "where":
             return all(map(self._fits, constant.args[1:]))
         if constant.op != "const":
             return False
-        sizes = np.abs(constant.array.astype("float32"))
-        largest, limits = sizes[np.isfinite(sizes)].max(initial=0), ml_dtypes.finfo(self.dtype)
+        values = np.abs(constant.array.astype("float32"))
+        largest, limits = values[np.isfinite(values)].max(initial=0), ml_dtypes.finfo(self.dtype)
         return largest == 0 or float(limits.tiny) <= largest <= float(limits.max)
 
     def _cast(self, node: Node, dtype: str) -> Node:

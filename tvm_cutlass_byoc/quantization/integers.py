@@ -1,6 +1,6 @@
 """Makes the steps into and out of 8-bit integers cheap, in a model that came quantized.
 
-    int8(clip(round(half(x / scale)) + zero))   ->   int8(clip(round(x * (1 / scale) + zero)))
+    int8(clip(round(float(x) / scale) + zero))   ->   int8(clip(round(x * (1 / scale) + zero)))
 
 A division costs ten instructions, and a kernel's store does the last three steps in one. Only a
 16-bit model is changed, since its `x` is already further off than this moves it.
@@ -8,8 +8,9 @@ A division costs ten instructions, and a kernel's store does the last three step
 
 from tvm.relax import op
 
-from ..graph import BYTES, HALVES, Graph, Node, rule
+from ..graph import BYTES, Graph, Node, rule
 from ..rewrites import ops
+from ..rewrites.casts import unwidened
 from .scales import as_operand
 
 _WIDE = "float32"
@@ -23,23 +24,24 @@ def simplify_requantizing(graph: Graph) -> None:
 @rule("astype")
 def _multiply_by_reciprocal(graph: Graph, node: Node) -> Node | None:
     clip, zero = node.args[0], None
-    if node.is_fixed or node.dtype not in BYTES or clip.op != "clip" or clip.dtype not in HALVES:
+    if node.is_fixed or node.dtype not in BYTES or clip.op != "clip" or clip.dtype != _WIDE:
         return None
     whole = clip.args[0]
     if whole.op == "add" and whole.args[1].is_fixed:
         whole, zero = whole.args
-    quotient = ops.uncast(whole.args[0]) if whole.op == "round" else whole
+    quotient = whole.args[0] if whole.op == "round" else whole
     if whole.op != "round" or quotient.op != "divide" or not quotient.args[1].is_fixed:
         return None
     x, scale = quotient.args
+    if not unwidened(ops.under(x, *ops.VIEWS)):
+        return None
     if not scale.rank and not (zero and zero.rank):  # A reshape would keep it out of the kernel.
         x = ops.under(x, "reshape")
-    x, scale = graph.cast(x, _WIDE), graph.cast(scale, _WIDE)
     scaled = graph.call(op.multiply, x, graph.call(op.divide, graph.const(1, _WIDE), scale))
     if zero and zero.is_scalar and float(zero.number).is_integer():
         scaled, zero = graph.call(op.add, scaled, as_operand(graph, zero.number, _WIDE)), None
     whole = graph.call(op.round, scaled)
-    whole = graph.call(op.add, whole, graph.cast(zero, _WIDE)) if zero else whole
+    whole = graph.call(op.add, whole, zero) if zero else whole
     clipped = graph.rebuild(clip, [whole, *clip.args[1:]])
     return graph.reshape(graph.cast(clipped, node.dtype), node.shape)
 
