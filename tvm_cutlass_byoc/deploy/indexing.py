@@ -75,21 +75,26 @@ def _sources(
     indices: Any, values: Mapping[relax.Var, Any], shift: int, wraps: bool
 ) -> Iterator[tuple[Any, int, bool]]:
     """The tensors whose values the indices are, what was added, and whether a sign survives."""
-    value = values.get(indices, indices)
-    op = relax_ir.op_name(value)
-    if isinstance(value, relax.Tuple):
-        for field in value.fields:
-            yield from _sources(field, values, shift, wraps)
-    elif isinstance(value, relax.Var) and indices in values:
-        yield from _sources(value, values, shift, wraps)
-    elif op in _KEEPS_VALUES or (op == "strided_slice" and _takes_all(value)):
-        if relax_ir.dtype(value) != "bool":
-            is_signed = not relax_ir.dtype(value).startswith("uint")
-            yield from _sources(value.args[0], values, shift, wraps and is_signed)
-    elif op in _SHIFTS and (amount := relax_ir.scalar(value.args[1])) is not None:
-        yield from _sources(value.args[0], values, shift + _SHIFTS[op] * int(amount), wraps)
-    else:
-        yield indices, shift, wraps
+    pending, seen = [(indices, shift, wraps)], set()
+    while pending:
+        if (step := pending.pop()) in seen:
+            continue
+        seen.add(step)
+        indices, shift, wraps = step
+        value = values.get(indices, indices)
+        op = relax_ir.op_name(value)
+        if isinstance(value, relax.Tuple):
+            pending += ((field, shift, wraps) for field in reversed(value.fields))
+        elif isinstance(value, relax.Var) and indices in values:
+            pending.append((value, shift, wraps))
+        elif op in _KEEPS_VALUES or (op == "strided_slice" and _takes_all(value)):
+            if relax_ir.dtype(value) != "bool":
+                is_signed = not relax_ir.dtype(value).startswith("uint")
+                pending.append((value.args[0], shift, wraps and is_signed))
+        elif op in _SHIFTS and (amount := relax_ir.scalar(value.args[1])) is not None:
+            pending.append((value.args[0], shift + _SHIFTS[op] * int(amount), wraps))
+        else:
+            yield step
 
 
 def _takes_all(call: relax.Call) -> bool:

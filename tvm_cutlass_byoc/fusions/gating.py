@@ -78,9 +78,13 @@ def expand_paired_matmul(graph: Graph, node: Node) -> Node:
 
 def _views_read(node: Node, users: Users) -> list[Node]:
     """The last of each chain of views on `node`."""
-    if not all(map(is_view, users[node])):
-        return [node]
-    return [last for user in users[node] for last in _views_read(user, users)]
+    lasts, pending = [], [node]
+    while pending:
+        if all(map(is_view, users[view := pending.pop()])):
+            pending += reversed(users[view])
+        else:
+            lasts.append(view)
+    return lasts
 
 
 def _paired(graph: Graph, *matmuls: Node) -> list[Node]:

@@ -24,6 +24,8 @@ class Weight(NamedTuple):
 
 
 Mix = dict[int, Weight]  # By the column of the source.
+# Far past any rotation. Steps may be shared, in a number of ways that doubles with each.
+_MOST_STEPS = 128
 
 
 @dataclass
@@ -34,10 +36,14 @@ class MixReader:
     leading: sizes.Extents
     activations: Container[Node]
     source: Node | None = None
+    steps: int = 0
 
     def read(self, node: Node) -> np.ndarray:
         """A Mix for each element of a row of `node`."""
         rank, first = len(self.leading), node.args[0] if node.args else node
+        self.steps += 1
+        if self.steps > _MOST_STEPS:
+            raise Declined(f"it takes over {_MOST_STEPS} steps")
         if ops.is_float_cast(node):
             return self.read(first)
         if node.op == "negative":
@@ -68,10 +74,11 @@ class MixReader:
 
     def _without_casts(self, node: Node) -> Node:
         """Two terms may read one tensor through the same views, but in different types."""
-        chain = views.chain_of(ops.uncast(node))
-        if not chain:
-            return ops.uncast(node)
-        return views.replay(self.graph, chain, self._without_casts(chain[0].args[0]))
+        chain = []
+        while (node := ops.uncast(node)).op in ops.VIEWS:
+            chain.append(node)
+            node = node.args[0]
+        return views.replay(self.graph, chain[::-1], node)
 
     def _part(self, node: Node) -> np.ndarray | None:
         """A slice, or a piece of a split, within each row."""

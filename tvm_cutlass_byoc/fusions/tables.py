@@ -1,12 +1,11 @@
 """The table of a rotation: what each position multiplies each column by."""
 
-import functools
-
 import numpy as np
 from tvm.relax import op
 
 from ..graph import Extent, Graph, Node, sizes
 from ..graph.graph import post_order
+from ..graph.walks import Walk, recursive
 from ..rewrites import ops
 from ..workloads import Declined
 from .mixing import Weight
@@ -37,13 +36,16 @@ def take_columns(graph: Graph, node: Node, columns: np.ndarray) -> Node:
 def are_equal(graph: Graph, first: Node, second: Node) -> bool:
     """Exporters give each use of a table its own copy of the constants."""
 
-    @functools.cache
-    def compare(a: Node, b: Node) -> bool:
+    @recursive
+    def compare(a: Node, b: Node) -> Walk[bool]:
         if a is b or a.op != b.op or a.op == "leaf" or len(a.args) != len(b.args):
             return a is b
         if a.op == "const":
             return a.dtype == b.dtype and np.array_equal(a.array, b.array)
-        return all(map(compare, a.args, b.args)) and graph.rebuild(a, b.args) is b
+        for pair in zip(a.args, b.args, strict=True):
+            if not (yield pair):
+                return False
+        return graph.rebuild(a, b.args) is b
 
     return compare(first, second)
 

@@ -58,15 +58,21 @@ class Operands:
         return found
 
     def view(self, node: Node) -> View:
-        if self.is_argument(node):
-            return View.whole(self._numbers[node], self.dtype(node), self.shape(node))
-        if node.op == "item":
-            return _read_split(self, node.args[0], node.expr.index)
-        if is_free_cast(node):
-            return self.view(node.args[0])
-        if node.op not in VIEWS:
-            raise Declined(f"an operand comes from {node.op}")
-        return VIEWS[node.op](self, node, self.view(node.args[0]))
+        chain = []
+        while not self.is_argument(node):
+            if node.op == "item" and node.args[0].op != "split":
+                raise Declined("an operand is a field of a tuple")
+            if not (is_view(node) or is_free_cast(node)):
+                raise Declined(f"an operand comes from {node.op}")
+            chain.append(node)
+            node = node.args[0]
+        view = View.whole(self._numbers[node], self.dtype(node), self.shape(node))
+        for step in reversed(chain):
+            if step.op == "item":
+                view = _read_piece(step, view)
+            elif step.op in VIEWS:
+                view = VIEWS[step.op](self, step, view)
+        return view
 
 
 def _extents(node: Node) -> tuple[Extent, ...]:
@@ -97,16 +103,15 @@ def _is_inside(start: Size, extent: Size) -> bool:
     return start == ZERO or (is_comparable and 0 <= start.coefficient < extent.coefficient)
 
 
-def _read_split(operands: Operands, split: Node, index: int) -> View:
-    if split.op != "split":
-        raise Declined("an operand is a field of a tuple")
+def _read_piece(item: Node, data: View) -> View:
+    split, index = item.args[0], item.expr.index
     axis, cuts = split.attrs.axis, split.attrs.indices_or_sections
     lengths = [sizes.from_expr(piece.shape.values[axis]) for piece in split.expr.ty.fields]
     starts = [0] if isinstance(cuts, tvm.tirx.IntImm) else [0, *map(int, cuts)]
     static = [length for length in lengths if isinstance(length, int)]
     if static != lengths or starts != sorted(starts):
         raise Declined("a split of an operand has dynamic or overlapping pieces")
-    return operands.view(split.args[0]).slice(axis, Size(sum(static[:index])), Size(static[index]))
+    return data.slice(axis, Size(sum(static[:index])), Size(static[index]))
 
 
 # The ops that a kernel does for free, by reading its operand with other strides.
