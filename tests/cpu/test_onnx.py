@@ -162,6 +162,41 @@ def test_functions_past_the_limit_are_not_inlined(path):
         from_onnx(path)
 
 
+def test_weights_past_the_limit_are_refused_from_their_shapes(path, monkeypatch):
+    proto = model(f"y = Sum(x, {', '.join(f'w{n}' for n in range(65))})")
+    for n in range(65):
+        tensor = proto.graph.initializer.add(name=f"w{n}", data_type=1, dims=[2**26, 4])
+        tensor.data_location = tensor.EXTERNAL
+        tensor.external_data.add(key="location", value="data")
+    path.write_bytes(proto.SerializeToString())
+    with path.with_name("data").open("wb") as file:
+        file.truncate(2**30)
+    monkeypatch.setattr(np, "fromfile", lambda *_, **__: pytest.fail("A weight was read."))
+    with pytest.raises(CutlassError, match=r"weights in bytes is 69,793,218,560, over the limit"):
+        from_onnx(path)
+
+
+def test_deep_nesting_is_not_called_damage(path):
+    proto = model("y = Relu(x)")
+    graph = proto.graph
+    for _ in range(33):
+        graph = graph.node.add(op_type="If").attribute.add(name="then_branch").g
+    graph.output.extend(proto.graph.output)
+    path.write_bytes(proto.SerializeToString())
+    with pytest.raises(CutlassError, match="nests its subgraphs"):
+        from_onnx(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [("?", [48, 192]), ("?", [(8, 200)] * 2), ("None", [None] * 2), ("side", [48, 192])],
+)
+def test_a_placeholder_does_not_tie_two_dimensions(name, sizes, path):
+    onnx.save(model("y = Relu(x)", f'float["{name}", "{name}"] x'), path)
+    x = np.ones((48, 192), "float32")
+    np.testing.assert_array_equal(run(from_onnx(path, {"x": sizes})[0], {"x": x})[0], x)
+
+
 def test_external_data(path):
     save_with_external_data(path)
     mod, params = from_onnx(path)

@@ -24,11 +24,10 @@ REFUSALS = {
     "must return one or more tensors": "SplitToSequence",
     "training mode": "BatchNormalization Dropout",
     "a key-value cache or a window": "Attention",
-    "only its first 1 results": "Attention MaxPool",
-    "must be given as pads": "ConvTranspose",
+    "its result [1-3]": "Attention MaxPool",
     "dilated window must count": "AveragePool",
     "only plain nearest and linear|the mode (tf_crop|half_pixel_symmetric)": "Resize",
-    "the reduction 'mean'": "ScatterElements",
+    "'reduction' of 'mean'": "ScatterElements",
 }
 MOST_REFUSALS = 200
 CASES_IN_A_MODULE = 60  # One build serves many, since a build costs far more than a case.

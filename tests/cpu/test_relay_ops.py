@@ -7,6 +7,7 @@ import scipy.special
 from samples.relay_writer import RelayWriter
 from samples.saved_models import run
 from tests.support.models import serve_on_cpu
+from tvm_cutlass_byoc import CutlassError
 from tvm_cutlass_byoc.frontend import from_relay
 
 X = np.random.default_rng(0).standard_normal((2, 3, 4)).astype("float32")
@@ -176,6 +177,41 @@ def test_calls(group, tmp_path):
     x = op.input("x", X.shape)
     results = [op(name, x, *operands, **attrs) for name, operands, attrs, _ in CALLS[group]]
     check(op, results, [row[-1] for row in CALLS[group]], tmp_path, x=X)
+
+
+@pytest.mark.parametrize(
+    ("name", "operands", "attrs", "cause"),
+    [
+        ("nn.relu", [], {"slope": 2}, "'slope'"),
+        ("nn.dense", [W], {"weight_layout": "NC8n"}, "'weight_layout'"),
+        ("reshape", [], {"newshape": [-1, 0], "reverse": 1}, "'reverse'"),
+        ("take", [1], {"axis": 0, "mode": "nan"}, "'mode' of 'nan'"),
+        ("nn.pad", [0.0], {"pad_mode": "symmetric", "pad_width": [[1, 1]] * 3}, "'pad_mode'"),
+    ],
+)
+def test_an_attribute_that_is_not_implemented_is_refused(name, operands, attrs, cause, tmp_path):
+    op = RelayWriter()
+    y = op(name, op.input("x", X.shape), *operands, **attrs)
+    with pytest.raises(CutlassError, match=f"{name} op: its {cause}"):
+        from_relay(*op.save([y], tmp_path))
+
+
+def test_the_attributes_that_tvm_writes_and_that_change_nothing(tmp_path):
+    op = RelayWriter()
+    x, line = op.input("x", X.shape), sliding("data_layout", kernel_layout="WIO", groups=1)
+    unset = dict.fromkeys(("begin", "end", "strides", "axes"))
+    rows = [
+        (op("nn.dense", x, W, units=5, out_dtype=""), X @ W.T),
+        (op("nn.conv1d", x, W[None, :4], **line, channels=4, kernel_size=[1]), X @ W[:4]),
+        (op("reshape", x, newshape=[-1], reverse=0, allowzero=0), X.ravel()),
+        (op("dyn.reshape", x, np.array([-1]), newshape=None, allowzero=0), X.ravel()),
+        (op("dyn.tile", x, np.array([2]), reps=None), np.tile(X, 2)),
+        (op("dyn.broadcast_to", x, np.array(X.shape), shape=None, dtype=""), X),
+        (op("dyn.strided_slice", x, *np.array([[1], [2], [1]]), **unset, slice_mode="end"), X[1:]),
+        (op("on_device", x, virtual_device=None, constrain_result=0, constrain_body=1), X),
+        (op.item(op("nn.dropout", x, rate=0.5), 0), X),
+    ]
+    check(op, *zip(*rows, strict=True), tmp_path, x=X)
 
 
 def test_ops_on_tuples(tmp_path):

@@ -29,13 +29,24 @@ class Settings(Mapping[str, Any]):
         """Accepts any value of these, which do not change the result of inference."""
         self._read.update(names)
 
+    def one_of(self, name: str, *choices: Any) -> Any:
+        """A value that must be one of `choices`, of which the first is its default."""
+        if (value := self.get(name, choices[0])) not in choices:
+            raise ValueError(f"its {self._describe(name)} is not supported")
+        return value
+
     def refuse_unread(self) -> None:
         """Raises a `ValueError` that names each value that nobody read, unless it is neutral."""
         unread = [
-            f"{name!r} of {value!r:.60}"
+            self._describe(name)
             for name, value in self._values.items()
             if name not in self._read
             and (name not in self._neutral or self._neutral[name] != value)
         ]
         if unread:
             raise ValueError(f"its {' and its '.join(unread)} is not supported")
+
+    def _describe(self, name: str) -> str:
+        value = self._values[name]
+        value = value.decode(errors="replace") if isinstance(value, bytes) else value
+        return f"{name!r} of {value!r:.60}"

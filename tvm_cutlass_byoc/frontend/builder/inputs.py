@@ -14,6 +14,8 @@ from .values import Tensor
 Size: TypeAlias = int | tuple[int, int] | None
 Shapes: TypeAlias = Mapping[str, Sequence[Size]]
 
+_PLACEHOLDER = re.compile(r"[\W_]*|-1|none|null|unk|unknown|dynamic", re.IGNORECASE)
+
 
 @dataclass(frozen=True)
 class InputSpec:
@@ -30,8 +32,9 @@ def declare(inputs: Sequence[InputSpec], shapes: Shapes | None) -> dict[str, Ten
     sizes: dict[Any, Size] = {}
     for spec in inputs:
         keys[spec.name] = []
-        for axis, (declared, given) in enumerate(_paired(spec, shapes.get(spec.name))):
-            key = declared if isinstance(declared, str) else (spec.name, axis)
+        pairs = _paired(spec, shapes.get(spec.name))
+        for axis, (declared, given) in enumerate(pairs):
+            key = declared if _is_a_name(declared, pairs) else (spec.name, axis)
             size = declared if given is None and isinstance(declared, int) else given
             if size is not None and sizes.setdefault(key, size) != size:
                 raise CutlassError(
@@ -57,6 +60,16 @@ def declare(inputs: Sequence[InputSpec], shapes: Shapes | None) -> dict[str, Ten
         spec.name: Tensor("input", (), tuple(dims[key] for key in keys[spec.name]), spec.dtype)
         for spec in inputs
     }
+
+
+def _is_a_name(declared: Any, pairs: Sequence[tuple[Any, Size]]) -> bool:
+    """Exporters also write placeholders, such as "?", which only say that a size is dynamic.
+
+    Any word is one where `shapes` gives it two sizes within an input.
+    """
+    if not isinstance(declared, str) or _PLACEHOLDER.fullmatch(declared):
+        return False
+    return len({size for dim, size in pairs if dim == declared and size}) < 2
 
 
 def tie(tensors: Mapping[str, Tensor], replacements: Mapping[SizeSymbol, Dim]) -> dict[str, Tensor]:

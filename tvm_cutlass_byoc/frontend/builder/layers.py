@@ -80,6 +80,9 @@ def reduce(op: str, x: Value, axes: Sequence[int] | None, keepdims: bool) -> Val
         return fill(shape, identity(op, x.dtype))
     if x.dtype == "bool":  # TVM reduces numbers only.
         return cast(reduce(op, cast(x, "int32"), axes, keepdims), "bool")
+    if op == "mean" and not is_float(x.dtype):  # TVM would divide in floats.
+        total = reduce("sum", cast(x, "int64"), axes, keepdims)
+        return cast(apply("divide", total, _count(x, axes)), x.dtype)
     arrays = foldable(x) and foldable(widened(x))
     if arrays and (op in ("sum", "prod") or (op != "mean" and arrays[0].dtype != object)):
         folded = getattr(np, op)(arrays[0], tuple(axes), keepdims=True)

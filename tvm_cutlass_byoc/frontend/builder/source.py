@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -10,6 +11,7 @@ import numpy as np
 from tvm import IRModule
 
 from ...errors import CutlassError
+from ..settings import Settings
 from . import inputs, limits
 from .dimensions import SameSize
 from .to_relax import to_relax
@@ -26,10 +28,11 @@ MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError
 class SourceOp:
     op: str
     operands: Sequence[str]  # "" is an optional operand that is left out.
-    results: Sequence[str]
-    attrs: Any = None
+    results: Sequence[str]  # "" is a result that nothing reads.
+    attrs: Any = field(default_factory=lambda: Settings({}))  # Each format has its own `Settings`.
     label: str = ""
     branches: Sequence[Block] = ()  # Two for an if, one for a call. They see earlier values.
+    opset: int = 0  # The version of the op's meaning, in a format that has one.
 
 
 @dataclass(frozen=True)
@@ -101,11 +104,8 @@ def _run(block: Block, values: dict[str, Any], converters: Mapping[str, Converte
                 result = _run(_taken_branch(node, *operands), values, converters)
             else:
                 result = converters[node.op](node, *operands)
-
-            results = result if isinstance(result, tuple) else (result,)
-            if len(results) < len(node.results):
-                raise ValueError(f"only its first {len(results)} results are supported")
-            values.update(zip(node.results, results, strict=False))
+            node.attrs.refuse_unread()
+            values.update(_named(node, result if isinstance(result, tuple) else (result,)))
         except MALFORMED as error:
             cause = f"{error} is missing" if isinstance(error, KeyError) else error
             place = f" {node.label!r}" if node.label else ""
@@ -114,6 +114,15 @@ def _run(block: Block, values: dict[str, Any], converters: Mapping[str, Converte
                 "model, or export it again."
             ) from error
     return tuple(values[name] for name in block.results)
+
+
+def _named(node: SourceOp, results: tuple) -> Iterator[tuple[str, Any]]:
+    """A converter gives None, or nothing, for a result that it does not compute."""
+    for index, (name, result) in enumerate(itertools.zip_longest(node.results, results)):
+        if name and result is None:
+            raise ValueError(f"its result {index}, {name!r}, is not supported")
+        if name:
+            yield name, result
 
 
 def _taken_branch(node: SourceOp, condition: Any = None) -> Block:

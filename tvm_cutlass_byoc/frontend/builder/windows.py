@@ -40,10 +40,16 @@ def sliding(*columns: Sequence[int]) -> list[Window]:
 
 
 def convolution(
-    x: Value, weight: Value, bias: Value | None, windows: Sequence[Window], groups: int
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    windows: Sequence[Window],
+    groups: int,
+    out_dtype: str | None = None,
 ) -> Value:
     require_equal(x.shape[1], weight.shape[1] * groups)
-    y = _slide("conv{}d", (x, weight), weight.shape[0], windows, groups=groups)
+    attrs = {"groups": groups, "out_dtype": out_dtype}
+    y = _slide("conv{}d", (x, weight), weight.shape[0], windows, **attrs)
     return apply("add", y, layers.along_axis(bias, y, 1)) if bias else y
 
 
@@ -133,4 +139,5 @@ def _slide(
     _, strides, before, after, dilation = map(list, zip(*windows, strict=True))
     attrs |= {"strides": strides, "padding": before + after, "dilation": dilation}
     shape = (x.shape[0], channels, *map(Window.positions, windows, x.shape[2:]))
-    return Tensor(f"nn.{op.format(len(windows))}", operands, shape, common_dtype(*operands), attrs)
+    dtype = attrs.get("out_dtype") or common_dtype(*operands)
+    return Tensor(f"nn.{op.format(len(windows))}", operands, shape, dtype, attrs)

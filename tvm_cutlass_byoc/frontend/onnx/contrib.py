@@ -1,6 +1,7 @@
 """The rows of the ONNX table for the fused ops that onnxruntime's optimizer writes."""
 
 import functools
+from collections.abc import Sequence
 
 from ..builder import functions, indexing, layers, layout
 from ..builder.dimensions import Dim, exact_quotient
@@ -12,12 +13,12 @@ from .layers import join_heads, rotate, split_heads
 _EPSILON = 1e-12
 
 
-def _plus(x: Value, term: Value | None) -> Value:
+def plus(x: Value, term: Value | None) -> Value:
     return apply("add", x, term) if term else x
 
 
 def _gelu(kind: str, node: SourceOp, x: Value, bias: Value | None = None) -> Value:
-    return layers.activation(kind, _plus(x, bias))
+    return layers.activation(kind, plus(x, bias))
 
 
 def _skip_layer_norm(
@@ -29,7 +30,7 @@ def _skip_layer_norm(
     bias: Value | None = None,
 ) -> tuple[Value | None, ...]:
     """Its mean and its scale are outputs for training alone."""
-    total = apply("add", _plus(x, bias), skip)
+    total = apply("add", plus(x, bias), skip)
     normal = layers.layer_norm(total, gain, shift, -1, node.attrs.get("epsilon", _EPSILON))
     return normal, None, None, total
 
@@ -37,7 +38,7 @@ def _skip_layer_norm(
 def _skip_rms_norm(
     node: SourceOp, x: Value, skip: Value, gain: Value, bias: Value | None = None
 ) -> tuple[Value | None, ...]:
-    total = apply("add", _plus(x, bias), skip)
+    total = apply("add", plus(x, bias), skip)
     return layers.rms_norm(total, gain, -1, node.attrs.get("epsilon", _EPSILON)), None, None, total
 
 
@@ -56,7 +57,7 @@ def _embed_layer_norm(
     positions = positions or indexing.along(1, 2, ids.shape[1])
     total = indexing.take(word_table, ids, 0, "clip")
     for table, rows in ((position_table, positions), (segment_table, segments)):
-        total = _plus(total, table and rows and indexing.take(table, rows, 0, "clip"))
+        total = plus(total, table and rows and indexing.take(table, rows, 0, "clip"))
     ones = apply("equal", mask, 1) if mask else layout.broadcast_to(constant(0, "bool"), ids.shape)
     lengths = layers.reduce("sum", cast(ones, "int32"), [1], False)
     normal = layers.layer_norm(total, gain, shift, -1, node.attrs.get("epsilon", _EPSILON))
@@ -71,12 +72,23 @@ def _attention(
     mask: Value | None = None,
     past: Value | None = None,
     score_bias: Value | None = None,
-    *_: Value | None,
+    past_length: Value | None = None,
 ) -> Value:
-    if past or node.attrs.get("do_rotary"):
-        raise ValueError("a key-value cache or do_rotary is not supported")
-    widths = node.attrs.get("qkv_hidden_sizes") or [exact_quotient(weight.shape[1], 3)] * 3
-    parts = layout.split(_plus(layers.matmul(x, weight), bias), widths, -1)
+    qkv = plus(layers.matmul(x, weight), bias)
+    return self_attention(node, qkv, mask, score_bias, (past, past_length))
+
+
+def self_attention(
+    node: SourceOp,
+    qkv: Value,
+    mask: Value | None,
+    score_bias: Value | None,
+    cache: Sequence[Value | None],
+) -> Value:
+    if any(cache):
+        raise ValueError("a key-value cache is not supported")
+    widths = node.attrs.get("qkv_hidden_sizes") or [exact_quotient(qkv.shape[-1], 3)] * 3
+    parts = layout.split(qkv, widths, -1)
     q, k, v = (split_heads(part, node.attrs["num_heads"]) for part in parts)
     return _attend(node, q, k, v, mask, score_bias)
 
@@ -96,12 +108,12 @@ def _multi_head_attention(
     # A packed operand is [batch, tokens, heads, 3 or 2, depth].
     parts = [q, k, v] if k and v else [q, *indexing.unstack(k, 3)] if k else indexing.unstack(q, 3)
     if k and v and len(k.shape) == 4:  # These are in heads already, and have their bias.
-        q = _plus(q, bias and layout.slice_axis(bias, 0, 0, q.shape[-1]))
+        q = plus(q, bias and layout.slice_axis(bias, 0, 0, q.shape[-1]))
         return _attend(node, split_heads(q, node.attrs["num_heads"]), k, v, mask, score_bias)
     parts = [layout.reshape(part, (*part.shape[:2], -1)) for part in parts]
     if bias:
         biases = layout.split(bias, [part.shape[-1] for part in parts], 0)
-        parts = list(map(_plus, parts, biases))
+        parts = list(map(plus, parts, biases))
     q, k, v = (split_heads(part, node.attrs["num_heads"]) for part in parts)
     return _attend(node, q, k, v, mask, score_bias)
 
@@ -109,10 +121,10 @@ def _multi_head_attention(
 def _attend(
     node: SourceOp, q: Value, k: Value, v: Value, mask: Value | None, bias: Value | None
 ) -> Value:
+    fill = constant(node.attrs.get("mask_filter_value", -10000), "float32")
     if mask:
-        fill = constant(node.attrs.get("mask_filter_value", -10000), "float32")
         hiding = where(_seen(mask, q.shape[0], k.shape[2]), constant(0, "float32"), fill)
-        bias = _plus(cast(hiding, q.dtype), bias)
+        bias = plus(cast(hiding, q.dtype), bias)
     scale, is_causal = node.attrs.get("scale") or None, bool(node.attrs.get("unidirectional"))
     if is_causal and q.shape[2] != k.shape[2]:
         raise ValueError("it is unidirectional, with more or fewer keys than queries")
@@ -132,12 +144,11 @@ def _seen(mask: Value, batch: Dim, keys: Dim) -> Value:
 
 
 def _rotary_embedding(node: SourceOp, x: Value, positions: Value, cos: Value, sin: Value) -> Value:
-    if node.attrs.get("is_packed_batching") or node.attrs.get("scale", 1) != 1:
-        raise ValueError("is_packed_batching or a scale is not supported")
+    node.attrs.one_of("scale", 1)
     width = node.attrs.get("rotary_embedding_dim") or 2 * cos.shape[1]
-    is_packed = len(x.shape) == 3
+    is_packed, heads = len(x.shape) == 3, node.attrs.get("num_heads")
     if is_packed:
-        x = split_heads(x, node.attrs.get("num_heads") or exact_quotient(x.shape[2], width))
+        x = split_heads(x, heads or exact_quotient(x.shape[2], width))
     if len(positions.shape) < 2:  # It is that of the first token.
         positions = apply("add", indexing.along(1, 2, x.shape[2]), layout.reshape(positions, ()))
     cos, sin = (layout.slice_axis(table, 1, 0, width // 2) for table in (cos, sin))

@@ -10,29 +10,48 @@ from ..builder.source import Converter, SourceOp
 from ..builder.values import Value, is_float, known
 
 
+def _auto_pad(node: SourceOp) -> bytes:
+    return node.attrs.one_of("auto_pad", b"NOTSET", b"", b"VALID", b"SAME_UPPER", b"SAME_LOWER")
+
+
 def _windows(node: SourceOp, x: Value, sizes: Sequence[int]) -> list[windows.Window]:
     get, rank = node.attrs.get, len(x.shape) - 2
-    pads, ones = get("pads", [0] * 2 * rank), [1] * rank
+    pads, ones, mode = get("pads", [0] * 2 * rank), [1] * rank, _auto_pad(node)
+    pads = [0] * 2 * rank if mode == b"VALID" else pads
     columns = get("strides", ones), pads[:rank], pads[rank:], get("dilations", ones)
     kernel = windows.sliding(sizes, *columns)
-    if (mode := get("auto_pad", b"NOTSET")).startswith(b"SAME"):
+    if mode.startswith(b"SAME"):
         pairs = zip(kernel, x.shape[2:], strict=True)
         return [window.keeping(length, mode == b"SAME_UPPER") for window, length in pairs]
     return kernel
 
 
+def filter_windows(node: SourceOp, x: Value, weight: Value) -> list[windows.Window]:
+    node.attrs.one_of("kernel_shape", list(weight.shape[2:]))
+    return _windows(node, x, weight.shape[2:])
+
+
 def _conv(node: SourceOp, x: Value, weight: Value, bias: Value | None = None) -> Value:
-    kernel = _windows(node, x, weight.shape[2:])
+    kernel = filter_windows(node, x, weight)
     return windows.convolution(x, weight, bias, kernel, node.attrs.get("group", 1))
 
 
 def _conv_transpose(node: SourceOp, x: Value, weight: Value, bias: Value | None = None) -> Value:
-    get = node.attrs.get
-    if get("output_shape") or get("auto_pad", b"NOTSET").startswith(b"SAME"):
-        raise ValueError("its padding must be given as pads")
-    kernel = _windows(node, x, weight.shape[2:])
-    pairs = zip(kernel, get("output_padding", [0] * len(kernel)), strict=True)
-    kernel = [window._replace(after=window.after - more) for window, more in pairs]
+    """Its padding crops the result, and `output_padding` lengthens that again."""
+    get, mode, rank = node.attrs.get, _auto_pad(node), len(x.shape) - 2
+    extras, counts = get("output_padding", [0] * rank), get("output_shape", [None] * rank)[-rank:]
+    kernel = []
+    for window, length, extra, count in zip(
+        filter_windows(node, x, weight), x.shape[2:], extras, counts, strict=True
+    ):
+        if count or mode.startswith(b"SAME"):
+            total = window.span + extra - window.stride
+            total = plain(total + length * window.stride - count) if count else max(total, 0)
+            if not is_static(total):
+                raise ValueError("with an output_shape, its input's size must be static")
+            before = max(total + int(mode != b"SAME_UPPER"), 0) // 2
+            window = window._replace(before=before, after=total - before)
+        kernel.append(window._replace(after=window.after - extra))
     return windows.transposed_convolution(x, weight, bias, kernel, get("group", 1))
 
 

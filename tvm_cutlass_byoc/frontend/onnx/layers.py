@@ -27,11 +27,11 @@ def _matmul(node: SourceOp, a: Value, b: Value) -> Value:
     return cast(quantized.product(a, b) or layers.matmul(a, b), a.dtype)
 
 
-def _softmax(op: str, node: SourceOp, x: Value) -> Value:
-    if node.attrs["opset"] >= 13:
+def softmax(op: str, node: SourceOp, x: Value, *, default_axis: int = 1) -> Value:
+    if node.opset >= 13:
         return layers.softmax(op, x, node.attrs.get("axis", -1))
     # Until opset 13 it covered the axis and all later ones.
-    axis = axis_in(len(x.shape), node.attrs.get("axis", 1))
+    axis = axis_in(len(x.shape), node.attrs.get("axis", default_axis))
     return layout.reshape(layers.softmax(op, layout.reshape(x, (*x.shape[:axis], -1)), -1), x.shape)
 
 
@@ -47,7 +47,8 @@ def _layer_norm(
 
 
 def _batch_norm(node: SourceOp, x: Value, *statistics: Value) -> Value:
-    if node.attrs.get("training_mode"):
+    # Until opset 14, only its results for the new statistics said so.
+    if node.attrs.get("training_mode") or (node.opset < 14 and len(node.results) > 1):
         raise ValueError("the model was exported in training mode; call eval() first")
     return layers.batch_norm(x, statistics, 1, node.attrs.get("epsilon", 1e-5))
 
@@ -59,20 +60,16 @@ def _attention(
     if any(cache) or max(get("left_window_size", -1), get("right_window_size", -1)) >= 0:
         raise ValueError("a key-value cache or a window is not supported")
     is_packed = len(q.shape) == 3
-    if is_packed:
-        q = split_heads(q, node.attrs["q_num_heads"])
-        k, v = (split_heads(x, node.attrs["kv_num_heads"]) for x in (k, v))
+    q = in_heads(node, q, "q_num_heads")
+    k, v = (in_heads(node, x, "kv_num_heads") for x in (k, v))
     if mask and mask.shape[-1] != k.shape[2]:  # Keys past the end of a mask are hidden.
         hidden = constant(False if mask.dtype == "bool" else -math.inf, mask.dtype)
         mask = layout.pad(mask, -1, (0, k.shape[2] - mask.shape[-1]), hidden)
     if mask and mask.dtype != "bool":
         mask = cast(mask, q.dtype)
     operands = q, k, cast(v, q.dtype), mask, get("scale"), bool(get("is_causal"))
-    y = (
-        _capped_attention(*operands, get("softcap"))
-        if get("softcap")
-        else layers.attention(*operands)
-    )
+    cap = get("softcap", 0)
+    y = _capped_attention(*operands, cap) if cap > 0 else layers.attention(*operands)
     return join_heads(y) if is_packed else y
 
 
@@ -99,7 +96,7 @@ def _rotary_embedding(
     node: SourceOp, x: Value, cos: Value, sin: Value, positions: Value | None = None
 ) -> Value:
     is_packed = len(x.shape) == 3
-    x = split_heads(x, node.attrs["num_heads"]) if is_packed else x
+    x = in_heads(node, x, "num_heads")
     if positions:
         cos, sin = (indexing.take(table, positions, 0, "wrap") for table in (cos, sin))
     width = node.attrs.get("rotary_embedding_dim") or x.shape[-1]
@@ -124,6 +121,14 @@ def join_heads(x: Value) -> Value:
     return layout.reshape(layout.transpose(x, (0, 2, 1, 3)), (x.shape[0], x.shape[2], -1))
 
 
+def in_heads(node: SourceOp, x: Value, count: str) -> Value:
+    """`x` as [batch, heads, tokens, depth]. If it is so already, its shape gives the count."""
+    if len(x.shape) == 3:
+        return split_heads(x, node.attrs[count])
+    node.attrs.ignore(count)
+    return x
+
+
 def split_heads(x: Value, heads: int) -> Value:
     return layout.transpose(layout.reshape(x, (*x.shape[:2], heads, -1)), (0, 2, 1, 3))
 
@@ -134,15 +139,15 @@ CONVERTERS: dict[str, Converter] = {
     "Einsum": lambda node, *operands: einsum(node.attrs["equation"].decode(), operands),
     "Attention": _attention,
     "RotaryEmbedding": _rotary_embedding,
-    "Softmax": functools.partial(_softmax, "softmax"),
-    "LogSoftmax": functools.partial(_softmax, "log_softmax"),
+    "Softmax": functools.partial(softmax, "softmax"),
+    "LogSoftmax": functools.partial(softmax, "log_softmax"),
     "LayerNormalization": _layer_norm,
     "RMSNormalization": lambda node, x, gain: layers.rms_norm(
         x, gain, node.attrs.get("axis", -1), node.attrs.get("epsilon", 1e-5)
     ),
     "BatchNormalization": _batch_norm,
     "Relu": lambda node, x: layers.activation("relu", x),
-    "Gelu": lambda node, x: layers.activation(_GELUS[node.attrs.get("approximate", b"none")], x),
+    "Gelu": lambda node, x: layers.activation(_GELUS[node.attrs.one_of("approximate", *_GELUS)], x),
     "Softplus": lambda node, x: functions.softplus(x),
     "LeakyRelu": lambda node, x: layers.activation(
         "leakyrelu", x, alpha=node.attrs.get("alpha", 0.01)

@@ -8,7 +8,7 @@ from ..builder.dimensions import Dim, at_most, is_static, maximum, plain, produc
 from ..builder.elementwise import apply, cast, clip, fill, in_fp32, saturating_cast, where, widened
 from ..builder.source import Converter, SourceOp
 from ..builder.values import Value, constant, is_float, known, scalar, sizes
-from . import contrib, images, quantized
+from . import contrib, images, qlinear, quantized
 from . import layers as onnx_layers
 from .reader import dtype_name
 
@@ -87,7 +87,8 @@ def _cast(node: SourceOp, x: Value, dtype: str) -> Value:
 def _pad(
     node: SourceOp, x: Value, pads: Value, value: Value | None = None, axes: Value | None = None
 ) -> Value:
-    mode, widths = node.attrs.get("mode", b"constant").decode(), known(pads)
+    mode = node.attrs.one_of("mode", b"constant", b"reflect", b"edge", b"wrap").decode()
+    widths = known(pads)
     count = len(widths) // 2
     for index, axis in enumerate(known(axes) if axes else range(count)):
         before, after = widths[index::count]
@@ -133,20 +134,19 @@ def _chunks(size: Dim, length: Dim, count: int) -> list[Dim]:
 
 
 def _split(node: SourceOp, x: Value, lengths: Value | None = None) -> tuple[Value, ...]:
-    axis, count = node.attrs.get("axis", 0), node.attrs["num_results"]
+    axis, count = node.attrs.get("axis", 0), node.attrs.get("num_outputs", len(node.results))
     even = _chunks(x.shape[axis], plain((x.shape[axis] + count - 1) // count), count)
     return layout.split(x, known(lengths) if lengths else node.attrs.get("split", even), axis)
 
 
 def _split_to_sequence(node: SourceOp, x: Value, lengths: Value | None = None) -> list[Value]:
-    axis = node.attrs.get("axis", 0)
+    axis, keeps_axis = node.attrs.get("axis", 0), node.attrs.get("keepdims", 1) or lengths
     if lengths and lengths.shape:
         return list(layout.split(x, known(lengths), axis))
     size, length = x.shape[axis], scalar(lengths) if lengths else 1
     if not is_static(size, length):
         raise ValueError("the number of parts depends on a dynamic size")
     parts = layout.split(x, _chunks(size, length, -(-size // length)), axis)
-    keeps_axis = lengths or node.attrs.get("keepdims", 1)
     return [part if keeps_axis else layout.squeeze(part, [axis]) for part in parts]
 
 
@@ -199,9 +199,7 @@ def _dropout(node: SourceOp, x: Value, ratio: Any = None, training: Value | None
 
 
 def _scatter_elements(node: SourceOp, x: Value, indices: Value, updates: Value) -> Value:
-    if (name := node.attrs.get("reduction", b"none")) not in _SCATTER_REDUCTIONS:
-        raise ValueError(f"the reduction {name.decode()!r} is not supported")
-    reduction = _SCATTER_REDUCTIONS[name]
+    reduction = _SCATTER_REDUCTIONS[node.attrs.one_of("reduction", *_SCATTER_REDUCTIONS)]
     return scatter.scatter_elements(x, indices, updates, node.attrs.get("axis", 0), reduction)
 
 
@@ -210,6 +208,7 @@ CONVERTERS: dict[str, Converter] = {
     **contrib.CONVERTERS,
     **images.CONVERTERS,
     **quantized.CONVERTERS,
+    **qlinear.CONVERTERS,
     **{name: functools.partial(_elementwise, op) for name, op in _ELEMENTWISE.items()},
     **{name: functools.partial(_variadic, op) for name, op in _VARIADIC.items()},
     "Sum": _sum,

@@ -37,7 +37,7 @@ def product(a: Value, b: Value) -> Value | None:
     kinds = {(np.dtype(x.values.dtype).itemsize, is_float(x.values.dtype)) for x in (left, right)}
     has_zero = left.zero or right.zero
     return (
-        _product(left, right)
+        scaled_product(left, right)
         if kinds == {(1, False)} or (kinds == {(1, True)} and not has_zero)
         else None
     )
@@ -62,16 +62,19 @@ def _is_even_along(x: Quantized, axis: int) -> bool:
     return len(x.values.shape) > 1 and (not x.scale.shape or x.scale.shape[axis] == 1)
 
 
-def _product(a: Quantized, b: Quantized) -> Value:
+def scaled_product(a: Quantized, b: Quantized, bias: Value | None = None) -> Value:
+    """In fp32. `bias` holds integers, at the scale of the sums."""
     if is_float(a.values.dtype):
         sums = layers.matmul(a.values, b.values, "float32")
     else:
-        sums = cast(_integer_product(a.values, b.values, a.zero, b.zero), "float32")
+        sums = integer_product(a, b)
+        sums = cast(apply("add", sums, bias) if bias else sums, "float32")
     return apply("multiply", sums, apply("multiply", *(cast(x.scale, "float32") for x in (a, b))))
 
 
-def _integer_product(a: Value, b: Value, a_zero: Value | None, b_zero: Value | None) -> Value:
+def integer_product(left: Quantized, right: Quantized) -> Value:
     """(a - a_zero) @ (b - b_zero). Zero points come off afterwards, so operands keep 8 bits."""
+    a, a_zero, b, b_zero = left.values, left.zero, right.values, right.zero
     sums = layers.matmul(a, b, "int32")
     if a_zero:
         columns = layers.reduce("sum", cast(b, "int32"), [-2], keepdims=True)
@@ -88,11 +91,11 @@ def _less_zero(values: Value, zero: Value | None, dtype: str) -> Value:
     )
 
 
-def _unless_zero(zero: Value | None) -> Value | None:
+def unless_zero(zero: Value | None) -> Value | None:
     return None if isinstance(zero, Constant) and not zero.array.astype("float32").any() else zero
 
 
-def _spread(part: Value, x: Value, axis: int, block: int = 0) -> Value:
+def spread(part: Value, x: Value, axis: int, block: int = 0) -> Value:
     """A scale or a zero point, which is for the whole of `x`, for each index of an axis, or for
     each block of indices, shaped to broadcast to it."""
     if block:
@@ -108,11 +111,11 @@ def _spread(part: Value, x: Value, axis: int, block: int = 0) -> Value:
 def _parts(
     node: SourceOp, x: Value, scale: Value, zero: Value | None
 ) -> tuple[Value, Value | None]:
-    place, zero = (node.attrs.get("axis", 1), node.attrs.get("block_size", 0)), _unless_zero(zero)
-    return _spread(scale, x, *place), zero and _spread(zero, x, *place)
+    place, zero = (node.attrs.get("axis", 1), node.attrs.get("block_size", 0)), unless_zero(zero)
+    return spread(scale, x, *place), zero and spread(zero, x, *place)
 
 
-def _rounded(x: Value, zero: Value | None, dtype: str) -> Value:
+def rounded(x: Value, zero: Value | None, dtype: str) -> Value:
     """To the nearest value of an integer type, after adding the zero point."""
     x, limits = apply("round", cast(x, "float32")), np.iinfo(dtype)
     x = apply("add", x, cast(zero, "float32")) if zero else x
@@ -121,77 +124,50 @@ def _rounded(x: Value, zero: Value | None, dtype: str) -> Value:
 
 def _quantize(node: SourceOp, x: Value, scale: Value, zero: Value | None = None) -> Value:
     get = node.attrs.get
-    dtype = zero.dtype if zero else dtype_name(code) if (code := get("output_dtype")) else "uint8"
+    code, saturates = get("output_dtype"), get("saturate", 1)
+    dtype = dtype_name(code) if code else zero.dtype if zero else "uint8"
     scale, zero = _parts(node, x, scale, zero)
     precision = dtype_name(code) if (code := get("precision")) else scale.dtype
     scaled = apply("divide", cast(x, precision), cast(scale, precision))
     if not is_float(dtype):
-        return _rounded(scaled, zero, dtype)
+        return rounded(scaled, zero, dtype)
     scaled = apply("add", scaled, cast(zero, precision)) if zero else scaled
-    return saturating_cast(scaled, dtype, get("saturate", 1))
+    return saturating_cast(scaled, dtype, saturates)
 
 
 def _dequantize(node: SourceOp, x: Value, scale: Value, zero: Value | None = None) -> Value:
     dtype = dtype_name(code) if (code := node.attrs.get("output_dtype")) else scale.dtype
-    axis, block = (
-        axis_in(max(len(x.shape), 2), node.attrs.get("axis", 1)),
-        node.attrs.get("block_size"),
-    )
+    block = node.attrs.get("block_size")
+    axis = axis_in(len(x.shape), node.attrs.get("axis", 1)) if block else 0
     if block and x.shape[axis] == scale.shape[axis] * block:
         # With an axis for each block's own values, a dense layer can see its groups.
         grouped = layout.reshape(x, (*scale.shape[: axis + 1], block, *x.shape[axis + 1 :]))
-        zero = _unless_zero(zero)
+        zero = unless_zero(zero)
         zero, scale = (
             zero and layout.expand_dims(zero, [axis + 1]),
             layout.expand_dims(scale, [axis + 1]),
         )
-        return layout.reshape(_decoded(Quantized(grouped, scale, zero), dtype), x.shape)
+        return layout.reshape(decoded(Quantized(grouped, scale, zero), dtype), x.shape)
     source = Quantized(x, *_parts(node, x, scale, zero))
-    result = _decoded(source, dtype)
+    result = decoded(source, dtype)
     is_plain = isinstance(result, Tensor) and result.op in ("multiply", "astype")
     return _Dequantized(**vars(result), source=source) if is_plain else result
 
 
-def _decoded(x: Quantized, dtype: str) -> Value:
+def decoded(x: Quantized, dtype: str) -> Value:
     """fp32 holds a difference of 16-bit integers, and a 16-bit float one of bytes."""
     wide = dtype if np.dtype(x.values.dtype).itemsize == 1 and x.scale.dtype == dtype else "float32"
     return cast(apply("multiply", _less_zero(x.values, x.zero, wide), cast(x.scale, wide)), dtype)
 
 
-def _dynamic_quantize(node: SourceOp, x: Value) -> tuple[Value, ...]:
+def dynamic_quantize(node: SourceOp, x: Value) -> tuple[Value, ...]:
     """The range is the whole tensor's, and includes zero."""
     low = apply("minimum", layers.reduce("min", x, None, keepdims=False), 0)
     high = apply("maximum", layers.reduce("max", x, None, keepdims=False), 0)
     scale = apply("divide", apply("subtract", high, low), 255)
     scale = where(apply("equal", high, low), constant(1, x.dtype), scale)
-    zero = _rounded(apply("negative", apply("divide", low, scale)), None, "uint8")
-    return _rounded(apply("divide", x, scale), zero, "uint8"), scale, zero
-
-
-def _operand(values: Value, scale: Value, zero: Value | None, axis: int) -> Quantized:
-    """One of a product's, whose scales may differ along its rows or along its columns."""
-    if len(values.shape) < 2:
-        raise ValueError("its operands must be matrices")
-    zero = _unless_zero(zero)
-    return Quantized(values, _spread(scale, values, axis), zero and _spread(zero, values, axis))
-
-
-def _matmul_integer(
-    node: SourceOp, a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
-) -> Value:
-    one = constant(1, "float32")
-    return _integer_product(
-        a, b, _operand(a, one, a_zero, -2).zero, _operand(b, one, b_zero, -1).zero
-    )
-
-
-def _qlinear_matmul(node: SourceOp, *operands: Value) -> Value:
-    a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = operands
-    if any(is_float(each.dtype) for each in (a, b, zero)):
-        raise ValueError("only its integer form is supported")
-    y = _product(_operand(a, a_scale, a_zero, -2), _operand(b, b_scale, b_zero, -1))
-    y = apply("divide", y, cast(_spread(scale, y, -2), "float32"))
-    return _rounded(y, _spread(zero, y, -2), zero.dtype)
+    zero = rounded(apply("negative", apply("divide", low, scale)), None, "uint8")
+    return rounded(apply("divide", x, scale), zero, "uint8"), scale, zero
 
 
 def _matmul_n_bits(
@@ -204,16 +180,17 @@ def _matmul_n_bits(
     bias: Value | None = None,
 ) -> Value:
     """The weights are [N, blocks, bytes], unsigned, and by default half their range too high."""
-    k, n, block, bits = (node.attrs[name] for name in ("K", "N", "block_size", "bits"))
-    if order or bits not in (4, 8):
-        raise ValueError("only weights of 4 or 8 bits, with no g_idx, are supported")
+    k, n, block = (node.attrs[name] for name in ("K", "N", "block_size"))
+    bits = node.attrs.one_of("bits", 4, 8)
+    if order:
+        raise ValueError("its g_idx is not supported")
     frame = (n, blocks := -(-k // block), block)
     zero: Value = constant(1 << bits - 1, a.dtype)
     if zeros:
         zero = zeros if is_float(zeros.dtype) else _unpacked(zeros, bits)
         zero = layout.slice_axis(layout.reshape(zero, (n, -1, 1)), 1, 0, blocks, 1)
     values = layout.reshape(_unpacked(packed, bits), frame)
-    weight = _decoded(Quantized(values, layout.reshape(scales, (n, blocks, 1)), zero), a.dtype)
+    weight = decoded(Quantized(values, layout.reshape(scales, (n, blocks, 1)), zero), a.dtype)
     weight = layout.slice_axis(layout.reshape(weight, (n, blocks * block)), 1, 0, k, 1)
     y = layers.matmul(a, layout.transpose(weight))
     return apply("add", y, bias) if bias else y
@@ -230,9 +207,7 @@ def _unpacked(packed: Value, bits: int) -> Value:
 CONVERTERS: dict[str, Converter] = {
     "QuantizeLinear": _quantize,
     "DequantizeLinear": _dequantize,
-    "DynamicQuantizeLinear": _dynamic_quantize,
-    "MatMulInteger": _matmul_integer,
-    "QLinearMatMul": _qlinear_matmul,
+    "DynamicQuantizeLinear": dynamic_quantize,
     "com.microsoft.QuantizeLinear": _quantize,
     "com.microsoft.DequantizeLinear": _dequantize,
     "com.microsoft.MatMulNBits": _matmul_n_bits,

@@ -1,6 +1,7 @@
 """Read an ONNX file and its external data."""
 
 import graphlib
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
@@ -16,6 +17,7 @@ from ..builder import files, limits
 from ..builder.inputs import InputSpec
 from ..builder.source import MALFORMED, Block, SourceModel, SourceOp, listing
 from ..builder.values import DTYPES, Constant, constant, stored
+from .attributes import read_attributes
 
 OPSETS = range(11, 30)
 _STANDARD_DOMAINS = ("", "ai.onnx")
@@ -36,6 +38,7 @@ def read_model(path: files.PathLike) -> SourceModel:
             f"{OPSETS[-1]}, or convert it with onnx.version_converter."
         )
     try:
+        _check_size(_external_tensors(proto))
         limits.check("The number of ops", _count_inlined(proto), limits.NODES)
         if proto.functions:
             proto = onnx.inliner.inline_local_functions(proto)
@@ -59,6 +62,13 @@ def read_model(path: files.PathLike) -> SourceModel:
     return SourceModel(inputs, body, body.results)
 
 
+def data_files(path: files.PathLike) -> set[str]:
+    """The files that hold a model's external data, by their paths from its folder."""
+    _check_size(tensors := _external_tensors(_parse(path)))
+    entries = (entry for tensor in tensors for entry in tensor.external_data)
+    return {PureWindowsPath(each.value).as_posix() for each in entries if each.key == "location"}
+
+
 def dtype_name(code: int) -> str:
     name = onnx.helper.tensor_dtype_to_np_dtype(code).name
     if name not in DTYPES:
@@ -79,12 +89,37 @@ def _parse(path: files.PathLike) -> onnx.ModelProto:
     try:
         proto = onnx.load_model_from_string(data)
     except DecodeError as error:
+        if "MaxDepth" in str(error):
+            raise CutlassError(
+                f"{path} nests its subgraphs more deeply than protobuf reads, which is about 30 "
+                "levels. Export it with fewer branches inside one another."
+            ) from error
         raise problem from error
     # The opsets are stored after the graph, so a file cut between fields parses without them.
     has_opset = any(entry.domain in _STANDARD_DOMAINS for entry in proto.opset_import)
     if not (proto.graph.output and has_opset):
         raise problem
     return proto
+
+
+def _external_tensors(proto: onnx.ModelProto) -> list[onnx.TensorProto]:
+    def within(nodes: Any) -> Iterator[onnx.TensorProto]:
+        for attribute in (attribute for node in nodes for attribute in node.attribute):
+            yield from (attribute.t, *attribute.g.initializer, *within(attribute.g.node))
+
+    nodes = [node for body in (proto.graph, *proto.functions) for node in body.node]
+    tensors = (*proto.graph.initializer, *within(nodes))
+    return [each for each in tensors if each.data_location == onnx.TensorProto.EXTERNAL]
+
+
+def _check_size(tensors: list[onnx.TensorProto]) -> None:
+    """From the shapes alone, so that nothing is read or downloaded in vain."""
+    widths = {
+        code: onnx.helper.tensor_dtype_to_np_dtype(code).itemsize
+        for code in onnx.helper.get_all_tensor_dtypes()
+    }
+    size = sum(abs(math.prod(each.dims)) * widths.get(each.data_type, 1) for each in tensors)
+    limits.check("The size of the weights in bytes", size, limits.WEIGHT_BYTES)
 
 
 def _count_inlined(proto: onnx.ModelProto) -> int:
@@ -122,7 +157,6 @@ class _GraphReader:
     def __init__(self, path: Path, opset: int) -> None:
         self.path, self.opset = path, opset
         self.absent: dict[str, list[str]] = {}  # Data file: the weights that it should hold.
-        self.external_bytes = 0
 
     def block(self, graph: onnx.GraphProto, depth: int) -> tuple[Block, set[str]]:
         """The nodes that the outputs need, and the names that they take from outside."""
@@ -133,7 +167,7 @@ class _GraphReader:
         for node in reversed(graph.node):
             if needed.isdisjoint(node.output):
                 continue
-            count = max(i for i, name in enumerate(node.output) if name in needed) + 1
+            read = [name if name in needed else "" for name in node.output]
             needed.difference_update(node.output)
             needed.update(name for name in node.input if name)
             op = (
@@ -147,14 +181,14 @@ class _GraphReader:
                 continue
             branches = []
             for key in ("then_branch", "else_branch") if op == "If" else ():
-                branch, outer = self.block(attrs[key], depth + 1)
+                branch, outer = self.block(attrs.pop(key), depth + 1)
                 branches.append(branch)
                 needed.update(outer)
             if op == "ConstantOfShape" and "value" in attrs:
-                attrs["value"] = self._literal(node.name, attrs)
-            attrs.update(opset=self.opset, num_results=len(node.output))
+                attrs["value"] = stored(node.name, self._array(attrs["value"]))
+            settings = read_attributes(op, self.opset, attrs)
             nodes.append(
-                SourceOp(op, list(node.input), node.output[:count], attrs, node.name, branches)
+                SourceOp(op, list(node.input), read, settings, node.name, branches, self.opset)
             )
         for tensor in graph.initializer:
             if tensor.name in needed:
@@ -162,10 +196,15 @@ class _GraphReader:
         return Block(nodes[::-1], results, constants), needed - set(constants)
 
     def _literal(self, name: str, attrs: dict[str, Any]) -> Constant:
-        ((kind, value),) = attrs.items()
-        if kind == "value":
-            return stored(name, self._array(value))
-        return constant(value, _LITERALS[kind])
+        match list(attrs.items()):
+            case [("value", tensor)]:
+                return stored(name, self._array(tensor))
+            case [(kind, value)] if kind in _LITERALS:
+                return constant(value, _LITERALS[kind])
+        raise CutlassError(
+            f"{self.path} gives the constant {name!r} as {listing(attrs)}, which is not supported. "
+            "Export it again, with a dense tensor of numbers."
+        )
 
     def _array(self, tensor: onnx.TensorProto) -> np.ndarray:
         dtype = np.dtype(dtype_name(tensor.data_type))
@@ -173,17 +212,19 @@ class _GraphReader:
             return onnx.numpy_helper.to_array(tensor)
         entries = {entry.key: entry.value for entry in tensor.external_data}
         file, offset = self._data_file(entries["location"]), int(entries.get("offset", 0))
-        count = int(np.prod(tensor.dims, dtype=object))
+        count = math.prod(tensor.dims)
         size = count * dtype.itemsize
         if min(offset, *tensor.dims, 0) < 0 or int(entries.get("length", size)) != size:
             raise ValueError(f"the stored size of {tensor.name!r} does not suit its shape")
-        self.external_bytes += size
-        limits.check("The size of the weights in bytes", self.external_bytes, limits.WEIGHT_BYTES)
         try:
             if file.is_file() and offset + size <= file.stat().st_size:
                 return np.fromfile(file, dtype, count, offset=offset).reshape(tensor.dims)
         except OSError as error:
             raise CutlassError(f"Cannot read {file}: {error.strerror}. Check the file.") from error
+        except MemoryError as error:
+            raise CutlassError(
+                f"The weights of {self.path} do not fit this machine's memory. Use a larger one."
+            ) from error
         self.absent.setdefault(entries["location"], []).append(tensor.name)
         return np.zeros(())
 

@@ -97,7 +97,8 @@ def _take(node: SourceOp, x: Value, indices: Value) -> Value:
     if node.attrs.boxed("batch_dims"):
         raise ValueError("batch_dims is not supported")
     x, axis = _flat_unless_axis(node, x)
-    return indexing.take(x, indices, axis, "wrap" if node.attrs.text("mode") == "wrap" else "clip")
+    mode = node.attrs.one_of("mode", "clip", "wrap", "fast")
+    return indexing.take(x, indices, axis, "wrap" if mode == "wrap" else "clip")
 
 
 def _adv_index(node: SourceOp, operands: list[Value]) -> Value:
@@ -106,8 +107,7 @@ def _adv_index(node: SourceOp, operands: list[Value]) -> Value:
 
 
 def _scatter_elements(node: SourceOp, x: Value, indices: Value, updates: Value) -> Value:
-    if node.attrs.text("reduction") not in ("", "update"):
-        raise ValueError("a reduction is not supported")
+    node.attrs.one_of("reduction", "update")
     return scatter.scatter_elements(x, indices, updates, node.attrs.boxed("axis"))
 
 
@@ -120,10 +120,8 @@ def _one_hot(
 
 
 def _pad(node: SourceOp, x: Value, value: Value | None = None) -> Value:
-    mode, value = (
-        node.attrs.text("pad_mode"),
-        value or constant(node.attrs.real("pad_value"), x.dtype),
-    )
+    mode = node.attrs.one_of("pad_mode", "constant", "edge", "reflect")
+    value = value or constant(node.attrs.real("pad_value"), x.dtype)
     for axis, (before, after) in enumerate(node.attrs.boxed("pad_width")):
         if mode == "constant":
             x = layout.pad(x, axis, (before, after), cast(value, x.dtype))

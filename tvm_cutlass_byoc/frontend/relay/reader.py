@@ -11,6 +11,7 @@ from ..builder.source import MALFORMED, Block, SourceModel, SourceOp
 from ..builder.values import Constant, stored
 from . import weights
 from .arrays import read_params
+from .attributes import Attributes
 from .objects import Object, read_root
 
 # For each kind of expression but a call: the fields that hold its operands.
@@ -128,10 +129,13 @@ class _ExpressionReader:
         if expr.kind == "relay.Var":
             raise ValueError(f"{expr.child('vid').text('name_hint')!r} is no parameter of main")
         if expr.kind != "relay.Call":
-            return SourceOp(expr.kind, operands, [name], expr, label)
+            attrs = Attributes(expr.kind, expr)
+            attrs.ignore(*attrs)  # The fields of such an expression are its structure.
+            return SourceOp(expr.kind, operands, [name], attrs, label)
         callee = expr.child("op")
         if callee.kind == "Op":
-            return SourceOp(callee.string(), operands, [name], expr.child("attrs"), label)
+            op = callee.string()
+            return SourceOp(op, operands, [name], Attributes(op, expr.child("attrs")), label)
         function = self.functions.get(callee.text("name_hint"), callee)
         if function.kind != "relay.Function" or function.index in self.open_calls:
             return SourceOp(f"@{callee.text('name_hint') or 'closure'}", operands, [name])

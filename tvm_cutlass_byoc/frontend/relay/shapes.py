@@ -38,11 +38,12 @@ def expand_dims(node: SourceOp, x: Value, axis: int) -> Value:
 def strided_slice(node: SourceOp, x: Value, *bounds: Sequence[Dim | None]) -> Value:
     """`bounds` are the begins, the ends and the steps; each list may stop early."""
     axes = node.attrs.boxed("axes")
+    is_by_size = node.attrs.one_of("slice_mode", "end", "size") == "size"
     windows = itertools.zip_longest(*bounds)
     for axis, (begin, end, step) in zip(axes or range(len(x.shape)), windows, strict=False):
         step = 1 if step is None else step
         begin = begin if begin is not None else 0 if step > 0 else _END
-        if node.attrs.text("slice_mode") == "size":
+        if is_by_size:
             step, end = 1, None if end is None or at_most(end, -1) else plain(begin + end)
         end = end if end is not None else _END if step > 0 else 0
         x = layout.slice_axis(x, axis, begin, end, step)
