@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support import models
+from tests.support import encoders, models
 from tvm_cutlass_byoc import CutlassError, compile_model, load
+from tvm_cutlass_byoc.backend import reference
 from tvm_cutlass_byoc.frontend import from_huggingface, from_torch
+from tvm_cutlass_byoc.report import report_on
 
 POSITIONS = np.arange(150)
 MASKS = np.array(
@@ -39,9 +41,7 @@ def test_holes_left_padding_and_empty_rows(build, is_dynamic, tmp_path):
         expected = models.run_torch(model, inputs)
         kept = mask == 1
         assert models.relative_error(hidden[kept], expected["last_hidden_state"][kept]) < 2e-3
-        assert (
-            models.relative_error(pooled[kept[:, 0]], expected["pooler_output"][kept[:, 0]]) < 3e-3
-        )
+        assert models.relative_error(pooled, expected["pooler_output"]) < 3e-3
         assert not hidden[~kept].any()
 
 
@@ -88,3 +88,96 @@ def test_a_model_without_a_mask_is_refused():
     mod, params = from_huggingface(models.tiny_model("vit", layers=1), batch=2)
     with pytest.raises(CutlassError, match="one padding mask"):
         models.compiled(mod, params, drop_padding=True)
+
+
+class Ending(torch.nn.Module):
+    """Each ending takes this module, the encoder's states, and the mask as a column."""
+
+    def __init__(self, endings, encoder=None):
+        super().__init__()
+        self.encoder, self.endings = encoder or models.tiny_model(layers=1), endings
+        self.dense = torch.nn.Linear(32, 8)
+
+    def forward(self, ids, mask):
+        states = self.encoder(input_ids=ids, attention_mask=mask)[0]
+        return tuple(ending(self, states, mask[..., None]) for ending in self.endings)
+
+    def imported(self):
+        example = torch.full((3, 8), 5), torch.ones(3, 8, dtype=torch.int64)
+        shapes = dict.fromkeys(("ids", "mask"), ((1, 4), (6, 160)))
+        return from_torch(self.eval().requires_grad_(False), example, shapes, "float16")
+
+    def compare(self, run, mask):
+        """Returns each output beside PyTorch's."""
+        ids = np.random.default_rng(0).integers(2, 120, np.shape(mask))
+        expected = self(torch.from_numpy(ids), torch.tensor(mask))
+        return list(zip(run(ids=ids, mask=np.array(mask)), map(np.asarray, expected), strict=True))
+
+
+def gather(states, positions):
+    return states.gather(1, positions[..., None].expand(-1, 1, states.shape[2]))
+
+
+LEFT = [[0, 0, 1, 1, 1, 1], [1] * 6]
+# Each pooling, by the one position that it reads when five of eight tokens are kept.
+POOLINGS = {
+    1: lambda m, y, mask: m.dense(y[:, 1]).tanh(),
+    3: lambda m, y, mask: gather(y, mask.sum(1) - 2),
+    4: lambda m, y, mask: (y[:, 2:5] * (mask[:, 1:4] * torch.arange(3)[:, None] == 2)).sum(1),
+    6: lambda m, y, mask: y[:, -2],
+}
+
+
+@each_build
+def test_a_hidden_position_is_computed_only_if_it_is_read(build, tmp_path, monkeypatch):
+    model, counts = Ending(list(POOLINGS.values())), []
+    serve = reference._serve
+
+    def count_tokens(workload, *arguments):
+        if workload.signature.packing is not None:
+            counts.append(arguments[workload.signature.packing].numpy()[0])
+        serve(workload, *arguments)
+
+    monkeypatch.setattr(reference, "_serve", count_tokens)
+    run = build(*model.imported(), tmp_path)
+    for hole in range(1, 7):
+        for pair in model.compare(run, [[1] * 8, [int(n not in (0, hole, 7)) for n in range(8)]]):
+            assert models.relative_error(*pair) < 3e-3
+        if build is with_references:
+            assert counts[-1] == 8 + (8 if hole in POOLINGS else 6)
+
+
+@each_build
+def test_token_outputs_are_zero_where_hidden_and_masks_read_nothing(build, tmp_path):
+    def unit(y):
+        return y / y.norm(dim=-1, keepdim=True)
+
+    by_token = [
+        lambda m, y, mask: unit(y),
+        lambda m, y, mask: m.dense(unit(y)).softmax(-1)[..., 1],
+        lambda m, y, mask: torch.cat([y, y + 1], -1),
+    ]
+    pooled = [
+        lambda m, y, mask: (unit(y) * mask).sum(1),
+        lambda m, y, mask: y.masked_fill(mask == 0, -torch.inf).amax(1),
+    ]
+    model = Ending(by_token + pooled)
+    module = model.imported()
+    assert not [x for x in report_on(models.compiled(*module, True)).unfused if "padding" in x]
+    outputs, kept = model.compare(build(*module, tmp_path), LEFT), np.array(LEFT, bool)
+    for found, expected in outputs[: len(by_token)]:
+        assert models.relative_error(found[kept], expected[kept]) < 3e-3
+        assert not found[~kept].any()
+    assert all(models.relative_error(*pair) < 3e-3 for pair in outputs[len(by_token) :])
+
+
+@each_build
+def test_a_hidden_query_that_sees_no_key_attends_to_all(build, tmp_path):
+    """DeBERTa's mask is finite, and hides queries too."""
+    model = Ending([lambda m, y, mask: y.mean(1)], encoders.tiny_encoder("deberta-v2"))
+    module = model.imported()
+    unfused = report_on(models.compiled(*module, drop_padding=True)).unfused
+    assert [line for line in unfused if "reads every position, hidden or not" in line]
+    run = build(*module, tmp_path)
+    for mask in (LEFT, MASKS[:4].tolist()):
+        assert models.relative_error(*model.compare(run, mask)[0]) < 3e-3

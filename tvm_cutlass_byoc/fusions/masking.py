@@ -127,13 +127,7 @@ def _visibility(graph: Graph, reader: TermReader, choice: Choice) -> _Visibility
 
 def _sources(conditions: Sequence[Node]) -> set[tuple[Node, sizes.Extents]]:
     """What tells conditions apart, in whichever order they were reshaped and cast."""
-
-    def source(node: Node) -> Node:
-        while node.op == "reshape" or (node.op == "astype" and node.dtype == "bool"):
-            node = node.args[0]
-        return node
-
-    return {(source(each), each.shape) for each in conditions}
+    return {(masks.before_truth(each), each.shape) for each in conditions}
 
 
 def _window(sight: np.ndarray) -> Window:

@@ -1,6 +1,6 @@
 """Moves the tokens of each sequence to the first rows of a tensor, and back. TVM runs these ops.
 
-A sequence's span runs from its first kept token to its last. Holes within it are moved too, and
+A sequence's span runs from its first needed token to its last. Holes within it are moved too, and
 stay masked, so the distances that windows and relative biases measure do not change. Every index is
 a small reduction, so nothing waits for the host, and no scan is needed.
 """
@@ -12,14 +12,22 @@ from ..graph import Graph, Node, sizes
 from ..workloads.mask import MASKED
 
 
+def kept_tokens(graph: Graph, bias: Node) -> Node:
+    """As [batch, length]. `bias` is added to attention's scores, and has axes from those two."""
+    flat = graph.cast(graph.reshape(bias, (bias.shape[0], bias.shape[-1])), "float32")
+    return graph.call(op.greater, flat, graph.const(MASKED, "float32"))
+
+
+def zeroed(graph: Graph, tensor: Node, places: Node | None) -> Node:
+    return graph.call(op.where, places, graph.const(0, tensor.dtype), tensor) if places else tensor
+
+
 class Packing:
-    def __init__(self, graph: Graph, bias: Node, most_sequences: int) -> None:
-        """`bias` is added to attention's scores. Its axes run from the batch to the keys."""
-        self._graph, call = graph, graph.call
-        batch, *_, length = bias.shape
+    def __init__(self, graph: Graph, bias: Node, computed: Node, most_sequences: int) -> None:
+        """`computed` says which tokens are needed. As keys, they stay masked by `bias`."""
+        self._graph, self._keeps, call = graph, computed, graph.call
+        batch, length = computed.shape
         self._tokens = batch * length
-        flat_bias = graph.cast(graph.reshape(bias, (batch, length)), "float32")
-        self._keeps = call(op.greater, flat_bias, graph.const(MASKED, "float32"))
         sequences, positions, tokens = (
             graph.arange(n, "int32") for n in (batch, length, self._tokens)
         )

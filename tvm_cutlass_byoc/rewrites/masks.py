@@ -91,6 +91,13 @@ def as_choice(graph: Graph, term: Node) -> tuple[Node, float] | None:
     return all_of(graph, (keep for keep, _ in found)), found[0][1]
 
 
+def before_truth(condition: Node) -> Node:
+    """The tensor that is not zero just where `condition` holds, whatever its shape and type."""
+    while condition.op == "reshape" or (condition.op == "astype" and condition.dtype == "bool"):
+        condition = condition.args[0]
+    return condition
+
+
 def _unexpanded(node: Node) -> Node:
     """`node` before its broadcasts, and the reshapes that only put ones in front."""
     while node.op == "broadcast_to" or (

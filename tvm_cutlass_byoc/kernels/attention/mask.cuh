@@ -75,9 +75,11 @@ struct MaskedBlock : QueryBlock<Config> {
     if (kHasOutside && reads_outside()) {
       Operand const& operand = params.operands.all[kHasOutside ? Config::kOutside : kBias];
       Bias const* const row = bias_row(*this, operand, 0);
+      // A packed sequence's last block may be moved back, over keys that were already counted.
+      int const fresh = ceil_div(first_key, Config::kKeys) * Config::kKeys;
       add_biases(scores, first_key, key_biases, [&](int key) {
-        float const bias = in_log2(row[min(key, keys - 1) * operand.stride[kColumn]]);
-        return key < keys ? bias : -INFINITY;
+        float const bias = in_log2(row[min(max(key, 0), keys - 1) * operand.stride[kColumn]]);
+        return fresh <= key && key < keys ? bias : -INFINITY;
       });
     } else {
       add_biases(scores, first_key, key_biases, [](int) { return -INFINITY; });
@@ -90,10 +92,7 @@ struct MaskedBlock : QueryBlock<Config> {
   static constexpr float kMasked = -4992 * kLog2E;
 
   __device__ bool is_masked(int query) const { return key_bias(query) <= kMasked; }
-  // Packed tokens never need it, since a query that is masked comes back as zeros.
-  __device__ bool reads_outside() const {
-    return kHasOutside && has_masked_query && !params.packing;
-  }
+  __device__ bool reads_outside() const { return kHasOutside && has_masked_query; }
   __device__ int before() const { return reads_outside() ? kUnbounded : kBefore; }
   __device__ int after() const {
     return min(kIsCausal ? diagonal : kUnbounded, reads_outside() ? kUnbounded : kAfter);
