@@ -1,5 +1,6 @@
 """Turns texts into padded arrays of token ids, with no loop in Python over the tokens."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import CutlassError
+from . import long_texts
 from .words import FEW, WordTokenizer, encode_all, end_to_end, splits_at_spaces
 
 
@@ -77,14 +79,12 @@ class Tokenizer:
     """`definition` is the text of a tokenizer.json. Threads may share one."""
 
     def __init__(self, definition: str, settings: TokenizerSettings) -> None:
-        import tokenizers
-
-        self._tokenizer, self._settings = tokenizers.Tokenizer.from_str(definition), settings
-        self._tokenizer.no_padding()
+        self._definition, self._settings = definition, settings
+        self._tokenizer = self._plain()
         self._tokenizer.enable_truncation(settings.max_length, direction=settings.truncation_side)
         self._types_a_single_text = any(self._tokenizer.encode("a").type_ids)
         by_words = splits_at_spaces(self._tokenizer) and not self._types_a_single_text
-        self.words = WordTokenizer(self._tokenizer) if by_words else None
+        self.words = WordTokenizer(self._tokenizer, self._plain()) if by_words else None
 
     def vocabulary(self) -> dict[str, int]:
         return self._tokenizer.get_vocab()
@@ -97,6 +97,8 @@ class Tokenizer:
     def __call__(self, texts: Sequence[Any]) -> Tokens:
         """`texts` are all strings, or all pairs of them."""
         try:
+            if max(map(len, texts), default=0) > long_texts.LONG:
+                texts = [self._shorten(x) if len(x) > long_texts.LONG else x for x in texts]
             if self.words and len(texts) > FEW and isinstance(texts[0], str):
                 joined, lengths = self.words(texts)
                 return Tokens(joined, None, lengths, self._settings.pad_id)
@@ -114,3 +116,17 @@ class Tokenizer:
         ):
             types = end_to_end([encoding.type_ids for encoding in encodings])
         return Tokens(end_to_end(ids), types, lengths, self._settings.pad_id)
+
+    @functools.cached_property
+    def _shorten(self) -> long_texts.Shortener:
+        settings = self._settings
+        return long_texts.Shortener(self._plain(), settings.max_length, settings.truncation_side)
+
+    def _plain(self) -> Any:
+        """A new tokenizer that neither pads nor truncates."""
+        import tokenizers
+
+        tokenizer = tokenizers.Tokenizer.from_str(self._definition)
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        return tokenizer

@@ -29,11 +29,17 @@ def splits_at_spaces(tokenizer: Any) -> bool:
     """Whether a text's tokens are always those of its words, one after the other."""
     parts = tokenizer.normalizer, tokenizer.pre_tokenizer, tokenizer.model
     kinds = [type(part).__name__ for part in parts]
-    added = tokenizer.get_added_tokens_decoder().values()
+    if kinds != ["BertNormalizer", "BertPreTokenizer", "WordPiece"]:
+        return False
+    added, ids = tokenizer.get_added_tokens_decoder().values(), tokenizer.get_vocab().values()
+    example, specials = tokenizer.encode("a"), tokenizer.num_special_tokens_to_add(False)
     return (
-        kinds == ["BertNormalizer", "BertPreTokenizer", "WordPiece"]
-        and tokenizer.truncation["direction"] == "right"
-        and tokenizer.encode("a").sequence_ids.count(0) == 1
+        tokenizer.truncation["direction"] == "right"
+        # The special tokens go round one copy of the text, and leave room for it.
+        and example.sequence_ids.count(0) == len(example) - specials == 1
+        and tokenizer.truncation["max_length"] > specials
+        # An added token that shares its id with another is missing from `added`.
+        and len(set(ids)) == len(ids)
         # Normalizing puts spaces round a Chinese character, which such a token would then hold.
         and all(each.content.isascii() and each.content.split() == [each.content] for each in added)
         and not any(each.lstrip or each.rstrip for each in added)
@@ -41,18 +47,28 @@ def splits_at_spaces(tokenizer: Any) -> bool:
 
 
 class WordTokenizer:
-    def __init__(self, tokenizer: Any) -> None:
+    """`copy` is a second `tokenizer` that does not truncate, which this class takes over."""
+
+    def __init__(self, tokenizer: Any, copy: Any) -> None:
         import tokenizers
 
         example = tokenizer.encode("a")
         place = example.sequence_ids.index(0)
         self._start, self._end = example.ids[:place], example.ids[place + 1 :]
         self._room = tokenizer.truncation["max_length"] - len(example) + 1
-        # In this copy a space is a token, which shows where each word's own tokens end.
-        self._tokenizer = tokenizers.Tokenizer.from_str(tokenizer.to_str())
-        self._tokenizer.no_truncation()
-        self._tokenizer.add_tokens([tokenizers.AddedToken(" ", normalized=False)])
-        self._space = self._tokenizer.token_to_id(" ")
+        # In the copy a space is a token, which shows where each word's own tokens end. An added
+        # token is numbered by the vocabulary's size, which may be a real id where ids have gaps.
+        # So the space joins the vocabulary first, past every id in use.
+        model, vocabulary = copy.model, copy.get_vocab(with_added_tokens=False)
+        self._space = max([*vocabulary.values(), *copy.get_added_tokens_decoder()]) + 1
+        copy.model = tokenizers.models.WordPiece(
+            vocabulary | {" ": self._space},
+            unk_token=model.unk_token,
+            continuing_subword_prefix=model.continuing_subword_prefix,
+            max_input_chars_per_word=model.max_input_chars_per_word,
+        )
+        copy.add_tokens([tokenizers.AddedToken(" ", normalized=False)])
+        self._tokenizer = copy
 
     def __call__(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         """The ids of all the texts, end to end, and how many each has."""
