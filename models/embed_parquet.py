@@ -9,6 +9,7 @@ Every node must see the compiled folder at the same path.
 import argparse
 from pathlib import Path
 
+import pyarrow
 import ray
 
 import tvm_cutlass_byoc
@@ -23,7 +24,10 @@ class Embed:
         self.model, self.column = tvm_cutlass_byoc.load(folder), column
 
     def __call__(self, rows):
-        return {**rows, "embedding": self.model.encode(rows[self.column])}
+        """The rows stay in Arrow: NumPy has no null integer, time zone or map."""
+        vectors = self.model.encode(rows[self.column])
+        column = pyarrow.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1])
+        return rows.append_column("embedding", column)
 
 
 def main():
@@ -39,10 +43,14 @@ def main():
     ray.init(ignore_reinit_error=True)
     if not (gpus := int(ray.cluster_resources().get("GPU", 0))):
         parser.exit(2, "Ray has no GPU.\n")
-    ray.data.read_parquet(given.corpus).map_batches(
+    corpus = ray.data.read_parquet(given.corpus)
+    if "embedding" in corpus.columns():
+        parser.exit(2, "The corpus has a column 'embedding' already. Rename it.\n")
+    corpus.map_batches(
         Embed,
         fn_constructor_args=(given.folder.absolute(), given.column),
         batch_size=ROWS_A_CALL,
+        batch_format="pyarrow",
         num_gpus=1,
         compute=ray.data.ActorPoolStrategy(size=gpus),
     ).write_parquet(given.output, mode=ray.data.SaveMode.ERROR)

@@ -2,8 +2,10 @@
 
 import pickle
 import shutil
+import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -158,6 +160,34 @@ def test_the_command_embeds_each_line(built, tmp_path, encoding, end, monkeypatc
     texts.write_bytes("\n".join(TEXTS).encode("utf-16"))
     assert main([*command, str(output)]) == main([*command, str(texts)]) == 2
     assert output.read_bytes() == before
+
+
+def test_the_command_keeps_the_columns_of_parquet(built, tmp_path):
+    pa, pq = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    source, output = tmp_path / "corpus.parquet", tmp_path / "vectors.parquet"
+    pq.write_table(pa.table({"body": TEXTS, **sentences.awkward_columns(len(TEXTS))}), source)
+    command = ["embed", str(built[1]), str(source), "--column", "body", "--prompt", "x ", "-o"]
+    assert main([*command, str(output)]) == 0
+    table = pq.read_table(output)
+    assert table.drop_columns("embedding").equals(pq.read_table(source))
+    found = np.stack(table["embedding"].to_numpy())
+    assert_same(found, built[0].encode(TEXTS, prompt="x "))
+    assert main([*command, str(tmp_path / "vectors.csv")]) == 2
+
+
+def test_the_command_reads_a_pipe_and_unwinds_on_sigterm(built, tmp_path, monkeypatch):
+    def piped(then):
+        yield b'{"id": 1, "text": "a b"}\n'
+        then()
+
+    command = ["embed", str(built[1]), "-", "--format", "jsonl", "-o", str(tmp_path / "v.npy")]
+    monkeypatch.setattr(sys, "stdin", SimpleNamespace(buffer=piped(lambda: None)))
+    assert main(command) == 0
+    sys.stdin.buffer = piped(lambda: signal.raise_signal(signal.SIGTERM))
+    assert main([*command, "--prompt", "z"]) == 128 + signal.SIGTERM
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    assert [path.name for path in tmp_path.iterdir()] == ["v.npy"]
+    assert_same(np.load(tmp_path / "v.npy"), built[0].encode(["a b"]))
 
 
 def test_check_covers_the_embedding(built, capsys):

@@ -31,7 +31,8 @@ def test_each_row_gets_its_vector(tmp_path, monkeypatch):
         compile_model(*from_huggingface(theirs, (1, 4)), tmp_path / "out", 90, tune=False)
     (tmp_path / "workloads").write_bytes(pickle.dumps(workloads))
     texts = sentences.TEXTS * 2
-    parquet.write_table(pyarrow.table({"id": range(14), "text": texts}), tmp_path / "in.parquet")
+    corpus = pyarrow.table({"id": range(14), "text": texts, **sentences.awkward_columns(14)})
+    parquet.write_table(corpus, tmp_path / "in.parquet")
 
     names = ("out", "in.parquet", "vectors")
     monkeypatch.setattr("sys.argv", ["embed_parquet.py", *(str(tmp_path / n) for n in names)])
@@ -50,7 +51,7 @@ def test_each_row_gets_its_vector(tmp_path, monkeypatch):
             runpy.run_path(str(ROOT / "models" / "embed_parquet.py"), run_name="__main__")
         finally:
             ray.shutdown()
-    rows = sorted(parquet.read_table(tmp_path / "vectors").to_pylist(), key=lambda row: row["id"])
-    assert [row["text"] for row in rows] == texts
-    found = np.array([row["embedding"] for row in rows])
+    rows = parquet.read_table(tmp_path / "vectors").sort_by("id")
+    assert rows.drop_columns("embedding").equals(parquet.read_table(tmp_path / "in.parquet"))
+    found = np.array(rows["embedding"].to_pylist())
     np.testing.assert_allclose(found, theirs.encode(texts), atol=6e-3)

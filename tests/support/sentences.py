@@ -28,3 +28,16 @@ def embedder(folder, mode="mean", include_prompt=True, has_dense=True, **setting
     model = st.SentenceTransformer(modules=layers, prompts=prompts, device="cpu")
     model.save(str(folder / "checkpoint"), create_model_card=False)
     return model
+
+
+def awkward_columns(count):
+    """Arrow columns that would not survive a trip through NumPy or pandas."""
+    import pyarrow as pa
+
+    pairs = {
+        "large": ([2**53 + 1, None], pa.int64()),
+        "time": ([1_700_000_000_000_000_001, None], pa.timestamp("ns", "Europe/Paris")),
+        "map": ([[("a", 1)], []], pa.map_(pa.string(), pa.int32())),
+        "code": (["007", None], pa.large_string()),
+    }
+    return {name: pa.array((two * count)[:count], kind) for name, (two, kind) in pairs.items()}

@@ -5,15 +5,40 @@ imports TVM inside `run`, so that --help is quick and `doctor` works where TVM d
 """
 
 import argparse
+import signal
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from importlib import metadata
 
 from ..errors import CutlassError
 from . import bench, check, compile, doctor, embed, explain, run, tune
 
 _COMMANDS = (compile, check, tune, run, embed, bench, explain, doctor)
-_INTERRUPTED = 130
+_SIGNALLED = 128  # A shell adds the signal's number to this, for the exit status.
+
+
+class _Terminated(KeyboardInterrupt):
+    """A signal that asks the command to end. Whatever cleans up after Ctrl-C does so for it too."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+@contextmanager
+def _unwinding_on_termination() -> Iterator[None]:
+    """By default these signals end the process at once, with its drafts and children left."""
+
+    def unwind(number: int, _: object) -> None:
+        raise _Terminated(number)
+
+    with ExitStack() as restore:
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            is_default = signal.getsignal(number) == signal.SIG_DFL  # nohup ignores SIGHUP.
+            if is_default and threading.current_thread() is threading.main_thread():
+                restore.callback(signal.signal, number, signal.signal(number, unwind))
+        yield
 
 
 def _version() -> str:
@@ -34,9 +59,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.set_defaults(run=module.run)
     arguments = parser.parse_args(argv)
     try:
-        return arguments.run(arguments) or 0
+        with _unwinding_on_termination():
+            return arguments.run(arguments) or 0
     except (CutlassError, OSError) as error:
         print(f"tvm-cutlass: {error}", file=sys.stderr)
         return 2
-    except KeyboardInterrupt:
-        return _INTERRUPTED
+    except KeyboardInterrupt as stop:
+        return _SIGNALLED + (stop.number if isinstance(stop, _Terminated) else signal.SIGINT)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import CutlassError
-from . import arrays, source, text
+from . import arrays, corpus, source, text
 
 _MOST_TEXTS, _TEXTS_A_BATCH = 128, 8  # Few, since the CPU runs them.
 
@@ -16,8 +16,9 @@ def add_argument(parser: argparse.ArgumentParser) -> None:
         "--calibration",
         type=Path,
         metavar="FILE",
-        help=f"for --quantize: texts, one a line, of which {_MOST_TEXTS} are read; or inputs.npz",
+        help=f"for --quantize: texts as for embed, of which {_MOST_TEXTS} are read; or inputs.npz",
     )
+    corpus.add_arguments(parser)
 
 
 def read(arguments: argparse.Namespace) -> dict[str, Any] | list[str] | None:
@@ -30,9 +31,9 @@ def read(arguments: argparse.Namespace) -> dict[str, Any] | list[str] | None:
         return None
     if path.suffix.lower() == ".npz":
         return arrays.read(path)
-    lines = filter(str.strip, text.lines(path.expanduser()))
-    if not (texts := list(itertools.islice(lines, _MOST_TEXTS))):
-        raise CutlassError(f"{path} holds no text. Put one typical text on each line.")
+    typical = corpus.Corpus.named(path, arguments)
+    if not (texts := list(itertools.islice(filter(str.strip, typical.texts()), _MOST_TEXTS))):
+        raise CutlassError(f"{typical.name} holds no text. Put some typical texts in it.")
     return texts
 
 

@@ -1,22 +1,13 @@
 """Turns sentences into the inputs of a compiled HuggingFace model."""
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from .. import frontend
 from ..errors import CutlassError
 from ..runtime.manifest import TOKENIZER, Manifest
-
-
-def lines(path: Path) -> Iterator[str]:
-    """A blank line is a text too."""
-    with path.open(encoding="utf-8-sig") as file:
-        try:
-            yield from (line.removesuffix("\n") for line in file)
-        except UnicodeDecodeError as error:
-            raise CutlassError(f"{path} is not UTF-8: {error.reason}. Save it as UTF-8.") from None
 
 
 def tokenizer_of(model: str, **hub: str) -> Any:

@@ -131,7 +131,8 @@ class Embedder:
     ) -> Iterator[np.ndarray]:
         """The vectors in order, a chunk at a time. Only a few chunks of texts are ever held."""
         work = functools.partial(self._batches, prompt=prompt, task=task)
-        for batches in _ahead(work, _chunks(_column(texts))):
+        chunks = in_chunks(_column(texts), _length, _CHUNK, _CHARACTERS_A_CHUNK)
+        for batches in _ahead(work, chunks):
             count = sum(len(places) for places, _ in batches)
             vectors = np.empty((count, self.width), np.float32)
             for places, inputs in batches:
@@ -207,18 +208,25 @@ def _column(texts: Any) -> Iterable[Any]:
     return texts.to_pylist() if hasattr(texts, "to_pylist") else texts
 
 
-def _chunks(texts: Iterable[Any]) -> Iterator[list[str]]:
-    chunk, characters = [], 0
-    for text in texts:
-        if not isinstance(text, str):
-            raise _not_a_text(text)
-        chunk.append(text)
-        characters += len(text)
-        if len(chunk) == _CHUNK or characters >= _CHARACTERS_A_CHUNK:
+def in_chunks(
+    items: Iterable[Any], size_of: Callable[[Any], int], most_items: int, most_size: int
+) -> Iterator[list[Any]]:
+    """Lists of the items, each of which ends once it reaches either limit."""
+    chunk, size = [], 0
+    for item in items:
+        chunk.append(item)
+        size += size_of(item)
+        if len(chunk) == most_items or size >= most_size:
             yield chunk
-            chunk, characters = [], 0
+            chunk, size = [], 0
     if chunk:
         yield chunk
+
+
+def _length(text: Any) -> int:
+    if not isinstance(text, str):
+        raise _not_a_text(text)
+    return len(text)
 
 
 def _not_a_text(value: Any) -> CutlassError:
