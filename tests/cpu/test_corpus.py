@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tvm_cutlass_byoc import CutlassError
-from tvm_cutlass_byoc.cli import calibration, parquet, source
+from tvm_cutlass_byoc.cli import calibration, main, parquet, run, source
 from tvm_cutlass_byoc.cli.corpus import Corpus
 
 
@@ -64,6 +64,7 @@ FAULTS = [
     ("a.jsonl", b'{"text": "a"}\n{"body": "b"}', "line 2, has no value in the column 'text'"),
     ("a.jsonl", b'{"text": 7}', "line 1, has 7, which is not a string"),
     ("a.jsonl", b'{"id": "a", "body": null}', r"columns are \['id', 'body'\]. Name one"),
+    ("a.jsonl", b'{"id": "a"}\n{"id": "b", "text": "c"}', "line 2, has 'text' where others"),
     ("a.json", b'[{"text": "a"}]', "is not a JSON object"),
     ("a.csv", b"A first text\nA second\n", r"columns are \['A first text'\]"),
     ("a.csv", b"id,text\n1,a\n2,b, c\n", "line 3, is not valid CSV: it has 3 fields"),
@@ -91,6 +92,14 @@ def test_calibration_reads_a_corpus(tmp_path):
     assert calibration.read(parser.parse_args([*flags, "--format", "csv"])) == ["b"]
     with pytest.raises(CutlassError, match="read as lines, which have no columns"):
         calibration.read(parser.parse_args(flags))
+
+
+def test_run_reads_calibration_for_the_model_that_it_compiles(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(run, "require_gpu", lambda _: None)
+    (tmp_path / "a.csv").write_text("text\n")
+    flags = ["--quantize", "float8", "--calibration", str(tmp_path / "a.csv")]
+    assert main(["run", "model.onnx", "--text", "a", *flags]) == 2
+    assert "holds no text" in capsys.readouterr().err
 
 
 def written(folder, name, data):

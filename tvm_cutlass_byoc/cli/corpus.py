@@ -29,6 +29,10 @@ FORMATS = {
     "tsv": (".tsv", ".tab"),
     "parquet": (".parquet", ".pq"),
 }
+_HEADERS = {
+    "csv": " The first line must name the columns, with commas between them.",
+    "tsv": " The first line must name the columns, with tabs between them and no quotes.",
+}
 
 Row = tuple[str, dict[str, Any]]  # A text, and all the columns of its row.
 
@@ -101,9 +105,10 @@ class Corpus:
             return candidates[0]
         column = TEXT if self.column is None else self.column
         if column not in names:
+            header = _HEADERS.get(self.format, "")
             raise CutlassError(
                 f"{self.name}, read as {self.format}, has no column {column!r}. Its columns are "
-                f"{list(names)!r:.300}. Name one with --column, or pass another --format."
+                f"{list(names)!r:.300}. Name one with --column, or pass another --format.{header}"
             )
         self._require_once(column, names)
         return column
@@ -164,9 +169,14 @@ class Corpus:
             record = {TEXT: record} if isinstance(record, str) else record
             if not isinstance(record, dict):
                 raise self._error(place, "is not a JSON object. Put a record on each line")
-            if column is None:
+            if column is None or column not in (self.column, TEXT):
+                # A column that was inferred must be the only candidate in every record.
                 wordy = [name for name, x in record.items() if not isinstance(x, int | float)]
-                column = self.choose_column(list(record), wordy)
+                chosen = self.choose_column(list(record), wordy)
+                if (column := column or chosen) != chosen:
+                    raise self._error(
+                        place, f"has {chosen!r} where others have {column!r}. Pass --column"
+                    )
             yield self.checked(record.get(column), column, place), record
 
     def _table_rows(self, lines: Iterable[str], needs_all_columns: bool) -> Iterator[Row]:
@@ -183,16 +193,17 @@ class Corpus:
                 self._require_once(name, names)
             for fields in reader:
                 # A blank line is an empty text where there is one column, and otherwise no row.
-                if not fields and len(names) > 1:
+                if len(fields) < 2 <= len(names) and not "".join(fields).strip():
                     continue
                 if len(fields := fields or [""]) != len(names):
                     raise csv.Error(f"it has {len(fields)} fields, and the header {len(names)}")
                 record = dict(zip(names, fields, strict=True))
                 yield record[column], record
         except csv.Error as error:
+            cause = str(error).partition(" - ")[0]  # The rest is advice for a programmer.
             raise self._error(
                 f"line {reader.line_num}",
-                f"is not valid {self.format.upper()}: {error}. Mend it, or pass another --format",
+                f"is not valid {self.format.upper()}: {cause}. Mend it, or pass another --format",
             ) from None
 
     def _require_once(self, name: str, names: Sequence[str]) -> None:

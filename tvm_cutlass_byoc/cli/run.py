@@ -5,13 +5,14 @@ import tempfile
 from pathlib import Path
 
 from ..runtime.device import require_gpu
-from . import arrays, source, text
+from . import arrays, calibration, source, text
 from .compile import compile_into
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     source.add_model_arguments(parser, f"a compiled folder; or {source.MODEL_HELP}")
     source.add_build_arguments(parser)
+    calibration.add_argument(parser)
     inputs = parser.add_mutually_exclusive_group(required=True)
     inputs.add_argument("--text", action="append", help="a sentence; repeat it for a batch")
     inputs.add_argument("--inputs", type=Path, metavar="FILE.npz", help="one array for each input")
