@@ -17,9 +17,9 @@ from benchmarks.reports import MIB, gpu_bytes_in_use, guarded, row
 from tvm_cutlass_byoc import compile_model, load
 from tvm_cutlass_byoc.bench import engines, floor, kernels, stock, tuned
 from tvm_cutlass_byoc.bench.measure import relative_errors, time_interleaved, time_once
+from tvm_cutlass_byoc.compiling import as_compiled
 from tvm_cutlass_byoc.frontend import from_huggingface
 from tvm_cutlass_byoc.options import Options
-from tvm_cutlass_byoc.pipeline import as_compiled
 from tvm_cutlass_byoc.report import report_on
 from tvm_cutlass_byoc.runtime.weights import read_weights
 

@@ -19,11 +19,11 @@ from tvm.relax import op
 from benchmarks.models import extents
 from samples.encoders import random_encoder
 from samples.programs import program, workloads_of
+from tvm_cutlass_byoc.compiling import as_compiled
 from tvm_cutlass_byoc.configs import estimates
 from tvm_cutlass_byoc.configs.families import FAMILIES
 from tvm_cutlass_byoc.frontend import from_huggingface
 from tvm_cutlass_byoc.options import Options
-from tvm_cutlass_byoc.pipeline import as_compiled
 from tvm_cutlass_byoc.profiler.log import TuningLog, key_of
 from tvm_cutlass_byoc.profiler.search import plan_all
 

@@ -21,9 +21,9 @@ import transformers
 from samples import models
 from tvm_cutlass_byoc import compile_model, load
 from tvm_cutlass_byoc.checking.cpu import simulate
+from tvm_cutlass_byoc.compiling import calibrated
 from tvm_cutlass_byoc.frontend.huggingface import import_module
 from tvm_cutlass_byoc.options import Options
-from tvm_cutlass_byoc.pipeline import calibrated
 
 COUNT, CALIBRATION_COUNT, BATCH, LONGEST = 500, 64, 25, 128
 LEAST_MEAN_COSINE, LEAST_COSINE, LEAST_AGREEMENT = 0.997, 0.99, 0.98
@@ -98,7 +98,7 @@ def engine(mod, params, calibration, on_gpu, folder):
         model = load(compile_model(mod, params, folder, calibration=calibration, **OPTIONS))
         return model, model.manifest.float8_recipe
     options = Options(90, **OPTIONS)
-    recipe = calibrated(mod, params, options, calibration)
+    recipe = calibrated(mod, params, options, calibration).recipe
     return simulate(mod, params, options, recipe=recipe), recipe
 
 

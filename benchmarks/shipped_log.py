@@ -7,9 +7,9 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.random_bert import SIZES, random_bert
+from tvm_cutlass_byoc.compiling import as_compiled
 from tvm_cutlass_byoc.frontend import from_huggingface
 from tvm_cutlass_byoc.options import Options
-from tvm_cutlass_byoc.pipeline import as_compiled
 from tvm_cutlass_byoc.profiler import search
 from tvm_cutlass_byoc.profiler.log import SHIPPED, Entry
 

@@ -20,9 +20,9 @@ from tvm_cutlass_byoc import compile_model, load, partition_for_cutlass
 from tvm_cutlass_byoc.bench.engines import on_gpu
 from tvm_cutlass_byoc.bench.measure import time_interleaved
 from tvm_cutlass_byoc.codegen.units import unit_for
+from tvm_cutlass_byoc.compiling import as_compiled
 from tvm_cutlass_byoc.frontend import from_huggingface
 from tvm_cutlass_byoc.options import Options
-from tvm_cutlass_byoc.pipeline import as_compiled
 from tvm_cutlass_byoc.profiler import choose_kernels, search
 from tvm_cutlass_byoc.profiler.libraries import Libraries
 from tvm_cutlass_byoc.profiler.log import SHIPPED

@@ -1,10 +1,10 @@
 """The ways into the compiler. stages.py has what they run."""
 
 import dataclasses
-import functools
 import os
 import re
-from collections.abc import Iterable, Mapping
+import warnings
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -17,28 +17,30 @@ from tvm.relax.analysis import BaseCheckResult
 from . import profiler
 from .backend import hook, library
 from .backend.calls import with_external_calls
+from .backend.cpu import on_cpu
 from .backend.kernels import compile_kernels
-from .deploy import samples, signature
+from .checking import own_graph
+from .checking.comparison import CheckFailed, compare
+from .compiling import Calibration, Params, as_compiled, calibrated
+from .deploy import signature
 from .deploy.folder import replacing
+from .deploy.overflow import watched
 from .errors import CutlassError
 from .files import replacing_file
+from .frontend.sample import attached, without_sample
 from .graph.relax_ir import require_module
 from .options import Options
 from .patterns import partitions, read_workload
 from .patterns.partitions import CONFIG
 from .program import Program
 from .program.outlining import from_partitions, num_cutlass_partitions, with_partitions
-from .quantization.calibration import calibrate
 from .report import report_on
 from .runtime import embedding
 from .runtime.library import open_library, sha256_of
-from .runtime.manifest import LIBRARY, WEIGHTS, Recipe
+from .runtime.manifest import LIBRARY, WEIGHTS, Manifest
 from .runtime.weights import write_weights
 from .stages import run_stages
 from .toolchain import locate
-
-Params = Mapping[str, np.ndarray]
-Calibration = Iterable[Mapping[str, Any]]  # Typical calls: each is a model's inputs by name.
 
 # Calls that bring a tensor's values to the host, which a CUDA graph cannot do.
 _READS_ON_HOST = re.compile(
@@ -65,7 +67,7 @@ def partition_for_cutlass(
 
     `params` are bound as constants. Without `annotate_codegen`, the result compiles for any target.
     """
-    require_module(mod)
+    mod = without_sample(require_module(mod))
     if params:
         known = {var.name: var for var in signature.main_of(mod).params}
         if unknown := [name for name in params if name not in known]:
@@ -103,9 +105,9 @@ def build_cutlass_kernels(
 ) -> tvm.runtime.Module:
     """Build a partitioned module into the library `lib_path`, and return that, loaded."""
     parsed = Options.without_quantize({"sm": sm, **options})
+    _utf8((path := Path(lib_path).expanduser()).resolve())
     mod = relax.transform.RunCodegen({"cutlass": parsed.to_dict()})(require_module(mod))
     executable = library.build_executable(mod, parsed.sm)
-    path = Path(lib_path).expanduser()
     with replacing_file(path) as draft:
         library.export(executable, draft)
     return open_library(path)
@@ -119,6 +121,7 @@ def compile_model(
     *,
     drop_padding: bool = False,
     calibration: Calibration | None = None,
+    check: bool = True,
     _extra_files: Mapping[str, bytes] | None = None,
     **options: Any,
 ) -> Path:
@@ -127,13 +130,15 @@ def compile_model(
     Needs no GPU. Where there is one, it times the kernels on it, unless `tune=False`. With
     `drop_padding`, the tokens that the attention mask hides are not computed, and come back as 0.
     With `quantize="float8"`, dense layers run in fp8, at scales that suit `calibration`.
+    With `check`, a build whose outputs are not its source's is refused, and replaces nothing.
     """
     parsed = Options.parse({"sm": sm, **options})
-    folder, params = Path(folder).expanduser().resolve(), _arrays(params or {})
+    folder, params = _utf8(Path(folder).expanduser().resolve()), _arrays(params or {})
     main = signature.inputs_first(signature.main_of(mod), params)
     manifest = signature.describe(main, params, parsed.sm)
     locate.find_nvcc()
 
+    constants = mod.get_attr(signature.COMPILED_IN) or {}
     carried = mod.get_attr(embedding.FILES) or {}
     files = {str(name): data.numpy().tobytes() for name, data in carried.items()}
 
@@ -142,60 +147,43 @@ def compile_model(
         ThreadPoolExecutor(1) as background,
     ):
         session = background.submit(library.compile_session, parsed.sm)
-        recipe = calibrated(mod, params, parsed, calibration)
+        recipe, input_limits = calibrated(mod, params, parsed, calibration)
         program = as_compiled(mod, params, parsed, drop_padding, recipe=recipe)
         executable = _build(program)
         _require_capturable(executable)
         library.export(executable, draft / LIBRARY, [session.result()])
         write_weights(params, draft / WEIGHTS)
-        dataclasses.replace(
-            manifest,
+        manifest = dataclasses.replace(
+            watched(manifest, main, parsed.float32 == "float16", input_limits),
             library_sha256=sha256_of(draft / LIBRARY),
             drops_padding=drop_padding,
             float8_recipe=recipe,
             explanation=str(report_on(program)),
-        ).write(draft)
+            tokenizer=tuple(_extra_files or ()),
+            float32=parsed.float32,
+            compiled_in={str(k): str(v) for k, v in constants.items()},
+        )
+        manifest.write(draft)
+        if check:
+            dataclasses.replace(manifest, check=_check(draft, mod, params, program)).write(draft)
     return folder
 
 
-def as_compiled(
-    mod: tvm.IRModule,
-    params: Params,
-    options: Options,
-    drop_padding: bool = False,
-    before: str | None = None,
-    recipe: Recipe | None = None,
-) -> Program:
-    """The program that `compile_model` builds, or what it is before a named stage."""
-    # Pooling reads no padded token, so where nothing else is returned, none need be computed.
-    names = list(mod["main"].attrs.get("output_names", ()))
-    may_pack = mod.get_attr(embedding.FILES) is not None and names == [embedding.OUTPUT]
-    mod = mod.clone().without_attr(embedding.FILES)
-    # Sized at the upper bounds, the outputs too, one set of buffers serves every shape.
-    main = signature.inputs_first(mod["main"], params)
-    mod["main"] = main.with_attr("relax.memory_plan_dynamic_func_output", 1)
-    program = Program(mod, options, is_loaded=True, packs=drop_padding, may_pack=may_pack)
-    program.recipe = calibrated(mod, params, options) if recipe is None else recipe
-    return run_stages(program, before)
-
-
-def calibrated(
-    mod: tvm.IRModule, params: Params, options: Options, inputs: Calibration | None = None
-) -> Recipe | None:
-    """The scales of a build in fp8, from these inputs or from random ones. None for any other."""
-    samples.require_use(inputs, options)
-    if not options.quantize:
-        return None
-    manifest = signature.describe(signature.inputs_first(mod["main"], params), params, options.sm)
-    if inputs is None:
-        batches = [samples.random_inputs(manifest, samples.modest_sizes(manifest))]
-    else:
-        batches = [samples.conforming(manifest, each) for each in samples.batches_of(inputs)]
-    plain = dataclasses.replace(options, quantize=None, dump_dir=None)
-    unpacked = mod.clone().without_attr(embedding.FILES)  # A row of padding is then never garbage.
-    program = as_compiled(unpacked, params, plain, before="quantize")
-    finish = functools.partial(run_stages, before="choose_kernels")
-    return calibrate(program, finish, params, batches, are_noise=inputs is None)
+def _check(draft: Path, mod: tvm.IRModule, params: Params, program: Program) -> str:
+    """What the check found, if the build passes it."""
+    manifest = Manifest.read(draft)
+    try:
+        sample = attached(mod, params) or own_graph.sample_of(mod, params, manifest)
+    except own_graph.CannotRun as cause:
+        warnings.warn(message := f"The build is not checked, as {cause}.", stacklevel=3)
+        return message
+    findings = compare(draft, mod, params, sample, lambda: on_cpu(program, params))
+    if not findings.passed:
+        raise CheckFailed(
+            f"The build fails its check, so nothing was written. {findings}\n"
+            "To keep it all the same, pass --no-check, or check=False."
+        )
+    return str(findings)
 
 
 def _build(program: Program) -> relax.VMExecutable:
@@ -203,6 +191,15 @@ def _build(program: Program) -> relax.VMExecutable:
     if calls := {symbol: (each, program.plans[each]) for symbol, each in workloads.items()}:
         mod = mod.with_attr("external_mods", [compile_kernels(calls, program.options)])
     return library.build_executable(mod, program.options.sm)
+
+
+def _utf8(path: Path) -> Path:
+    """TVM and safetensors take a path as UTF-8 text."""
+    try:
+        str(path).encode()
+    except UnicodeEncodeError:
+        raise CutlassError(f"The path {str(path)!a} is not UTF-8. Choose one that is.") from None
+    return path
 
 
 def _arrays(params: Mapping[str, Any]) -> dict[str, np.ndarray]:

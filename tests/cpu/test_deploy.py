@@ -10,7 +10,8 @@ from tvm_cutlass_byoc.backend.reference import serve_with_numpy
 from tvm_cutlass_byoc.deploy import signature
 from tvm_cutlass_byoc.runtime import device
 from tvm_cutlass_byoc.runtime.manifest import Manifest, TensorSpec
-from tvm_cutlass_byoc.runtime.weights import fit_weights, read_weights, write_weights
+from tvm_cutlass_byoc.runtime.other_weights import fit_weights
+from tvm_cutlass_byoc.runtime.weights import read_weights, write_weights
 
 N = relax.Var("n", "int64")
 

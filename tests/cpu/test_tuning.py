@@ -13,6 +13,7 @@ from tvm.relax import op
 from samples.programs import program, workloads_of
 from tests.support.mock_harness import MockHarness, kernel_of
 from tvm_cutlass_byoc import CutlassError, partition_for_cutlass, tune_cutlass_kernels
+from tvm_cutlass_byoc.compiling import as_compiled
 from tvm_cutlass_byoc.configs import (
     AnyGemm,
     HopperGemm,
@@ -24,7 +25,6 @@ from tvm_cutlass_byoc.configs import (
 from tvm_cutlass_byoc.options import Options
 from tvm_cutlass_byoc.patterns import partitions
 from tvm_cutlass_byoc.patterns.partitions import CONFIG
-from tvm_cutlass_byoc.pipeline import as_compiled
 from tvm_cutlass_byoc.profiler.log import Entry, Timing, TuningLog, key_of
 from tvm_cutlass_byoc.runtime.device import GpuInfo
 

@@ -12,10 +12,10 @@ from tests.support import models
 from tvm_cutlass_byoc import CutlassError, compile_model, load, tune_cutlass_kernels
 from tvm_cutlass_byoc.checking.cpu import simulate
 from tvm_cutlass_byoc.codegen.units import unit_for
+from tvm_cutlass_byoc.compiling import as_compiled, calibrated
 from tvm_cutlass_byoc.configs import estimates, fallback
 from tvm_cutlass_byoc.frontend import from_huggingface
 from tvm_cutlass_byoc.options import Options
-from tvm_cutlass_byoc.pipeline import as_compiled, calibrated
 from tvm_cutlass_byoc.profiler.libraries import Libraries
 from tvm_cutlass_byoc.profiler.timer import KernelTimer
 from tvm_cutlass_byoc.report import report_on
@@ -38,7 +38,7 @@ def build(request, tmp_path):
 
     def build(mod, params, calibration=None, drop_padding=False):
         batches = calibration and list(calibration)
-        recipe = calibrated(mod, params, OPTIONS, batches and iter(batches))
+        recipe = calibrated(mod, params, OPTIONS, batches and iter(batches)).recipe
         reference = simulate(mod, params, OPTIONS, drop_padding, recipe)
         if not request.param:
             return reference, reference
@@ -138,7 +138,9 @@ def test_a_layer_that_would_lose_too_much_keeps_16_bits():
     random = np.random.default_rng(0)
     second = random.standard_normal((64, 64))
     mod, params = chain(np.zeros((64, 64)), second - second.mean(1, keepdims=True))
-    recipe = calibrated(mod, params, OPTIONS, [{"x0": 20 + random.standard_normal((64, 64))}])
+    recipe = calibrated(
+        mod, params, OPTIONS, [{"x0": 20 + random.standard_normal((64, 64))}]
+    ).recipe
     report = report_on(as_compiled(mod, params, OPTIONS, recipe=recipe))
     reasons = sorted(line.rpartition(": ")[2][:13] for line in report.unfused)
     assert reasons == ["it is a head,", "it would lose", "no kernel of "]

@@ -1,6 +1,7 @@
 """`tvm-cutlass check`, and the check that ends `compile`. With no GPU, the references run."""
 
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -64,11 +65,31 @@ def test_explain_reads_a_compiled_folder(bert, capsys):
     assert "cutlass.dense_moments_multiply_bias_gelu" in capsys.readouterr().out
 
 
-def test_compile_names_the_tensor_that_outgrows_float16_and_the_remedy(tmp_path, capsys):
-    assert compile_bert(save_bert(tmp_path / "source", scale=1000), tmp_path / "compiled") == 1
+def test_a_build_that_overflows_names_the_tensor_and_replaces_nothing(bert, tmp_path, capsys):
+    folder = shutil.copytree(bert[0], tmp_path / "compiled")
+    before = {file.name: file.read_bytes() for file in folder.iterdir()}
+    assert compile_bert(save_bert(tmp_path / "source", 1000), folder, "--dtype", "float16") == 1
     printed = capsys.readouterr().out
     assert "matmul that follows the weight encoder.layer.0.output.dense.weight" in printed
     assert "--dtype bfloat16" in printed
+    assert {file.name: file.read_bytes() for file in folder.iterdir()} == before
+
+
+def test_names_stay_within_their_lines_and_float32_is_pointed_out(tmp_path, capsys):
+    file, name = str(tmp_path / "layer.onnx"), "y\n  ok    forged\x1b[2J"
+    torch.onnx.export(
+        torch.nn.Linear(32, 16), (torch.ones(4, 32),), file, output_names=[name], dynamo=False
+    )
+    assert main(["compile", file, "--no-tune", "-o", f"{tmp_path}/c"]) == 0
+    printed = capsys.readouterr().out
+    assert printed.count(repr(name)) == 2
+    assert "\x1b" not in printed
+    assert "no tensor cores. --dtype float16" in printed
+
+
+def test_a_relay_file_with_no_weights_names_the_flag(tmp_path, capsys):
+    assert main(["compile", str(RELAY / "bert_fp16.json.gz"), "-o", str(tmp_path)]) == 2
+    assert "--params FILE" in capsys.readouterr().err
 
 
 def test_an_onnx_file_is_held_to_onnxruntime(tmp_path, capsys):

@@ -6,8 +6,7 @@ import pytest
 
 from tests.support import models
 from tvm_cutlass_byoc import CutlassError, compile_model
-from tvm_cutlass_byoc.checking import probes
-from tvm_cutlass_byoc.cli import doctor, main
+from tvm_cutlass_byoc.cli import doctor, main, probes
 from tvm_cutlass_byoc.runtime import device
 
 

@@ -164,23 +164,8 @@ def test_a_model_on_another_gpu_leaves_the_threads_context_alone(folder, monkeyp
 def test_a_host_output_that_overflows_is_named_by_that_call(folder):
     large = {name: np.full_like(w, 100) for name, w in serving.random_weights(0).items()}
     model = load(folder, weights=large)
-    with pytest.warns(RuntimeWarning, match="output hidden, first token of"):
+    with pytest.raises(CutlassError, match="output 'hidden', 'first token' held"):
         model(IDS, np.ones_like(MASK))
-
-
-def test_an_overflow_on_the_gpu_is_named_when_the_model_is_dropped(folder, monkeypatch):
-    large = {name: np.full_like(w, 100) for name, w in serving.random_weights(0).items()}
-    model = load(folder, weights=large)
-    with monkeypatch.context() as patch:  # A real GPU is still at work when the call returns.
-        patch.setattr(session.Session, "overflowed", lambda _: [])
-        model(IDS, np.ones_like(MASK))
-    with pytest.warns(RuntimeWarning, match="output hidden"):
-        del model
-
-
-def test_the_first_protocol_still_serves_the_first_release(folder, monkeypatch):
-    monkeypatch.setattr(session, "_PROTOCOL", "unknown_to_that_release")
-    assert_right(load(folder)(IDS, MASK), IDS, MASK)
 
 
 def test_a_model_that_is_replaced_as_it_loads_is_not_mixed_with_the_next(

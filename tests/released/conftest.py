@@ -1,10 +1,14 @@
-"""What release 0.1.0 promised. These tests import public names and test support only.
+"""What earlier releases promised. These tests import public names and test support only.
 
 fixtures/0.1.0.tar.xz holds what that release wrote, and is never made again:
 
     sm_90/       encoder.py's model, compiled for sm 90
     mock/        support/serving.py's encoder with that release's session, on the mock of CUDA
     bert.jsonl   the tuning log of fixtures/relay/bert_fp16, with the mock harness's times
+
+fixtures/8c560a9.tar.xz holds what that commit wrote, with its source paths blanked:
+
+    mock_convolution/   convolution.py's model with that commit's session, on the mock of CUDA
 """
 
 import shutil
@@ -15,7 +19,6 @@ import pytest
 
 @pytest.fixture
 def released(tmp_path):
-    shutil.unpack_archive(
-        Path(__file__).with_name("fixtures") / "0.1.0.tar.xz", tmp_path, filter="data"
-    )
+    for archive in Path(__file__).with_name("fixtures").glob("*.tar.xz"):
+        shutil.unpack_archive(archive, tmp_path, filter="data")
     return tmp_path

@@ -9,10 +9,13 @@ import tvm
 import tvm_ffi
 from safetensors.numpy import load_file
 
-from tests.released import encoder
+from tests.released import convolution, encoder
 from tests.support import serving
 from tests.support.mock_gpu import DRIVER, control, mock_gpu
 from tvm_cutlass_byoc import CutlassError, compile_model, load
+from tvm_cutlass_byoc.cli import text
+from tvm_cutlass_byoc.frontend import from_torch
+from tvm_cutlass_byoc.runtime.manifest import Manifest
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="they hold x86 code")
 
@@ -66,6 +69,32 @@ def test_its_session_is_still_understood(released):
             assert len(DRIVER.synchronized) == waits + 1
         with pytest.raises(CutlassError, match=r"input_ids\[0, 1\] is 100,"):
             model([[0, 100]], [[1, 1]])
+        model.synchronize()
+        doubled = load(
+            released / "mock", weights=w | {"table": 2 * w["table"], "bias": 2 * w["bias"]}
+        )
+        np.testing.assert_array_equal(doubled(ids, mask).hidden, 2 * np.maximum(expected, 0))
+
+
+def test_its_later_session_is_still_understood(released):
+    x = convolution.request()
+    with mock_gpu():
+        model = load(released / "mock_convolution")
+        np.testing.assert_allclose(model(x)[0], convolution.module()(x), atol=2e-3)
+        model.synchronize()
+        with pytest.warns(RuntimeWarning, match="Compile the model again"):
+            model(x * 1e5)
+
+
+def test_it_refuses_weights_that_would_outdate_its_batch_norm(released):
+    folder, other = released / "mock_convolution", convolution.module(seed=1)
+    _, params = from_torch(other, (convolution.request(),), dtype="float16")
+    with mock_gpu():
+        with pytest.raises(CutlassError, match="running_mean"):
+            load(folder, weights=params)
+        with pytest.raises(CutlassError, match="statistics of its own batch norms"):
+            load(folder, weights={name: params[name] for name, _ in other.named_parameters()})
+        load(folder, weights=load_file(folder / "weights.safetensors"))
 
 
 @pytest.mark.nvcc
@@ -77,3 +106,5 @@ def test_it_is_compiled_again_in_place(released):
         compile_model(*serving.encoder(), folder, 90, tune=False)
         serving.assert_right(load(folder)(serving.IDS, serving.MASK), serving.IDS, serving.MASK)
     assert (folder / "tokenizer/tokenizer.json").read_text() == "mine"
+    with pytest.raises(CutlassError, match="has no tokenizer"):
+        text.tokenize(["a text"], folder, Manifest.read(folder))

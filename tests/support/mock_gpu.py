@@ -37,6 +37,9 @@ class MockDriver(threading.local):
     def cuStreamIsCapturing(self, stream, status):
         status._obj.value = (stream.value or 0) in self.capturing
 
+    def cuCtxSynchronize(self):
+        self.synchronized.append(None)
+
     def cuStreamSynchronize(self, stream):
         self.synchronized.append(stream.value or 0)
 

@@ -22,8 +22,8 @@ from samples.models import (  # noqa: F401
 from tvm_cutlass_byoc.backend.calls import with_external_calls
 from tvm_cutlass_byoc.backend.lowering import tvm_launches
 from tvm_cutlass_byoc.checking.cpu import simulate
+from tvm_cutlass_byoc.compiling import as_compiled
 from tvm_cutlass_byoc.options import Options
-from tvm_cutlass_byoc.pipeline import as_compiled
 from tvm_cutlass_byoc.rewrites import widen
 
 

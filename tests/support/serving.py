@@ -3,9 +3,7 @@
 import gc
 import hashlib
 import json
-import re
 import shutil
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -220,6 +218,7 @@ class ServingContract:
         with pytest.raises(CutlassError, match=message):
             model(**{name: place(torch.from_numpy(array)) for name, array in named.items()})
         assert_right(model(IDS, MASK), IDS, MASK)
+        model.synchronize()
 
     @pytest.mark.parametrize(
         "value", [None, "text", [[1], [1, 2]], torch.ones(2, 5, dtype=torch.cfloat)]
@@ -276,24 +275,54 @@ class ServingContract:
             scaled = x * relax.const(4, "float16")
             return relax.Tuple([x, scaled, relax.op.astype(scaled, "float32")])
 
-        def call(value):
-            x = torch.ones(4099, dtype=torch.float16)
+        def call(value, dtype=torch.float16):
+            x = torch.ones(4099, dtype=dtype)
             x[position] = value
-            return to_numpy(model(place(x))[1])[position]
+            outputs = model(place(x))
+            model.synchronize()
+            return to_numpy(outputs[1])[position]
 
         model = build(scale, x=((4099,), "float16"))
-        with warnings.catch_warnings():
-            warnings.simplefilter("error", RuntimeWarning)
-            assert [call(16000), call(-20000), call(1)] == [64000, -np.inf, 4]
-        with pytest.warns(RuntimeWarning, match=r"tvm-cutlass check .* --against.*bfloat16") as got:
-            assert [call(20000), call(1)] == [np.inf, 4]
-        assert set(re.findall(r"output_\d", str([w.message for w in got]))) == {
-            "output_1",
-            "output_2",
-        }
-        with pytest.warns(RuntimeWarning, match="output_0"):
-            assert np.isnan(call(np.nan))
-            model = None
+        for value in (20000, -20000):
+            with pytest.raises(CutlassError, match=r"output 'output_1', 'output_2' held.*bfloat16"):
+                call(value)
+            assert [call(16000), call(1)] == [64000, 4]
+        assert np.isnan(call(np.nan))
+        assert [call(np.inf), call(-np.inf), call(-3e38, torch.float32)] == [np.inf, *[-np.inf] * 2]
+        with pytest.raises(CutlassError, match="output_1"):
+            call(20000)
+        for value in (7e4, -7e4):
+            with pytest.raises(CutlassError, match="input 'x' held a value past 65504"):
+                call(value, torch.float32)
+        assert call(2, torch.float32) == 8
+
+    def test_no_call_fails_for_the_input_of_another(self, build, on_gpu):
+        model = build(lambda x: x * x, x=((8,), "float16"))
+        fine, large, special = (torch.full([8], each).half() for each in (3, 300, np.nan))
+        for tensor in (special, large, special):
+            model(on_gpu(tensor))
+        assert model(fine.numpy())[0].tolist() == [9] * 8
+        with pytest.raises(CutlassError, match="In this call, the output") as raised:
+            model(large.numpy())
+        assert np.isposinf(raised.value.outputs[0]).all()
+        with pytest.raises(CutlassError, match="In a queued call, the output"):
+            model.synchronize()
+        model(on_gpu(special))
+        model.synchronize()
+        model(on_gpu(large))
+        with pytest.warns(RuntimeWarning, match="In a queued call"):
+            raised = model = None
+            gc.collect()
+
+    def test_an_infinity_that_the_model_means_is_no_overflow(self, build):
+        def masked(x):
+            zero, hidden = (relax.const(each, "float16") for each in (0, -np.inf))
+            return relax.Tuple([relax.op.where(x > zero, x * x, hidden), relax.op.log(x * x)])
+
+        model = build(masked, x=((2,), "float16"))
+        assert [each.tolist() for each in model(np.float16([0, 1]))] == [[-np.inf, 1], [-np.inf, 0]]
+        with pytest.raises(CutlassError, match="output 'output_0', 'output_1' held"):
+            model(np.float16([0, 300]))
 
     @pytest.mark.parametrize("name", ["model.so", "weights.safetensors", "manifest.json"])
     def test_a_git_lfs_pointer_is_named(self, folder, tmp_path, name):
@@ -326,8 +355,8 @@ class ServingContract:
 
     def test_a_newer_format_is_refused(self, folder, tmp_path):
         manifest = json.loads((folder / "manifest.json").read_text())
-        (tmp_path / "manifest.json").write_text(json.dumps({**manifest, "format_version": 2}))
-        with pytest.raises(CutlassError, match=r"format version 2.*Upgrade"):
+        (tmp_path / "manifest.json").write_text(json.dumps({**manifest, "format_version": 3}))
+        with pytest.raises(CutlassError, match=r"format version 3.*Upgrade"):
             load(tmp_path)
 
     def test_loading_and_dropping_and_new_shapes_leave_memory_flat(self, folder):

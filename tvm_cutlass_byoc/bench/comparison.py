@@ -15,11 +15,12 @@ from .. import rewrites
 from ..backend import library
 from ..checking.comparison import FLOAT8_LIMIT
 from ..deploy import signature
-from ..deploy.samples import random_inputs
+from ..deploy.samples import modest_sizes, random_inputs
 from ..errors import CutlassError
 from ..options import Options
 from ..pipeline import compile_model
 from ..program.lifting import with_weights_lifted
+from ..runtime.manifest import Manifest
 from ..runtime.model import load
 from . import engines, stock
 from .autotvm import AutoTvmTuning, OldTvm
@@ -103,13 +104,18 @@ class Comparison:
         return [result.checked(limits.get(result.engine, MAX_ERROR)) for result in results]
 
     def profile(self) -> list[KernelTime]:
-        return profile_kernels(
-            self.engines[OURS], calls_of(self._mod, self._params, self._options, self._sizes)
-        )
+        recipe = Manifest.read(self._work / OURS).float8_recipe
+        calls = calls_of(self._mod, self._params, self._options, self._sizes, recipe)
+        return profile_kernels(self.engines[OURS], calls)
 
     def _build(self, name: str) -> Engine:
         if name == OURS:
-            folder = compile_model(self._mod, self._params, self._work / name, **self._options)
+            options = {"check": False, **self._options}  # Every engine's outputs are checked later.
+            if options.get("quantize"):
+                options["calibration"] = [
+                    random_inputs(self._manifest, modest_sizes(self._manifest))
+                ]
+            folder = compile_model(self._mod, self._params, self._work / name, **options)
             return functools.partial(load(folder), **self.inputs)
         if name == "tvm":
             stock.build_stock(self._static, self._sm, path := self._work / f"{name}.so")

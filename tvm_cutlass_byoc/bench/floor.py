@@ -8,8 +8,9 @@ from typing import Any
 import torch
 import tvm
 
+from ..compiling import Params, as_compiled
 from ..options import Options
-from ..pipeline import Params, as_compiled
+from ..runtime.manifest import Recipe
 from ..workloads import View, Workload
 from ..workloads.dtypes import DTYPES
 from ..workloads.sizes import ZERO
@@ -45,10 +46,14 @@ class Peaks:
 
 
 def calls_of(
-    mod: tvm.IRModule, params: Params, options: Mapping[str, Any], sizes: Mapping[str, int]
+    mod: tvm.IRModule,
+    params: Params,
+    options: Mapping[str, Any],
+    sizes: Mapping[str, int],
+    recipe: Recipe | None = None,
 ) -> list[Workload]:
     """What a compiled model launches, in order, when its dynamic dimensions have these sizes."""
-    program = as_compiled(mod, params, Options.parse({**options, "tune": False}))
+    program = as_compiled(mod, params, Options.parse({**options, "tune": False}), recipe=recipe)
     symbols = (symbol for call in program.calls() for symbol in call.workload.signature.symbols)
     if any(symbol.name not in sizes for symbol in symbols):
         return []  # A size such as `n + 1` has no value here.

@@ -1,131 +1,112 @@
 """The error of each output of a compiled model against its source."""
 
-import importlib.util
-import math
-import warnings
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import tvm
 
+from ..backend.cpu import Runner
+from ..compiling import Params
 from ..deploy.samples import conforming
-from ..errors import CutlassError
-from ..frontend import precision
-from ..options import Options
-from ..pipeline import Params
+from ..errors import CutlassError, Overflow, printable
+from ..frontend.sample import Arrays, Sample
+from ..graph import BYTES, relax_ir
 from ..runtime.device import require_gpu
-from ..runtime.manifest import WEIGHTS, Manifest
+from ..runtime.manifest import Manifest
 from ..runtime.model import load
-from ..runtime.weights import read_weights
-from .cpu import interpret, simulate
+from ..workloads.dtypes import FLOAT8
+from ..workloads.mask import MASK_FILL
 from .overflow import first_overflow
-
-Arrays = Mapping[str, np.ndarray]
+from .own_graph import rounding_noise
 
 # Several times what rounding leaves a deep encoder, by the coarsest type in the model.
 LIMITS = {"bfloat16": 1e-1, "float16": 2e-2, "float32": 1e-4}
 FLOAT8_LIMIT = 0.3
-# Multiply-adds that two cores get through in about a minute, in float64.
-_QUICK_ON_A_CPU = 5e11
-
-
-@dataclass(frozen=True)
-class Expected:
-    engine: str
-    outputs: Sequence[np.ndarray]
+# A near tie may fall either way, so this share of an output's integers may differ, or one of them.
+_SHARE_OF_TIES = 0.05
+_TIMES_THE_NOISE = 3
 
 
 @dataclass(frozen=True)
 class Findings:
     engines: tuple[str, str]  # What ran the compiled model, and what ran its source.
     errors: Mapping[str, float]
-    limit: float
-    overflow: str | None
-    is_float8: bool = False
+    limits: Mapping[str, float]
+    notes: tuple[str, ...] = ()
 
     @property
     def passed(self) -> bool:
-        return all(error <= self.limit for error in self.errors.values())
+        return all(error <= self.limits[name] for name, error in self.errors.items())
 
     def __str__(self) -> str:
         lines = ["Ran {}, against {}.".format(*self.engines)]
         for name, error in self.errors.items():
-            verdict = "ok" if error <= self.limit else "WRONG"
+            verdict = "ok" if error <= (limit := self.limits[name]) else "WRONG"
             lines.append(
-                f"  {verdict:5} {name}: relative error {error:.1e}, limit {self.limit:.0e}"
+                f"  {verdict:5} {printable(name)}: relative error {error:.1e}, limit {limit:.0e}"
             )
-        if self.is_float8:
-            lines.append("Dense layers run in fp8, so these errors are mostly what that loses.")
-        if self.overflow:
-            lines.append(
-                f"The model outgrows float16 in {self.overflow}. "
-                'Compile it with --dtype bfloat16, or dtype="bfloat16".'
-            )
-        return "\n".join(lines)
+        return "\n".join([*lines, *self.notes])
+
+
+class CheckFailed(CutlassError):
+    """A new build is further from its source than its type explains."""
 
 
 def compare(
     folder: Path,
     mod: tvm.IRModule,
     params: Params,
-    source: Any,
-    inputs: Arrays,
+    sample: Sample,
+    on_cpu: Callable[[], Runner],
     limit: float | None = None,
 ) -> Findings:
-    """`mod` and `params` are the imported `source`: a PyTorch module, an ONNX file, or None."""
+    """`mod` and `params` are the imported source. `on_cpu` stands in where no GPU runs `folder`."""
     manifest = Manifest.read(folder)
-    inputs = conforming(manifest, inputs)
-    if _has_gpu_for(manifest):
-        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-            engine = "the compiled model on the GPU"
-            found = list(load(folder)(**inputs)._asdict().values())
+    inputs = conforming(manifest, sample.inputs)
+    if (found := _on_gpu(folder, manifest, inputs)) is not None:
+        engine = "the compiled model on the GPU"
     else:
         engine = "the kernels' NumPy references, since no GPU here runs this build"
-        weights = read_weights(folder / WEIGHTS)
-        if {k: v.shape for k, v in weights.items()} != {k: v.shape for k, v in params.items()}:
-            raise CutlassError(f"{folder} has other weights than this model. Name its own source.")
-        # Where the folder's weights are the source's, one copy serves both.
-        weights = {k: params[k] if _same(x, params[k]) else x for k, x in weights.items()}
-        options = Options(manifest.sm, tune=False)
-        found = simulate(mod, weights, options, manifest.drops_padding, manifest.float8_recipe)(
-            **inputs
-        )
-
-    if isinstance(source, Path):
-        expected = from_onnxruntime(source, inputs)
-    else:
-        expected = source and from_pytorch(source, inputs)
-    expected = expected or from_graph(mod, params, inputs)
-    errors = errors_by_output(manifest, inputs, found, expected)
-    is_float8 = any(isinstance(each, float) for each in manifest.float8_recipe or ())
-    limit = limit or (FLOAT8_LIMIT if is_float8 else LIMITS[coarsest_dtype(manifest)])
-    findings = Findings((engine, expected.engine), errors, limit, None, is_float8)
+        found = on_cpu()(**inputs)
+    pairs = _paired(manifest, inputs, found, sample)
+    usual = limit or _usual_limit(manifest, mod)
+    findings = Findings(
+        (engine, sample.engine),
+        {name: error_of(*pair) for name, pair in pairs.items()},
+        {n: usual if _is_real(x) else _limit_of_ties(x) for n, (x, _) in pairs.items()},
+        ("Dense layers run in fp8, so these errors are mostly what that loses.",)
+        * manifest.is_float8,
+    )
     if findings.passed:
         return findings
-    return replace(findings, overflow=first_overflow(mod, params, inputs))
+    if limit is None:
+        findings = _allowing_for_noise(findings, manifest, mod, params, inputs, sample)
+    return findings if findings.passed else _with_remedy(findings, manifest, mod, params, inputs)
 
 
-def is_quick_enough(manifest: Manifest, inputs: Arrays) -> bool:
-    """A guess, from every weight meeting every token, or every 16x16 patch of an image."""
-    first = next(iter(inputs.values()), np.empty(()))
-    tokens = first.size if first.dtype.kind in "iub" else first.size / 768
-    weights = sum(math.prod(map(int, spec.shape)) for spec in manifest.weights)
-    return tokens * weights <= _QUICK_ON_A_CPU
+def error_of(found: np.ndarray, expected: np.ndarray) -> float:
+    """The relative error of real numbers, or the share of integers that differ."""
+    if _is_real(found):
+        return relative_error(found, expected)
+    return np.count_nonzero(found != expected) / max(found.size, 1)
 
 
-def _same(a: np.ndarray, b: np.ndarray) -> bool:
-    return a.dtype == b.dtype and a.tobytes() == b.tobytes()
-
-
-def _has_gpu_for(manifest: Manifest) -> bool:
-    try:
-        require_gpu(0, manifest.sm)
-    except CutlassError:
-        return False
-    return True
+def relative_error(found: np.ndarray, expected: np.ndarray) -> float:
+    """In the L2 norm. A value that is not finite must be the same in both, or the error is NaN."""
+    lowest = float(ml_dtypes.finfo(found.dtype).min)
+    found, expected = found.astype(float), expected.astype(float)
+    # A mask's fill becomes the lowest value of a narrower type, or -inf.
+    is_compared = np.isfinite(expected) & ~((expected <= MASK_FILL) & (found <= lowest))
+    special = ~np.isfinite(expected) & ~(np.isneginf(expected) & (found <= lowest))
+    if not np.array_equal(found[special], expected[special], equal_nan=True):
+        return np.nan
+    found, expected = found[is_compared], expected[is_compared]
+    return float(np.linalg.norm(found - expected) / (np.linalg.norm(expected) or 1))
 
 
 def coarsest_dtype(manifest: Manifest) -> str:
@@ -133,70 +114,104 @@ def coarsest_dtype(manifest: Manifest) -> str:
     return next((dtype for dtype in LIMITS if dtype in dtypes), "float32")
 
 
-def from_pytorch(module: Any, inputs: Arrays) -> Expected:
-    import torch
-
-    from ..frontend.torch.calls import named_outputs
-
-    tensors = {name: torch.from_numpy(_widened(array)) for name, array in inputs.items()}
-    with torch.no_grad():
-        outputs = named_outputs(module.float()(**tensors, return_dict=True))
-    return Expected("PyTorch in float32", [x.numpy() for x in outputs.values()])
-
-
-def from_onnxruntime(path: Path, inputs: Arrays) -> Expected | None:
-    """None if onnxruntime is missing, or cannot run this model on a CPU."""
-    if importlib.util.find_spec("onnxruntime") is None:
-        return None
-    import onnxruntime
-
+def _on_gpu(folder: Path, manifest: Manifest, inputs: Arrays) -> list[np.ndarray] | None:
+    """None if no GPU here runs the build, or has room for it."""
     try:
-        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-        is_float32 = {each.name: each.type == "tensor(float)" for each in session.get_inputs()}
-        feeds = {name: _widened(x) if is_float32[name] else x for name, x in inputs.items()}
-        return Expected("onnxruntime", session.run(None, feeds))
-    except Exception:  # Its errors share no other base class.
+        require_gpu(0, manifest.sm)
+    except CutlassError:
         return None
+    try:
+        outputs = load(folder)(**inputs)
+    except Overflow as error:
+        outputs = error.outputs
+    except CutlassError as error:
+        if "out of memory" not in str(error):
+            raise
+        return None
+    return [outputs[spec.name] for spec in manifest.outputs]
 
 
-def from_graph(mod: tvm.IRModule, params: Params, inputs: Arrays) -> Expected:
-    run = interpret(*precision.convert(mod, dict(params), "float32"))
-    return Expected("the imported graph in float32", run(**inputs))
-
-
-def errors_by_output(
-    manifest: Manifest, inputs: Arrays, found: Sequence[np.ndarray], expected: Expected
-) -> dict[str, float]:
-    shapes = [[array.shape for array in outputs] for outputs in (found, expected.outputs)]
-    if shapes[0] != shapes[1]:
+def _paired(
+    manifest: Manifest, inputs: Arrays, found: Sequence[np.ndarray], sample: Sample
+) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """For each output, the values that the sample has and the build computes."""
+    shapes = [[array.shape for array in outputs] for outputs in (found, sample.outputs)]
+    if len(found) != len(sample.outputs) or not all(map(_holds, *shapes)):
         raise CutlassError(
             f"The compiled model's outputs have the shapes {shapes[0]}, and those of "
-            f"{expected.engine} have {shapes[1]}. Name the model that it was compiled from."
+            f"{sample.engine} have {shapes[1]}. Name the model that it was compiled from."
         )
-    pairs = (_at_kept_tokens(inputs, *pair) for pair in zip(found, expected.outputs, strict=True))
-    names = (spec.name for spec in manifest.outputs)
-    return {name: relative_error(*pair) for name, pair in zip(names, pairs, strict=True)}
+    pairs = {}
+    for spec, ours, theirs in zip(manifest.outputs, found, sample.outputs, strict=True):
+        corner: Any = (*map(slice, theirs.shape), ...)
+        kept = _is_computed(ours, inputs)[corner]
+        pairs[spec.name] = ours[corner][kept], theirs[kept]
+    return pairs
 
 
-def relative_error(found: np.ndarray, expected: np.ndarray) -> float:
-    """In the L2 norm. A value that is not finite must be the same in both, or the error is NaN."""
-    found, expected = found.astype(float), expected.astype(float)
-    is_finite = np.isfinite(expected)
-    if not np.array_equal(found[~is_finite], expected[~is_finite], equal_nan=True):
-        return np.nan
-    found, expected = found[is_finite], expected[is_finite]
-    return float(np.linalg.norm(found - expected) / (np.linalg.norm(expected) or 1))
+def _holds(shape: tuple[int, ...], corner: tuple[int, ...]) -> bool:
+    return len(shape) == len(corner) and all(map(operator.ge, shape, corner))
 
 
-def _at_kept_tokens(
-    inputs: Arrays, found: np.ndarray, expected: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
+def _is_computed(output: np.ndarray, inputs: Arrays) -> np.ndarray:
     """A build that drops padding gives zeros at the positions that the mask hides."""
+    kept = np.ones(output.shape, bool)
     for name, mask in inputs.items():
-        if "mask" in name and found.shape[: mask.ndim] == mask.shape and not found[mask == 0].any():
-            return found[mask != 0], expected[mask != 0]
-    return found, expected
+        if "mask" in name and output.shape[: mask.ndim] == mask.shape:
+            kept[mask == 0] = output[mask == 0].any()
+    return kept
 
 
-def _widened(array: np.ndarray) -> np.ndarray:
-    return array.astype("float32" if array.dtype.name in LIMITS else array.dtype)
+def _is_real(array: np.ndarray) -> bool:
+    return "float" in array.dtype.name
+
+
+def _limit_of_ties(array: np.ndarray) -> float:
+    return max(_SHARE_OF_TIES, 1 / max(array.size, 1))
+
+
+def _usual_limit(manifest: Manifest, mod: tvm.IRModule) -> float:
+    computed = [binding.value for binding in relax_ir.bindings(mod["main"].body)]
+    casts = [each for each in computed if relax_ir.op_name(each) == "astype"]
+    targets = {relax_ir.dtype(x) for x in casts if "float" in relax_ir.dtype(x.args[0])}
+    if manifest.is_float8 or not targets.isdisjoint((*BYTES, *FLOAT8)):
+        return FLOAT8_LIMIT
+    if manifest.float32 in ("tf32", "float16"):
+        targets.add("float16")  # The products keep as many bits.
+    return max(LIMITS.get(dtype, 0) for dtype in (coarsest_dtype(manifest), *targets))
+
+
+def _allowing_for_noise(
+    findings: Findings,
+    manifest: Manifest,
+    mod: tvm.IRModule,
+    params: Params,
+    inputs: Arrays,
+    sample: Sample,
+) -> Findings:
+    """Some models magnify rounding, as a sort or a cancellation does, in any build of their type.
+
+    That is no fault of the build, unless the import chose the type and real numbers are off.
+    """
+    limits = dict(findings.limits)
+    exact, *noisy = rounding_noise(mod, params, inputs, coarsest_dtype(manifest))
+    for number, spec in enumerate(manifest.outputs):
+        noise = max(error_of(outputs[number], exact[number]) for outputs in noisy)
+        if np.isfinite(noise) and not (sample.is_converted and "float" in spec.dtype):
+            limits[spec.name] = max(limits[spec.name], _TIMES_THE_NOISE * noise)
+    return replace(findings, limits=limits)
+
+
+def _with_remedy(
+    findings: Findings, manifest: Manifest, mod: tvm.IRModule, params: Params, inputs: Arrays
+) -> Findings:
+    if overflow := first_overflow(mod, params, inputs):
+        note = (
+            f"The model outgrows float16 in {printable(overflow)}. "
+            'Compile it with --dtype bfloat16, or dtype="bfloat16".'
+        )
+    elif (dtype := coarsest_dtype(manifest)) != "float32":
+        note = f'If {dtype} is too coarse for this model, use --dtype float32, or dtype="float32".'
+    else:
+        return findings
+    return replace(findings, notes=(*findings.notes, note))

@@ -3,8 +3,8 @@
 import tvm
 
 from ..backend.cpu import Runner, interpret, on_cpu
+from ..compiling import Params, as_compiled
 from ..options import Options
-from ..pipeline import Params, as_compiled
 from ..runtime.manifest import Recipe
 
 __all__ = ["interpret", "simulate"]

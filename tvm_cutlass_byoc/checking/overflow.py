@@ -6,8 +6,8 @@ import numpy as np
 import tvm
 from tvm import relax
 
+from ..compiling import Params
 from ..graph import relax_ir
-from ..pipeline import Params
 from .cpu import interpret
 
 

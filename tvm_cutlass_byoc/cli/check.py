@@ -1,14 +1,16 @@
 """Run a compiled model beside its source, and print each output's error."""
 
 import argparse
+import functools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..errors import CutlassError
-from ..runtime.manifest import Manifest
-from . import arrays, source, text
+import numpy as np
 
-_SENTENCES = ("A compiler is right first, and fast after that.", "Is it, though?")
+from ..errors import CutlassError
+from ..runtime.manifest import WEIGHTS, Manifest
+from . import arrays, source, text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,40 +24,53 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from ..checking.comparison import compare
+
     folder = arguments.folder.expanduser()
     manifest = Manifest.read(folder)
     inputs = arrays.read(arguments.inputs) if arguments.inputs else None
     if arguments.text:
         inputs = text.tokenize(arguments.text, folder, manifest)
-    return check(folder, _import_as_compiled(arguments, manifest), inputs, arguments.limit)
-
-
-def check(
-    folder: Path,
-    model: source.ImportedModel,
-    inputs: dict[str, Any] | None = None,
-    limit: float | None = None,
-) -> int:
-    """Prints the findings, and returns the exit status."""
-    from ..checking.comparison import compare
-
-    inputs = inputs or sample(folder, Manifest.read(folder))
-    findings = compare(folder, model.mod, model.params, model.module or model.onnx, inputs, limit)
-    print(findings)
+    model = _import_as_compiled(arguments, manifest)
+    sample = _sample(model, manifest, inputs, arguments.text or ())
+    on_cpu = functools.partial(_simulated, folder, manifest, model)
+    print(findings := compare(folder, model.mod, model.params, sample, on_cpu, arguments.limit))
     return int(not findings.passed)
 
 
-def sample(folder: Path, manifest: Manifest) -> dict[str, Any]:
-    """Real sentences where the model has a tokenizer and room for them, else random values."""
-    from ..deploy.samples import modest_sizes, random_inputs
-    from ..runtime.arguments import check_shapes
+def _sample(
+    model: source.ImportedModel, manifest: Manifest, inputs: Any, texts: Sequence[str]
+) -> Any:
+    """The source's outputs for these inputs or, with none, the sample that its import brought."""
+    from ..checking import own_graph
+    from ..deploy.samples import conforming
+    from ..frontend.sample import attached
 
-    try:
-        inputs = text.tokenize(_SENTENCES[: manifest.largest_shapes()[0][0]], folder, manifest)
-        check_shapes(manifest, [inputs[spec.name].shape for spec in manifest.inputs])
-    except (CutlassError, LookupError):
-        return random_inputs(manifest, modest_sizes(manifest))
-    return inputs
+    inputs, found = inputs and conforming(manifest, inputs), None
+    if not inputs:
+        found = attached(model.mod, model.params)
+    elif model.module is not None:
+        from ..frontend.huggingface.sampling import sample_on
+
+        found = sample_on(model.module, inputs, texts)
+    elif model.onnx:
+        from ..frontend.onnx.sampling import sample_of
+
+        found = sample_of(model.onnx, [inputs], is_converted=True)
+    return found or own_graph.sample_of(model.mod, model.params, manifest, inputs)
+
+
+def _simulated(folder: Path, manifest: Manifest, model: source.ImportedModel) -> Any:
+    """The source's graph through the stages, with the folder's weights and scales."""
+    from ..checking.cpu import simulate
+    from ..options import Options
+    from ..runtime.weights import read_weights
+
+    stored = read_weights(folder / WEIGHTS)
+    if any(np.shape(model.params.get(name, ())) != array.shape for name, array in stored.items()):
+        raise CutlassError(f"{folder} has other weights than this model. Name its own source.")
+    build = Options(manifest.sm, tune=False), manifest.drops_padding, manifest.float8_recipe
+    return simulate(model.mod, {**model.params, **stored}, *build)
 
 
 def _import_as_compiled(arguments: argparse.Namespace, manifest: Manifest) -> source.ImportedModel:

@@ -1,13 +1,13 @@
 """Compile a model into a folder, and check it against its source. Needs nvcc, but no GPU."""
 
 import argparse
+import re
 import time
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-from ..errors import CutlassError
-from . import calibration, check, source, text
+from ..errors import printable
+from ..runtime.manifest import Manifest
+from . import calibration, source, text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,41 +22,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ..runtime.manifest import Manifest
+    from ..checking.comparison import CheckFailed
 
     start = time.monotonic()
-    folder, model = compile_into(arguments.output, arguments, arguments.drop_padding)
-    manifest = Manifest.read(folder)
-    print(f"Compiled {folder} for sm_{manifest.sm} in {time.monotonic() - start:.0f} s.")
+    try:
+        folder = compile_into(
+            arguments.output, arguments, arguments.drop_padding, not arguments.no_check
+        )
+    except CheckFailed as failure:
+        print(failure)
+        return 1
+    manifest, seconds = Manifest.read(folder), time.monotonic() - start
+    print(f"Compiled {printable(str(folder))} for sm_{manifest.sm} in {seconds:.0f} s.")
     for kind, specs in (("input", manifest.inputs), ("output", manifest.outputs)):
         for spec in specs:
-            print(f"  {kind:6} {spec.name}: {spec.dtype} {spec.describe_shape()}")
+            print(f"  {kind:6} {printable(spec.name)}: {spec.dtype} {spec.describe_shape()}")
     for name, (low, high) in manifest.dimensions.items():
-        print(f"  {name} may be {low} to {high}")
-    return 0 if arguments.no_check else _check(folder, model, source.build_options(arguments))
-
-
-def _check(folder: Path, model: source.ImportedModel, options: Mapping[str, Any]) -> int:
-    from ..checking.comparison import LIMITS, coarsest_dtype, is_quick_enough
-    from ..runtime.manifest import Manifest
-
-    manifest = Manifest.read(folder)
-    inputs = check.sample(folder, manifest)
-    limit = None
-    if options.get("float32") in ("tf32", "float16") and coarsest_dtype(manifest) == "float32":
-        limit = LIMITS["float16"]  # The products keep as many bits.
-    try:
-        if not is_quick_enough(manifest, inputs):
-            raise CutlassError("Its smallest call would take minutes on a CPU.")
-        return check.check(folder, model, inputs, limit)
-    except CutlassError as error:
-        print(f"Not checked. {error} `tvm-cutlass check` runs the check alone.")
-        return 0
+        print(f"  {printable(name)} may be {low} to {high}")
+    is_exact = manifest.float32 == "exact" and not arguments.dtype
+    if is_exact and re.search(
+        r"cutlass\.(dense|batch_matmul|conv2d)\w* float32", manifest.explanation
+    ):
+        print(
+            "Its products are in float32, which uses no tensor cores. --dtype float16 does, and so "
+            "does -O float32=tf32."
+        )
+    if manifest.check:
+        print(manifest.check)
+    return 0
 
 
 def compile_into(
-    folder: Path, arguments: argparse.Namespace, drop_padding: bool = False
-) -> tuple[Path, source.ImportedModel]:
+    folder: Path, arguments: argparse.Namespace, drop_padding: bool = False, check: bool = True
+) -> Path:
     """Also saves the tokenizer, where the model has one."""
     from ..pipeline import compile_model
     from ..toolchain.locate import find_nvcc
@@ -64,10 +62,11 @@ def compile_into(
     options, typical = source.build_options(arguments), calibration.read(arguments)
     find_nvcc()
     model = source.import_model(arguments)
-    hub = source.hub_options(arguments)
-    files = text.tokenizer_files(arguments.model, **hub) if model.takes_text else {}
-    options["calibration"] = calibration.batches(typical, arguments, model)
-    folder = compile_model(
-        model.mod, model.params, folder, drop_padding=drop_padding, _extra_files=files, **options
+    tokenizer = model.takes_text and source.tokenizer_of(arguments)
+    options |= {
+        "calibration": calibration.batches(typical, arguments, model),
+        "_extra_files": text.tokenizer_files(tokenizer) if tokenizer else {},
+    }
+    return compile_model(
+        model.mod, model.params, folder, drop_padding=drop_padding, check=check, **options
     )
-    return folder, model

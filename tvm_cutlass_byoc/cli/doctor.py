@@ -46,7 +46,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _kernels_are_right() -> bool:
-    from ..checking import probes
+    from . import probes
 
     sm, verdicts = device.require_gpu(0).sm, []
     for is_right, finding in probes.try_all(probes.probes_for(sm), sm):

@@ -19,15 +19,15 @@ def run(arguments: argparse.Namespace) -> None:
         unknown = "An earlier release compiled this, and kept no report. Explain its source."
         print(Manifest.read(folder).explanation or unknown)
         return
+    from ..compiling import as_compiled, calibrated
     from ..options import Options
-    from ..pipeline import as_compiled, calibrated
     from ..report import report_on
 
     options = Options.parse({**source.build_options(arguments), "tune": False})
     typical, model = calibration.read(arguments), source.import_model(arguments)
     recipe = calibrated(
         model.mod, model.params, options, calibration.batches(typical, arguments, model)
-    )
+    ).recipe
     print(
         report_on(
             as_compiled(model.mod, model.params, options, arguments.drop_padding, recipe=recipe)

@@ -4,6 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
+from ..errors import printable
 from ..runtime.device import require_gpu
 from . import arrays, calibration, source, text
 from .compile import compile_into
@@ -31,17 +32,18 @@ def run(arguments: argparse.Namespace) -> None:
             require_gpu(0)
             if arguments.text and arguments.batch is None:
                 arguments.batch = len(arguments.text)
-            folder, _ = compile_into(Path(scratch), arguments)
+            folder = compile_into(Path(scratch), arguments)
         model = load(folder)
         if arguments.text:
             inputs = text.tokenize(arguments.text, folder, model.manifest)
-    outputs = model(**inputs)._asdict()
+    results = model(**inputs)
+    outputs = {spec.name: results[spec.name] for spec in model.manifest.outputs}
     if arguments.text:
         outputs = {name: array[: len(arguments.text)] for name, array in outputs.items()}
     for name, array in outputs.items():
         # NumPy neither prints nor saves bfloat16 and the 8-bit floats as numbers.
         outputs[name] = array if array.dtype.isbuiltin == 1 else array.astype("float32")
         shown = np.array2string(outputs[name], precision=4, threshold=24, suppress_small=True)
-        print(f"{name}: {array.dtype} {array.shape}\n{shown}")
+        print(f"{printable(name)}: {array.dtype} {array.shape}\n{shown}")
     if arguments.output:
         arrays.write(outputs, arguments.output)

@@ -63,7 +63,7 @@ def add_model_arguments(
     add(
         "--dtype",
         choices=("float16", "bfloat16", "float32"),
-        help="default: float16 for HuggingFace, and a file's own",
+        help="default: a file's own; for HuggingFace, float16 if the model fits it, else bfloat16",
     )
 
 
@@ -117,19 +117,40 @@ def import_model(arguments: argparse.Namespace) -> ImportedModel:
     if kind == ONNX:
         return ImportedModel(*frontend.from_onnx(path, shapes, arguments.dtype), onnx=path)
     if kind == RELAY:
-        return ImportedModel(*frontend.from_relay(path, arguments.params, shapes, arguments.dtype))
+        mod, params = frontend.from_relay(path, arguments.params, shapes, arguments.dtype)
+        _require_weights(mod["main"], declared=shapes or {})
+        return ImportedModel(mod, params)
     frontend._require_extra("huggingface", "torch", "transformers")
     from ..frontend.huggingface import import_module, load_model
 
     module = load_model(arguments.model, "float32", arguments.outputs, **hub_options(arguments))
     given = {name: getattr(arguments, name) for name in ("batch", "seq", "dtype", *_IMPORT_FLAGS)}
     options = {name: value for name, value in given.items() if value is not None}
-    return ImportedModel(*import_module(module, **options), module)
+    return ImportedModel(*import_module(module, hub=hub_options(arguments), **options), module)
+
+
+def _require_weights(main: Any, declared: Mapping[str, Any]) -> None:
+    """Relay makes no difference between an input and a weight that --params does not supply."""
+    from ..deploy.signature import inputs_read_as_weights
+
+    if names := [name for name in inputs_read_as_weights(main) if name not in declared]:
+        more = f" and {len(names) - 1} more" if names[1:] else ""
+        raise CutlassError(
+            f"The model's weight {names[0]!r}{more} would be an input of every call. Give the "
+            "weights with --params FILE, or name each true input with --shape."
+        )
 
 
 def hub_options(arguments: argparse.Namespace) -> dict[str, str]:
     """For transformers' `from_pretrained`."""
     return {name: value for name in _HUB_FLAGS if (value := getattr(arguments, name))}
+
+
+def tokenizer_of(arguments: argparse.Namespace) -> Any:
+    """A HuggingFace model's tokenizer, or None if it has none."""
+    from ..frontend.huggingface import tokenizing
+
+    return tokenizing.tokenizer_of(arguments.model, **hub_options(arguments))
 
 
 def is_compiled(folder: Path) -> bool:

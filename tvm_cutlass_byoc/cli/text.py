@@ -1,5 +1,6 @@
 """Turns sentences into the inputs of a compiled HuggingFace model."""
 
+import shutil
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,21 +11,8 @@ from ..errors import CutlassError
 from ..runtime.manifest import TOKENIZER, Manifest
 
 
-def tokenizer_of(model: str, **hub: str) -> Any:
-    """None if the model has none."""
-    try:
-        folder = Path(model).expanduser()
-        tokenizer = _load(folder if folder.exists() else model, **hub)
-    except (OSError, ValueError, TypeError, ImportError):
-        return None
-    # Where it finds no vocabulary, transformers makes one of the special tokens alone.
-    return tokenizer if len(tokenizer) > len(tokenizer.all_special_tokens) else None
-
-
-def tokenizer_files(model: str, **hub: str) -> dict[str, bytes]:
-    """The model's tokenizer by its paths in a compiled folder, or nothing if it has none."""
-    if not (tokenizer := tokenizer_of(model, **hub)):
-        return {}
+def tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
+    """A tokenizer by its paths in a compiled folder."""
     with tempfile.TemporaryDirectory() as scratch:
         tokenizer.save_pretrained(Path(scratch, TOKENIZER))
         saved = filter(Path.is_file, Path(scratch).rglob("*"))
@@ -32,14 +20,24 @@ def tokenizer_files(model: str, **hub: str) -> dict[str, bytes]:
 
 
 def tokenize(texts: Sequence[str], folder: Path, manifest: Manifest) -> dict[str, Any]:
-    """With the folder's own tokenizer. Never truncates."""
-    if not any(map(Path.is_file, folder.glob(f"{TOKENIZER}/*"))):
+    """With the tokenizer that was compiled with the model. Never truncates."""
+    files = [folder / name for name in manifest.tokenizer or ()]
+    if manifest.tokenizer is None:
+        files = list(filter(Path.is_file, folder.glob(f"{TOKENIZER}/*")))
+    if not files:
         raise CutlassError(
             "This model has no tokenizer. Compile a HuggingFace model that has one with "
             "`tvm-cutlass compile`, or pass --inputs."
         )
+    frontend._require_extra("huggingface", "torch", "transformers")
+    from ..frontend.huggingface.tokenizing import load_tokenizer
+
     try:
-        tokenizer = _load(folder / TOKENIZER)
+        # Any other file there is an earlier model's or the user's, and transformers would read it.
+        with tempfile.TemporaryDirectory() as scratch:
+            for file in (each for each in files if each.parent.name == TOKENIZER):
+                shutil.copy(file, scratch)
+            tokenizer = load_tokenizer(scratch)
     except (OSError, ValueError) as error:
         raise CutlassError(f"Cannot read the tokenizer in {folder / TOKENIZER}: {error}") from None
     return encode(tokenizer, texts, manifest)
@@ -62,10 +60,3 @@ def encode(
         return_tensors="np",
     )
     return {spec.name: encoded[spec.name] for spec in manifest.inputs if spec.name in encoded}
-
-
-def _load(model: str | Path, **hub: str) -> Any:
-    frontend._require_extra("huggingface", "transformers")
-    import transformers
-
-    return transformers.AutoTokenizer.from_pretrained(model, trust_remote_code=False, **hub)

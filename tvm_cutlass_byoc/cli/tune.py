@@ -19,8 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from ..compiling import as_compiled, calibrated
     from ..options import Options
-    from ..pipeline import as_compiled, calibrated
     from ..profiler import choose_kernels
     from ..profiler.log import path_of
 
@@ -30,7 +30,7 @@ def run(arguments: argparse.Namespace) -> None:
     model = source.import_model(arguments)
     start = time.monotonic()
     batches = calibration.batches(typical, arguments, model)
-    recipe = calibrated(model.mod, model.params, options, batches)
+    recipe = calibrated(model.mod, model.params, options, batches).recipe
     program = as_compiled(model.mod, model.params, options, before="choose_kernels", recipe=recipe)
     print(_table(choose_kernels(program).outcomes()))
     print(f"Took {time.monotonic() - start:.0f} s. The log is {path_of(options)}.")

@@ -1,7 +1,8 @@
 """Reads from `main` what the manifest says: inputs, outputs, weights and their ranges."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,13 +10,16 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from ..errors import CutlassError
+from ..errors import CutlassError, printable
+from ..graph import relax_ir
 from ..runtime.manifest import Lookup, Manifest, TensorSpec
 from ..runtime.weights import check_weights
 from .indexing import lookups
 
 MAX_RANK = 8
 MAX_INPUT_ELEMENTS = 1 << 40
+COMPILED_IN = "compiled_in"  # The attribute of a module that gives the manifest's field.
+_RESERVED = "__metadata__"
 
 
 def main_of(mod: tvm.IRModule) -> relax.Function:
@@ -35,11 +39,28 @@ def inputs_first(main: relax.Function, params: Mapping[str, np.ndarray]) -> rela
     return reordered.with_attr("num_input", len(inputs))
 
 
+def inputs_read_as_weights(main: relax.Function) -> list[str]:
+    """The inputs of static size that are a dense layer's matrix or a convolution's filters."""
+    sources = {var: var for var in main.params[: main.attrs["num_input"]]}
+    found: dict[str, None] = {}
+    for binding in relax_ir.bindings(main.body):
+        op, args = relax_ir.op_name(binding.value), getattr(binding.value, "args", [])
+        if op in ("astype", "permute_dims", "reshape") and args[0] in sources:
+            sources[binding.var] = sources[args[0]]
+        is_layer = op.startswith("nn.conv") or (op == "matmul" and args[1].ty.ndim == 2)
+        if is_layer and args[1] in sources and not relax.analysis.free_symbolic_vars(args[1]):
+            found[str(sources[args[1]].name)] = None
+    return list(found)
+
+
 def describe(main: relax.Function, params: Mapping[str, np.ndarray], sm: int) -> Manifest:
     """The manifest of a model, but for the hash of its library."""
-    names = [var.name for var in main.params]
-    if repeated := sorted({name for name in names if names.count(name) > 1}):
-        raise CutlassError(f"Several parameters are named {', '.join(repeated)}. Rename them.")
+    _require_distinct("parameters", [var.name for var in main.params])
+    _require_distinct("outputs", main.attrs.get("output_names", ()))
+    if _RESERVED in params:
+        raise CutlassError(
+            f"safetensors keeps the name {_RESERVED} for itself. Rename that weight."
+        )
     count = main.attrs["num_input"]
     inputs = tuple(_spec(var.name, var.ty) for var in main.params[:count])
     weights = tuple(_spec(var.name, var.ty) for var in main.params[count:])
@@ -60,6 +81,11 @@ def describe(main: relax.Function, params: Mapping[str, np.ndarray], sm: int) ->
                 "dimensions and 2^40 elements. Reshape it, or narrow its ranges."
             )
     return manifest
+
+
+def _require_distinct(kind: str, names: Iterable[str]) -> None:
+    if repeated := [printable(str(name)) for name, count in Counter(names).items() if count > 1]:
+        raise CutlassError(f"Several {kind} are named {', '.join(repeated)}. Rename them.")
 
 
 def _indexing(

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
     from .builder.files import PathLike
     from .builder.inputs import Shapes
+    from .builder.source import SourceModel
 
 __all__ = ["from_huggingface", "from_onnx", "from_relay", "from_torch"]
 
@@ -61,10 +62,11 @@ def from_onnx(
     for what the file says. `dtype`, "float16" or "bfloat16", converts an fp32 model.
     """
     _require_extra("onnx", "onnx")
-    from .builder.source import import_model
-    from .onnx import hub, ops, reader
+    from .onnx import hub, ops, reader, sampling
 
-    return import_model(reader.read_model(hub.local_path(path)), ops.CONVERTERS, shapes, dtype)
+    path = hub.local_path(path)
+    mod, params = _imported(reader.read_model(path), ops.CONVERTERS, shapes, dtype)
+    return sampling.with_sample(mod, params, path, is_converted=dtype is not None), params
 
 
 def from_relay(
@@ -78,10 +80,25 @@ def from_relay(
     The parameters of `main` that `params` does not supply are the inputs. `shapes` and `dtype`
     are as for `from_onnx`.
     """
-    from .builder.source import import_model
     from .relay import ops, reader
 
-    return import_model(reader.read_model(json, params, shapes), ops.CONVERTERS, shapes, dtype)
+    return _imported(reader.read_model(json, params, shapes), ops.CONVERTERS, shapes, dtype)
+
+
+def _imported(
+    model: SourceModel, converters: Any, shapes: Shapes | None, dtype: str | None
+) -> tuple[IRModule, dict[str, np.ndarray]]:
+    from .builder.limits import RANK
+    from .builder.source import import_model
+    from .constants import recorded
+
+    constants = {
+        name: x.array
+        for name, x in model.body.constants.items()
+        # Sizes and axes differ between two exports of one model, and are no part of its state.
+        if not x.name and not (x.dtype == "int64" and x.array.ndim < 2 and x.array.size <= RANK)
+    }
+    return recorded(*import_model(model, converters, shapes, dtype), constants)
 
 
 def _require_extra(extra: str, *packages: str) -> None:

@@ -3,5 +3,5 @@
 from ..workloads.dtypes import BYTES, HALVES
 from .function import Function, is_offloaded, map_functions, map_regions
 from .graph import OUTPUT, Graph, Rule, rule
-from .node import Node
+from .node import FLOATS, Node
 from .sizes import Extent, Extents

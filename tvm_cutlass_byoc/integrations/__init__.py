@@ -18,7 +18,8 @@ def optimize(
     """A copy, on the GPU, of a `SentenceTransformer`, a `CrossEncoder` or a transformers model.
 
     A lone size for `batch` or `seq` is the largest. `dtype` is what it computes in: by default
-    bfloat16 for a model of that type, and else float16. `options` are those of `compile_model`.
+    bfloat16 for a model of that type, and else as for `from_huggingface`.
+    `options` are those of `compile_model`.
     """
     _require_extra("huggingface", "torch", "transformers")
     from .optimizing import optimized_copy

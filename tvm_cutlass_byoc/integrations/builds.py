@@ -14,6 +14,7 @@ from filelock import FileLock
 
 from ..deploy.samples import require_use
 from ..errors import CutlassError
+from ..frontend.sample import without_sample
 from ..options import Options
 from ..pipeline import Params, compile_model
 from ..runtime import model as runtime
@@ -22,7 +23,7 @@ from ..toolchain import cache
 from ..toolchain.locate import PACKAGE_ROOT
 
 # The arguments of `compile_model` that are no `Options`.
-_FLAGS = ("drop_padding", "calibration")
+_FLAGS = ("drop_padding", "calibration", "check")
 
 
 def gpu_of(device: torch.device) -> int:
@@ -48,7 +49,7 @@ def cached_model(
     options = {"tune": False, **options}
     facts = [
         _package_digest(),
-        tvm_ffi.structural_hash(mod),
+        tvm_ffi.structural_hash(without_sample(mod)),
         [var.name for var in mod["main"].params],
         check_options(options),
         options.get("drop_padding"),
@@ -62,7 +63,8 @@ def cached_model(
         with suppress(CutlassError):  # Another process may have built it since.
             return runtime.load(folder, weights=params, device=gpu)
         compile_model(mod, params, folder, **options)
-        (folder / WEIGHTS).unlink()
+        if not options.get("quantize"):  # Scales in fp8 are held to the folder's own weights.
+            (folder / WEIGHTS).unlink()
     return runtime.load(folder, weights=params, device=gpu)
 
 

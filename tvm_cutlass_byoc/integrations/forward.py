@@ -10,7 +10,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from ..errors import CutlassError
-from ..frontend.huggingface import import_module, load_model, usual_batch
+from ..frontend.huggingface import AUTO, import_module, load_model, usual_batch
 from ..frontend.huggingface.inputs import Extent, max_length
 from ..frontend.torch.calls import parameter_names
 from ..runtime.arguments import check_shapes
@@ -89,7 +89,7 @@ class _Build:
     ) -> None:
         self._module, self._dtype, self._device = module, module.dtype, module.device
         self._parameters = parameter_names(module)
-        dtype = dtype or ("bfloat16" if module.dtype == torch.bfloat16 else "float16")
+        dtype = dtype or ("bfloat16" if module.dtype == torch.bfloat16 else AUTO)
         copy = load_model(_without_stand_in(module), "float32")
         mod, params = import_module(copy, *_ranges(copy, batch, seq), dtype)
         self._model = cached_model(mod, params, gpu_of(module.device), options)

@@ -2,8 +2,9 @@
 
 import math
 import uuid
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from typing import NamedTuple
 
 import numpy as np
 import tvm_ffi
@@ -31,13 +32,19 @@ _SAMPLED_ROWS = 128
 _MOST_EXPONENT = 14  # fp16 holds a power of two this large, and its inverse.
 
 
+class Scales(NamedTuple):
+    recipe: Recipe | None  # None for a build that is not in fp8.
+    # For each floating-point input, the magnitude past which some layer's input may saturate.
+    input_limits: Mapping[str, float]
+
+
 class Observer:
     """Keeps the largest value of one tensor, and an even sample of its rows."""
 
     def __init__(self, can_scale: bool) -> None:
         self._can_scale = can_scale
         self._random = np.random.default_rng(0)
-        self._largest = 0.0
+        self.largest = 0.0
         self._rows: list[tuple[float, np.ndarray]] = []
         self._weights: Sequence[tvm_ffi.Tensor] = ()
 
@@ -46,19 +53,19 @@ class Observer:
         values = shared_array(given, str(given.dtype))
         shared_array(passed_on, str(given.dtype))[:] = values
         rows = values.reshape(-1, given.shape[-1])
-        self._largest = np.abs(values.astype("float32")).max(initial=self._largest)
+        self.largest = np.abs(values.astype("float32")).max(initial=self.largest)
         lots = self._random.random(len(rows))
         self._rows += [(lots[n], rows[n].copy()) for n in lots.argsort()[:_SAMPLED_ROWS]]
         self._rows = sorted(self._rows, key=lambda pair: pair[0])[:_SAMPLED_ROWS]
 
     def choice(self, saw_noise: bool) -> float | str:
         """The scale, or why there is none."""
-        if not 0 < self._largest < math.inf:
+        if not 0 < self.largest < math.inf:
             return "in calibration its input was all zeros, or not finite"
-        reach = float(self._largest) * (_HEADROOM_FOR_NOISE if saw_noise else _HEADROOM)
+        reach = float(self.largest) * (_HEADROOM_FOR_NOISE if saw_noise else _HEADROOM)
         least = max(math.ceil(math.log2(reach / LARGEST)), -_MOST_EXPONENT)
         if least > (_MOST_EXPONENT if self._can_scale else 0):
-            return f"its input reaches {self._largest:.3g}, which leaves fp8 too little room"
+            return f"its input reaches {self.largest:.3g}, which leaves fp8 too little room"
         larger = range(least, min(least + _LARGER_SCALES * saw_noise, _MOST_EXPONENT) + 1)
         exponents = sorted({*(larger if self._can_scale else ()), *[0] * (least <= 0)})
         losses = self._losses([2.0**each for each in exponents])
@@ -89,10 +96,14 @@ def calibrate(
     program: Program,
     finish: Callable[[Program], Program],
     params: Arrays,
-    batches: Iterable[Arrays],
+    batches: Sequence[Arrays],
+    measured: Sequence[str],
     are_noise: bool,
-) -> Recipe:
-    """`program` has come as far as quantizing, and `finish` runs its other stages."""
+) -> Scales:
+    """`program` has come as far as quantizing, and `finish` runs its other stages.
+
+    `measured` names the inputs whose magnitude the layers' inputs may follow.
+    """
     observers, replacements = [], dict[Node, Node]()
     with ExitStack() as registered:
         for readers in (found := find_readers(program)):
@@ -102,13 +113,23 @@ def calibrate(
             registered.callback(tvm_ffi.remove_global_func, name)
             replacements |= _observed(readers, name)
         if not found:
-            return ()
+            return Scales((), {})
         for graph in program.functions["main"].graphs:
             graph.substitute(replacements)
         run = on_cpu(finish(program), params)
         for batch in tqdm(batches, "calibrating", unit="batch", leave=False, disable=None, delay=1):
             run(**batch)
-    return tuple(observer.choice(are_noise) for observer in observers)
+    recipe = tuple(observer.choice(are_noise) for observer in observers)
+    pairs = zip(recipe, observers, strict=True)
+    rooms = [LARGEST * scale / seen.largest for scale, seen in pairs if isinstance(scale, float)]
+    peaks = {name: max(_peak(batch[name]) for batch in batches) for name in measured if rooms}
+    return Scales(
+        recipe, {name: float(max(peak, SMALLEST_PEAK) * min(rooms)) for name, peak in peaks.items()}
+    )
+
+
+def _peak(values: np.ndarray) -> float:
+    return float(np.abs(values).max(initial=0, where=np.isfinite(values)))
 
 
 def _observed(readers: Readers, name: str) -> dict[Node, Node]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import CutlassError
+from ..errors import CutlassError, Overflow
 from .manifest import Manifest, TensorSpec
 from .tensors import zeros_like
 
@@ -99,3 +99,24 @@ def refuse_value(
             f"{high}. Use the model's own tokenizer, or mend the value."
         )
     return CutlassError(f"{found}, which is no {spec.dtype}. Pass whole numbers {low} to {high}.")
+
+
+def refuse_overflow(
+    manifest: Manifest, places: Sequence[int], call: str, outputs: Any = None
+) -> Overflow:
+    """`places` count the inputs and then the outputs."""
+    specs = [(*manifest.inputs, *manifest.outputs)[place] for place in places]
+    if limit := specs[0].limit:
+        message = (
+            f"In {call}, the input {specs[0].name!r} held a value past {limit:.6g}, which is out "
+            'of the range of this build. Scale the input, or compile with dtype="bfloat16" or, in '
+            "fp8, with a calibration that holds such values."
+        )
+    else:
+        message = (
+            f"In {call}, the output {', '.join(repr(spec.name) for spec in specs)} held NaN or "
+            "inf, though every input was finite. Unless the model itself gives that, a value "
+            'outgrew float16: compile it with dtype="bfloat16". `tvm-cutlass check FOLDER '
+            "--against MODEL --inputs FILE` names the tensor."
+        )
+    return Overflow(message, outputs)

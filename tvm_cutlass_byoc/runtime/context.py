@@ -52,6 +52,10 @@ def synchronize(stream: int) -> None:
     _check(_driver().cuStreamSynchronize(ctypes.c_void_p(stream)))
 
 
+def synchronize_device() -> None:
+    _check(_driver().cuCtxSynchronize())
+
+
 def _driver() -> Any:
     return driver()  # `load` has made sure that there is one.
 

@@ -8,14 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..errors import CutlassError
+from ..errors import CutlassError, printable
 
 MANIFEST, LIBRARY, WEIGHTS = "manifest.json", "model.so", "weights.safetensors"
 TOKENIZER = "tokenizer"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_MANIFEST_BYTES = 64 << 20
 # For each tensor that dense layers read, in order: its scale in fp8, or why it keeps 16 bits.
 Recipe = tuple[float | str, ...]
+SPECIAL_VALUES = ("nan", "+inf", "-inf")
 
 
 class Lookup(NamedTuple):
@@ -39,9 +40,11 @@ class TensorSpec:
     index_range: tuple[int, int] | None = None
     # The tables whose rows are a dynamic dimension, and narrow that range at each call.
     index_dimensions: tuple[Lookup, ...] = ()
+    limit: float | None = None  # The largest magnitude that a floating-point input may have.
+    overflow_shows_as: tuple[str, ...] = ()  # The SPECIAL_VALUES that an output must not hold.
 
     def describe_shape(self) -> str:
-        return f"({', '.join(map(str, self.shape))})"
+        return f"({', '.join(printable(str(size)) for size in self.shape)})"
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,17 @@ class Manifest:
     unpacked_outputs: int | None = None  # How many outputs a call's tuple holds, if not all.
     float8_recipe: Recipe | None = None
     refuses_token_types: bool = False  # Its source would read them, and it has no such input.
+    # The digest of each tensor of the source that is a constant of the library, by its name.
+    compiled_in: dict[str, str] = dataclasses.field(default_factory=dict)
+    tokenizer: tuple[str, ...] | None = ()  # Its files in TOKENIZER. None stands for all there.
+    float32: str = "exact"  # The option of that name.
+    check: str = ""  # What the check of the build found.
+    format_version: int = FORMAT_VERSION
+
+    @property
+    def is_float8(self) -> bool:
+        """Whether any dense layer has a scale, and so runs in fp8."""
+        return any(isinstance(each, float) for each in self.float8_recipe or ())
 
     def input_shapes(self, sizes: dict[str, int]) -> tuple[tuple[int, ...], ...]:
         """The inputs' shapes when the dynamic dimensions have these sizes."""
@@ -74,7 +88,7 @@ class Manifest:
         return self.input_shapes({name: high for name, (_, high) in self.dimensions.items()})
 
     def write(self, folder: Path) -> None:
-        fields = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
+        fields = {"format_version": self.format_version, **dataclasses.asdict(self)}
         (folder / MANIFEST).write_text(json.dumps(fields, indent=1) + "\n", encoding="utf-8")
 
     @staticmethod
@@ -84,9 +98,9 @@ class Manifest:
             if path.stat().st_size > MAX_MANIFEST_BYTES:
                 raise ValueError(f"it is larger than {MAX_MANIFEST_BYTES >> 20} MiB")
             fields = json.loads(path.read_bytes())
-            if (version := fields["format_version"]) != FORMAT_VERSION:
+            if (version := fields["format_version"]) not in range(1, FORMAT_VERSION + 1):
                 raise CutlassError(
-                    f"{path} has format version {version}, and this release reads version "
+                    f"{path} has format version {version}, and this release reads 1 to "
                     f"{FORMAT_VERSION}. Upgrade tvm-cutlass-byoc, or compile the model again."
                 )
             return _parse(fields)
@@ -123,22 +137,35 @@ def _parse(fields: dict[str, Any]) -> Manifest:
                 tuple(size if isinstance(size, str) else int(size) for size in spec["shape"]),
                 spec["index_range"] and pair(spec["index_range"]),
                 tuple(Lookup(*lookup) for lookup in spec.get("index_dimensions", ())),
+                spec.get("limit") and float(spec["limit"]),
+                tuple(each for each in SPECIAL_VALUES if each in spec.get("overflow_shows_as", ())),
             )
             for spec in fields[kind]
         )
 
     dimensions = {name: pair(bounds) for name, bounds in fields["dimensions"].items()}
-    tensors = specs("inputs"), specs("outputs"), specs("weights")
-    digest, files = str(fields["library_sha256"]), dict(fields.get("files", {}))
-    build = bool(fields.get("drops_padding")), str(fields.get("explanation", ""))
-    unpacked = fields.get("unpacked_outputs") and int(fields["unpacked_outputs"])
-    recipe = fields.get("float8_recipe")
-    recipe = (
-        None if recipe is None else tuple(x if isinstance(x, str) else float(x) for x in recipe)
-    )
-    refuses = bool(fields.get("refuses_token_types"))
+    files, recipe = dict(fields.get("files", {})), fields.get("float8_recipe")
+    # Format 1 has a tokenizer if it lists a file of one, or is too old to list any file.
+    has_tokenizer = "files" not in fields or any(n.startswith(f"{TOKENIZER}/") for n in files)
+    tokenizer = fields.get("tokenizer", None if has_tokenizer else ())
     manifest = Manifest(
-        int(fields["sm"]), digest, dimensions, *tensors, files, *build, unpacked, recipe, refuses
+        int(fields["sm"]),
+        str(fields["library_sha256"]),
+        dimensions,
+        specs("inputs"),
+        specs("outputs"),
+        specs("weights"),
+        files,
+        drops_padding=bool(fields.get("drops_padding")),
+        explanation=str(fields.get("explanation", "")),
+        unpacked_outputs=fields.get("unpacked_outputs") and int(fields["unpacked_outputs"]),
+        float8_recipe=recipe and tuple(x if isinstance(x, str) else float(x) for x in recipe),
+        refuses_token_types=bool(fields.get("refuses_token_types")),
+        compiled_in=dict(fields.get("compiled_in", {})),
+        tokenizer=None if tokenizer is None else tuple(map(str, tokenizer)),
+        float32=str(fields.get("float32", "exact")),
+        check=str(fields.get("check", "")),
+        format_version=fields["format_version"],
     )
     manifest.input_shapes(dict.fromkeys(dimensions, 1))  # Every dimension must have its range.
     return manifest

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import shlex
 import threading
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -19,13 +18,12 @@ from .context import Context, is_capturing
 from .device import load_tvm_cuda, raise_if_out_of_memory, require_gpu
 from .library import check_library, open_library
 from .manifest import LIBRARY, WEIGHTS, Manifest
+from .other_weights import Weights, fit_weights, other_weights
 from .outputs import outputs_type
-from .session import CapturedGraph, Session, Shapes
-from .weights import fit_weights, read_weights
+from .session import CapturedGraph, Shapes, open_session
+from .weights import read_weights
 
 MAX_GRAPHS = 128
-
-Weights = Mapping[str, np.ndarray]
 
 
 class Model:
@@ -52,7 +50,7 @@ class Model:
         self._graphs: dict[Shapes, CapturedGraph] = {}  # The most recently used is last.
         with self._context:
             self._session = self._context.run_tvm(
-                lambda: Session(manifest, library, weights, self._device)
+                lambda: open_session(manifest, library, weights, self._device)
             )
             # These allocate all the memory and load most kernels, so a new shape starts quickly.
             for shapes in (manifest.largest_shapes(), manifest.smallest_shapes()):
@@ -61,6 +59,13 @@ class Model:
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
         values = arguments.bind(self.manifest, self._input_names, positional, named)
         return self._outputs._make(self._run(values))
+
+    def synchronize(self) -> None:
+        """Waits for the calls that are queued on the GPU, and raises if one of them overflowed."""
+        with self._lock, self._context:
+            overflowed = self._session.synchronize()
+        if overflowed:
+            raise arguments.refuse_overflow(self.manifest, overflowed, "a queued call")
 
     def encode(
         self,
@@ -153,22 +158,26 @@ class Model:
             except (RuntimeError, MemoryError) as error:
                 raise_if_out_of_memory(error)
                 raise
-            refusal = graph.collect(*views)
+            refusal = graph.collect(is_queued := caller.is_queued, *views)
             results = caller.finish(outputs)
-            overflowed = self._session.overflowed()
-        self._warn_of(overflowed)
+            overflowed = () if is_queued else self._session.overflowed(is_queued)
         if refusal is not None:
             index, position, value = refusal
             spec, shape = self.manifest.inputs[index], graph.input_shapes[index]
             raise arguments.refuse_value(spec, shape, graph.value_ranges[index], position, value)
+        if overflowed:
+            outputs = self._outputs._make(results)
+            raise arguments.refuse_overflow(self.manifest, overflowed, "this call", outputs)
         return results
 
     def __del__(self) -> None:
         if hasattr(self, "_graph"):
             with self._context:  # Freeing memory sets the device too.
-                overflowed = self._session.overflowed(wait=True)
+                overflowed = self._session.overflowed(is_queued=True)
                 del self._graph, self._graphs, self._session
-            self._warn_of(overflowed)
+            if overflowed:  # Nothing is left to raise from.
+                error = arguments.refuse_overflow(self.manifest, overflowed, "a queued call")
+                warnings.warn(str(error), RuntimeWarning, stacklevel=2)
 
     def _launch(self, values: Sequence[Any], caller: tensors.Caller) -> list[Any]:
         stream = caller.stream()
@@ -192,17 +201,6 @@ class Model:
         self._graph = self._graphs[shapes] = graph
         if len(self._graphs) > MAX_GRAPHS:
             del self._graphs[next(iter(self._graphs))]
-
-    def _warn_of(self, overflowed: Sequence[str]) -> None:
-        if overflowed:
-            warnings.warn(
-                f"The output {', '.join(overflowed)} of {self._folder} held NaN or inf, in this "
-                "call or an earlier one. Unless an input did too, a value outgrew float16. "
-                f"`tvm-cutlass check {shlex.quote(str(self._folder))} --against MODEL` names the "
-                'tensor that overflows, and a build with dtype="bfloat16" has the range for it.',
-                RuntimeWarning,
-                stacklevel=4,
-            )
 
 
 def load(
@@ -252,13 +250,15 @@ def _read(
     source = weights if isinstance(weights, Path) else "the `weights` argument"
     weights = read_weights(weights) if isinstance(weights, Path) else weights
     # A transformer's own file never holds the layers that sentence-transformers puts after it.
-    head = [spec for spec in manifest.weights if spec.name.startswith(f"{embedding.HEAD}.")]
-    kept = {}
-    if head and not any(spec.name in weights for spec in head):
-        warnings.warn(f"{source} has no {head[0].name}, so the folder's own stays.", stacklevel=3)
-        own = read_weights(folder / WEIGHTS)
-        kept = {spec.name: own[spec.name] for spec in head}
-    specs = [spec for spec in manifest.weights if spec.name not in kept]
-    weights = fit_weights(specs, weights, source) | kept
+    head = [spec.name for spec in manifest.weights if spec.name.startswith(f"{embedding.HEAD}.")]
+    if head and weights.keys().isdisjoint(head):
+        raise CutlassError(
+            f"{source} lacks {head[0]}, which follows the transformer. "
+            "Pass the params of from_huggingface for the whole checkpoint."
+        )
+    if source == folder / WEIGHTS:
+        weights = fit_weights(manifest.weights, weights, source, manifest.compiled_in)
+    else:
+        weights = other_weights(manifest, weights, source, lambda: read_weights(folder / WEIGHTS))
     load_tvm_cuda()
     return open_library(folder / LIBRARY), weights

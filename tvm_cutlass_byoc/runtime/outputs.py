@@ -2,7 +2,8 @@
 
 import functools
 import re
-from collections import namedtuple
+import unicodedata
+from collections import Counter, namedtuple
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from typing import Any
 @functools.cache
 def outputs_type(names: tuple[str, ...], length: int) -> Any:
     """The outputs past `length` are not counted or unpacked, but can be read like the others."""
-    attributes = [re.sub(r"\W", "_", name, flags=re.ASCII) for name in names]
+    attributes = _attributes(names)
     fields: Any = namedtuple("Outputs", attributes[:length], rename=True)  # type: ignore[misc]
     labels = (*fields._fields, *attributes[length:])
     places = {name: place for each in (labels, names) for place, name in enumerate(each)}
@@ -45,6 +46,16 @@ def outputs_type(names: tuple[str, ...], length: int) -> Any:
     if "keys" not in labels:
         Outputs.keys = lambda _: names  # type: ignore[attr-defined]
     return Outputs
+
+
+def _attributes(names: tuple[str, ...]) -> list[str]:
+    """Each name as an identifier, or else its place, if that would be another output's."""
+    spelt = [re.sub(r"\W", "_", unicodedata.normalize("NFKC", name)) for name in names]
+    counts = Counter(spelt)
+    return [
+        label if label == name or counts[label] == 1 else f"_{place}"
+        for place, (name, label) in enumerate(zip(names, spelt, strict=True))
+    ]
 
 
 def _restore(names: tuple[str, ...], length: int, values: Sequence[Any]) -> Any:

@@ -1,31 +1,34 @@
 """Speaks to native/session.cu. A model.so holds the session of the release that built it."""
 
 import math
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 import tvm
 import tvm_ffi
 from tvm.runtime.vm import VirtualMachine
 
 from ..errors import CutlassError
-from . import arguments
-from .manifest import Manifest
+from . import arguments, context
+from .manifest import SPECIAL_VALUES, Manifest, TensorSpec
 
 Shapes = tuple[tuple[int, ...], ...]
+Ranges = list[tuple[int, int]]
 
-_FIRST_PROTOCOL, _PROTOCOL = "tvm_cutlass_open_session", "tvm_cutlass_open_session_2"
+_OPEN = "tvm_cutlass_open_session"
 
 tvm_ffi.register_error("CutlassError", CutlassError)
 
 
 class CapturedGraph(NamedTuple):
     launch: tvm_ffi.Function
-    collect: tvm_ffi.Function
+    collect: Callable[..., Any]  # It takes whether the call stays queued, and then the outputs.
     outputs: list[tuple[tuple[int, ...], str]]
     input_shapes: Shapes
-    value_ranges: list[tuple[int, int]]
+    value_ranges: Ranges
 
     def try_launch(self, values: Sequence[Any]) -> bool:
         """Whether the graph took these as they are. If not, the checked way names any fault."""
@@ -35,55 +38,114 @@ class CapturedGraph(NamedTuple):
             return False
 
 
+def open_session(
+    manifest: Manifest,
+    library: tvm.runtime.Module,
+    weights: Mapping[str, np.ndarray],
+    device: tvm.runtime.Device,
+) -> "Session":
+    # The naive allocator frees at once, so weights that were only merged do not stay.
+    vm = VirtualMachine(library, device, memory_cfg="naive")
+    originals = [tvm.runtime.tensor(weights[spec.name], device) for spec in manifest.weights]
+    prepared = vm["prepare_weights"](*originals)
+    device.sync(tvm_ffi.get_raw_stream(device))
+    kind = next(
+        each
+        for each in (Session, _SecondSession, _FirstSession)
+        if library.implements_function(each.symbol, query_imports=True)
+    )
+    opener = library.get_function(kind.symbol, query_imports=True)
+    return kind(manifest, lambda *rest: opener(vm["main"], device, prepared or [], *rest))
+
+
 class Session:
-    def __init__(
-        self,
-        manifest: Manifest,
-        library: tvm.runtime.Module,
-        weights: Mapping[str, np.ndarray],
-        device: tvm.runtime.Device,
-    ) -> None:
+    symbol = f"{_OPEN}_3"
+
+    def __init__(self, manifest: Manifest, opener: Callable[..., Any]) -> None:
         self._manifest = manifest
-        # The naive allocator frees at once, so weights that were only merged do not stay.
-        vm = VirtualMachine(library, device, memory_cfg="naive")
-        originals = [tvm.runtime.tensor(weights[spec.name], device) for spec in manifest.weights]
-        prepared = vm["prepare_weights"](*originals)
-        device.sync(tvm_ffi.get_raw_stream(device))
-        inputs = [
-            (
-                spec.name,
-                tvm_ffi.dtype(spec.dtype),
-                math.prod(shape),
-                *arguments.value_range(spec, {}),
-                bool(spec.index_range),
-            )
-            for spec, shape in zip(manifest.inputs, manifest.largest_shapes(), strict=True)
-        ]
-        model = vm["main"], device, prepared or [], inputs
-        self._overflowed = None
-        if library.implements_function(_PROTOCOL, query_imports=True):
-            specs = (*manifest.inputs, *manifest.outputs, *manifest.weights)
-            watched = len(manifest.outputs) * any(spec.dtype == "float16" for spec in specs)
-            open_session = library.get_function(_PROTOCOL, query_imports=True)
-            self._capture, self._overflowed = open_session(*model, watched)
-        else:
-            self._capture = library.get_function(_FIRST_PROTOCOL, query_imports=True)(*model)
+        inputs = list(map(self._input, manifest.inputs, manifest.largest_shapes()))
+        self._capture, self._overflowed = self._open(opener, inputs)
         # CUDA fails a thread that synchronizes the device during a capture. The GIL holds them off.
         self._capture.release_gil = False
 
     def capture(self, shapes: Shapes) -> CapturedGraph:
         sizes = arguments.check_shapes(self._manifest, shapes)
         ranges = [arguments.value_range(spec, sizes) for spec in self._manifest.inputs]
-        given = [tvm_ffi.Shape(shape) for shape in shapes]
-        captured = (
-            self._capture(given) if self._overflowed is None else self._capture(given, ranges)
-        )
-        launch, collect, output_shapes = captured
+        launch, collect, output_shapes = self._record(list(map(tvm_ffi.Shape, shapes)), ranges)
         dtypes = [spec.dtype for spec in self._manifest.outputs]
         outputs = list(zip(map(tuple, output_shapes), dtypes, strict=True))
         return CapturedGraph(launch, collect, outputs, shapes, ranges)
 
-    def overflowed(self, wait: bool = False) -> list[str]:
-        """The outputs that held NaN or +inf in the calls that ended since this was last asked."""
-        found = None if self._overflowed is None else self._overflowed(wait)
-        return [self._manifest.outputs[index].name for index in found or ()]
+    def synchronize(self) -> Sequence[int]:
+        """Waits for the queued calls, and gives what overflowed in them."""
+        return self.overflowed(is_queued=True)
+
+    def overflowed(self, is_queued: bool) -> Sequence[int]:
+        """The places, among the inputs and then the outputs, of the tensors that overflowed.
+
+        They are those of the call that has just waited, or those of all queued calls since this
+        was last asked, for which it then waits.
+        """
+        return self._overflowed(is_queued) or ()
+
+    def _input(self, spec: TensorSpec, shape: Sequence[int]) -> tuple[Any, ...]:
+        return spec.name, tvm_ffi.dtype(spec.dtype), math.prod(shape), bool(spec.index_range)
+
+    def _open(self, opener: Callable[..., Any], inputs: Sequence[Any]) -> Sequence[Any]:
+        watches = [(spec.limit or 0.0, 0) for spec in self._manifest.inputs]
+        for spec in self._manifest.outputs:
+            signs = sum(1 << SPECIAL_VALUES.index(value) for value in spec.overflow_shows_as)
+            watches.append((float(ml_dtypes.finfo(spec.dtype).max) if signs else 0.0, signs))
+        return opener(inputs, watches)
+
+    def _record(self, shapes: Sequence[tvm_ffi.Shape], ranges: Ranges) -> Sequence[Any]:
+        return self._capture(shapes, ranges)
+
+
+class _SecondSession(Session):
+    """The later session of format 1. It cannot tell an overflow from NaN among the inputs."""
+
+    symbol = f"{_OPEN}_2"
+
+    def overflowed(self, is_queued: bool) -> Sequence[int]:
+        if found := self._overflowed(is_queued):
+            warnings.warn(
+                f"The output {self._manifest.outputs[found[0]].name!r} held NaN or inf, in this "
+                "call or an earlier one. Unless an input did too, a value outgrew float16. "
+                "Compile the model again, and such a call raises an error.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        return ()
+
+    def _input(self, spec: TensorSpec, shape: Sequence[int]) -> tuple[Any, ...]:
+        *first, indexes = super()._input(spec, shape)
+        return *first, *arguments.value_range(spec, {}), indexes
+
+    def _open(self, opener: Callable[..., Any], inputs: Sequence[Any]) -> Sequence[Any]:
+        specs = (*self._manifest.inputs, *self._manifest.outputs, *self._manifest.weights)
+        has_halves = any(spec.dtype == "float16" for spec in specs)
+        return opener(inputs, len(self._manifest.outputs) * has_halves)
+
+    def _record(self, shapes: Sequence[tvm_ffi.Shape], *ranges: Ranges) -> Sequence[Any]:
+        launch, collect, output_shapes = self._capture(shapes, *ranges)
+        return launch, lambda _, *outputs: collect(*outputs), output_shapes
+
+
+class _FirstSession(_SecondSession):
+    """The earlier session of format 1. It does not look for overflow."""
+
+    symbol = _OPEN
+
+    def _open(self, opener: Callable[..., Any], inputs: Sequence[Any]) -> Sequence[Any]:
+        return opener(inputs), None
+
+    def synchronize(self) -> Sequence[int]:
+        context.synchronize_device()
+        return ()
+
+    def overflowed(self, is_queued: bool) -> Sequence[int]:
+        return ()
+
+    def _record(self, shapes: Sequence[tvm_ffi.Shape], *_: Ranges) -> Sequence[Any]:
+        return super()._record(shapes)

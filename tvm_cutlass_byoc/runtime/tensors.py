@@ -30,6 +30,11 @@ class Caller:
     def __init__(self, example: Any, device: tvm.runtime.Device, must_wait: bool) -> None:
         self._example, self._device, self._must_wait = example, device, must_wait
 
+    @property
+    def is_queued(self) -> bool:
+        """Whether the call returns before the GPU has written its outputs."""
+        return not self._must_wait and _device_type(self._example) != _CPU
+
     def stream(self) -> int:
         return tvm_ffi.get_raw_stream(self._device)
 

@@ -1,7 +1,6 @@
-"""weights.safetensors, and the fitting of other weights to a build."""
+"""A model's weights, and weights.safetensors."""
 
-import re
-import warnings
+import hashlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -23,15 +22,21 @@ _DTYPES = {
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
-_FAULTS_SHOWN = 12
-# How a weight's name ends in a build, and in a checkpoint that is old or stores tied weights once.
-_ALIASES = {
-    r"(?<=LayerNorm\.)weight$": "gamma",
-    r"(?<=LayerNorm\.)bias$": "beta",
-    r"\.decoder\.bias$": ".bias",
-}
-_TIED_HEAD = re.compile(r"(lm_head|decoder|vocab_projector)\.weight$")
-_EMBEDDING = re.compile(r"(word_embeddings|tok_embeddings|embed_tokens|wte)\.weight$")
+FAULTS_SHOWN = 12
+
+
+class Params(dict[str, np.ndarray]):
+    """A frontend's `params`. `compiled_in` has a digest of each tensor that became a constant."""
+
+    def __init__(self, weights: Mapping[str, np.ndarray], compiled_in: Mapping[str, str]) -> None:
+        super().__init__(weights)
+        self.compiled_in = dict(compiled_in)
+
+
+def digest_of(array: np.ndarray) -> str:
+    """Equal values give one digest, whatever their type."""
+    wide = np.ravel(array).astype("float64" if "float" in array.dtype.name else "int64")
+    return hashlib.sha256(wide.data).hexdigest()[:16]
 
 
 def write_weights(weights: Mapping[str, np.ndarray], path: Path) -> None:
@@ -59,64 +64,6 @@ def read_weights(path: Path) -> dict[str, np.ndarray]:
         ) from error
 
 
-def fit_weights(
-    specs: Sequence[TensorSpec], given: Mapping[str, np.ndarray], source: object
-) -> dict[str, np.ndarray]:
-    """The weights of a checkpoint, under the build's names and in its floating-point types."""
-    stored = _stored_names([spec.name for spec in specs], given)
-    weights = {
-        spec.name: _converted(given[stored[spec.name]], spec, source)
-        for spec in specs
-        if spec.name in stored
-    }
-    unused = sorted(given.keys() - stored.values())
-    # More layers than the build has mean another architecture, and not just another head.
-    patterns = {re.sub(r"\d+", "0", name) for name in stored.values()}
-    foreign = [n for n in unused if len(stored) < len(specs) or re.sub(r"\d+", "0", n) in patterns]
-    check_weights(specs, weights | {name: given[name] for name in foreign}, source)
-    if unused := [name for name in unused if "int" not in str(getattr(given[name], "dtype", ""))]:
-        more = f" and {len(unused) - _FAULTS_SHOWN} more" if len(unused) > _FAULTS_SHOWN else ""
-        shown = ", ".join(unused[:_FAULTS_SHOWN]) + more
-        warnings.warn(f"The model does not use these weights of {source}: {shown}.", stacklevel=4)
-    return weights
-
-
-def _stored_names(names: Sequence[str], given: Mapping[str, np.ndarray]) -> dict[str, str]:
-    """A task's checkpoint puts a prefix, such as `bert.`, before the names of its encoder."""
-
-    def match(prefix: str) -> dict[str, str]:
-        found = {}
-        for name in names:
-            spellings = [name, *(re.sub(old, new, name) for old, new in _ALIASES.items())]
-            if keys := [prefix + each for each in spellings if prefix + each in given]:
-                found[name] = keys[0]
-        tables = [key for key in given.keys() - found.values() if _EMBEDDING.search(key)]
-        heads = [name for name in names if name not in found and _TIED_HEAD.search(name)]
-        return found | ({heads[0]: tables[0]} if len(heads) == len(tables) == 1 else {})
-
-    if len(plain := match("")) == len(names):
-        return plain
-    prefixes = {".".join(key.split(".")[:depth]) + "." for key in given for depth in (1, 2)}
-    complete = [found for found in map(match, prefixes) if len(found) == len(names)]
-    return complete[0] if len(complete) == 1 else plain
-
-
-def _converted(array: np.ndarray, spec: TensorSpec, source: object) -> np.ndarray:
-    # 8-bit floats come with scales, so they are never converted.
-    floats = {"float16", "bfloat16", "float32", "float64"}
-    dtypes = {str(array.dtype), spec.dtype} if isinstance(array, np.ndarray) else set()
-    if len(dtypes & floats) < 2:
-        return array
-    with np.errstate(over="ignore"):
-        converted = array.astype(spec.dtype)
-    if (lost := array[np.isinf(converted) & np.isfinite(array)]).size:
-        raise CutlassError(
-            f"The weight {spec.name} in {source} reaches {float(np.abs(lost).max()):.6g}, which "
-            f'overflows {spec.dtype}. Compile the model with dtype="bfloat16" or "float32".'
-        )
-    return converted
-
-
 def check_weights(
     specs: Sequence[TensorSpec], weights: Mapping[str, np.ndarray], source: object
 ) -> None:
@@ -134,8 +81,8 @@ def check_weights(
     known = {spec.name for spec in specs}
     faults += [f"{name} is not a weight of the model" for name in weights if name not in known]
     if faults:
-        more = f"; and {len(faults) - _FAULTS_SHOWN} more" if len(faults) > _FAULTS_SHOWN else ""
+        more = f"; and {len(faults) - FAULTS_SHOWN} more" if len(faults) > FAULTS_SHOWN else ""
         raise CutlassError(
-            f"The weights in {source} do not fit the model: {'; '.join(faults[:_FAULTS_SHOWN])}"
+            f"The weights in {source} do not fit the model: {'; '.join(faults[:FAULTS_SHOWN])}"
             f"{more}. Use the weights that the frontend returns for this architecture and dtype."
         )

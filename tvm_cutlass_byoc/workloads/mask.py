@@ -14,6 +14,8 @@ from .views import COLUMN, ROW, View
 # A score at or below this has no weight beside an ordinary one. It is the first BERT's -10000, as
 # bfloat16 rounds it. Later models use the lowest value of a dtype, or -inf.
 MASKED = -9984.0
+# No hidden state is this low, so such a value is a mask's, though it is beyond float16's range.
+MASK_FILL = -1e9
 # Added in fp32, this swallows any score, so it does what replacing the score by a constant does.
 SWALLOWING = -1e29
 # No score is this large, since fp32 would hold no fraction of it.

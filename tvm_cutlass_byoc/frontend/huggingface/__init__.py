@@ -1,8 +1,10 @@
 """HuggingFace models, unmodified: loaded, given their usual inputs, and imported as any module."""
 
+import contextlib
 import os
 import re
-from collections.abc import Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,15 +12,18 @@ import torch
 import tvm
 
 from ...runtime import embedding
-from .. import precision
+from .. import precision, sample
 from ..torch import Imported, import_call
 from ..torch.calls import choose_outputs
 from . import token_types
+from .headroom import Headroom
 from .inputs import Extent, Sizes, describe_call, max_length, set_keywords
 from .loading import load_model, require_weights
+from .sampling import sample_of
 
 __all__ = ["from_huggingface", "import_module", "load_model", "usual_batch"]
 
+AUTO = "auto"
 _USUAL_SEQ = 128
 # An embedding model's default batch holds about this many tokens, within these many texts.
 _TOKENS_A_BATCH, _FEWEST_TEXTS, _MOST_TEXTS = 1 << 17, 4, 256
@@ -28,7 +33,7 @@ def from_huggingface(
     model: str | os.PathLike[str] | torch.nn.Module,
     batch: Extent | None = None,
     seq: Extent | None = None,
-    dtype: str | None = "float16",
+    dtype: str | None = AUTO,
     *,
     outputs: Sequence[str] | None = None,
     image_size: int | tuple[Extent, Extent] | None = None,
@@ -42,22 +47,26 @@ def from_huggingface(
 
     `batch`, `seq`, `choices` and `decoder_seq` are each a size, or a `(low, high)` range for a
     dynamic dimension. `image_size` is a side, or a height and a width. `outputs` names those to
-    keep. A `dtype` of None keeps the model's own. The rest are as for `from_pretrained`.
+    keep. The default `dtype` is float16 where a sample shows that the model fits it, and else
+    bfloat16. None keeps the model's own. The rest are as for `from_pretrained`.
     """
-    dtype = dtype and precision.check_dtype(dtype)
+    dtype = dtype if dtype in (AUTO, None) else precision.check_dtype(dtype)
     # A checkpoint that is loaded in 16 bits has its computed buffers and scales rounded too.
     hub = {"revision": revision, "token": token, "subfolder": subfolder}
     module = load_model(model, dtype and "float32", outputs, **hub)
     others = {"image_size": image_size, "choices": choices, "decoder_seq": decoder_seq}
-    return import_module(module, batch, seq, dtype, outputs, **others)
+    given = {name: value for name, value in hub.items() if value is not None}
+    is_named = isinstance(model, str | os.PathLike)
+    return import_module(module, batch, seq, dtype, outputs, given if is_named else None, **others)
 
 
 def import_module(
     module: torch.nn.Module,
     batch: Extent | None = None,
     seq: Extent | None = None,
-    dtype: str | None = "float16",
+    dtype: str | None = AUTO,
     outputs: Sequence[str] | None = None,
+    hub: Mapping[str, Any] | None = None,
     **others: Any,
 ) -> Imported:
     """For a module from `load_model`. It is changed to return just what the import does."""
@@ -78,6 +87,12 @@ def import_module(
         has_range = embeds and (outputs == [embedding.OUTPUT] or module.base_model is module)
         batch = (1, usual_batch(seq)) if has_range else 1
     call = describe_call(module, Sizes(batch, seq, **others))
+    headroom = Headroom(module, _kept_in_fp32(module, "float16")) if dtype == AUTO else None
+    with headroom.watching() if headroom else contextlib.nullcontext():
+        found = sample_of(call, hub, is_converted=dtype is not None)
+    if headroom:
+        headroom.lack = headroom.lack or (None if found else "it does not run on a sample")
+        dtype = "bfloat16" if headroom.lack else "float16"
     mod, params = import_call(
         call,
         dtype,
@@ -96,7 +111,13 @@ def import_module(
         files = head.files(cuts_at_seq=is_seq_chosen)
         files = {name: np.frombuffer(data, np.uint8) for name, data in files.items()}
         mod = mod.with_attr(embedding.FILES, {k: tvm.runtime.tensor(x) for k, x in files.items()})
-    return mod, params
+    if headroom and headroom.lack:
+        warnings.warn(
+            f"{type(module).__name__} computes in bfloat16, since float16 may lack room: "
+            f"{headroom.lack}. Pass a dtype to choose for yourself.",
+            stacklevel=4,
+        )
+    return sample.attach(mod, params, found), params
 
 
 def _usual_seq(module: torch.nn.Module, longest_text: int | None) -> Extent:

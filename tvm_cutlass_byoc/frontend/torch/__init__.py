@@ -12,13 +12,15 @@ import torch
 from tvm import IRModule
 
 from ...errors import CutlassError
-from .. import precision
+from .. import precision, sample
 from ..builder.inputs import Shapes
 from ..builder.to_relax import to_relax
+from ..constants import recorded
 from . import guards
 from .calls import ModuleCall, choose_outputs, describe_call
 from .exporting import Unsupported, export, own_copy
-from .translating import translate
+from .sampling import sample_of
+from .translating import constant_of, translate
 
 Imported = tuple[IRModule, dict[str, np.ndarray]]
 
@@ -36,7 +38,10 @@ def from_torch(
     module = own_copy(module)
     if outputs is not None:
         choose_outputs(module, outputs)
-    return import_call(describe_call(module, example_inputs, shapes), dtype)
+    mod, params = import_call(call := describe_call(module, example_inputs, shapes), dtype)
+    if sample.fits_a_cpu(mod):
+        mod = sample.attach(mod, params, sample_of(call, dtype))
+    return mod, params
 
 
 def import_call(
@@ -59,7 +64,9 @@ def import_call(
     )
     mod, params = precision.convert(mod, views, dtype, wide_weights)
     # What conversion did not copy is still the caller's memory.
-    return mod, {name: x.copy() if x is views[name] else x for name, x in params.items()}
+    params = {name: x.copy() if x is views[name] else x for name, x in params.items()}
+    constants = {x.name: constant_of(x).array for x in trace.stored.values() if not x.is_weight}
+    return recorded(mod, params, constants)
 
 
 def _remedy(call: ModuleCall) -> str:

@@ -60,7 +60,14 @@ def named_outputs(result: Any) -> dict[str, torch.Tensor]:
     fields = _fields(result)
     if fields is None or all(isinstance(key, int) for key in fields):
         return dict(_named("output", result if fields is not None else [result]))
-    return {k: v for key, field in fields.items() for k, v in _named(str(key), field)}
+    # A tensor keeps its own key, where a nested one would get the same name.
+    own = {str(key) for key, field in fields.items() if isinstance(field, torch.Tensor)}
+    outputs: dict[str, torch.Tensor] = {}
+    for key, field in fields.items():
+        for name, tensor in _named(str(key), field):
+            is_taken = name in outputs or (name in own and tensor is not field)
+            outputs[declarations.unique(name, {*outputs, *own}) if is_taken else name] = tensor
+    return outputs
 
 
 def choose_outputs(module: torch.nn.Module, names: Sequence[str]) -> list[str]:

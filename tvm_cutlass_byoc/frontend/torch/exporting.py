@@ -7,7 +7,7 @@ import itertools
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._decomp import decomposition_table
@@ -15,6 +15,7 @@ from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from ...errors import CutlassError
+from ...workloads.mask import MASKED
 from ..builder.dimensions import is_static
 from .calls import ModuleCall
 from .composites import DECOMPOSITIONS, EvenBags
@@ -27,11 +28,18 @@ class Unsupported(Exception):
     """What stops an import. The caller knows the remedy."""
 
 
+class Stored(NamedTuple):
+    """A parameter, a buffer or any other tensor that the module holds."""
+
+    tensor: torch.Tensor
+    name: str
+    is_weight: bool  # Otherwise it is compiled in.
+
+
 @dataclass(frozen=True)
 class Trace:
     inputs: Sequence[torch.fx.Node]
-    # Parameters, buffers and other tensors that the module holds. Only parameters have a name.
-    stored: Mapping[torch.fx.Node, tuple[torch.Tensor, str | None]]
+    stored: Mapping[torch.fx.Node, Stored]
     calls: Sequence[torch.fx.Node]  # Those that the outputs need, in order.
     outputs: Sequence[torch.fx.Node]
     output_names: Sequence[str]
@@ -114,6 +122,14 @@ def _decompositions() -> dict[Any, Any]:
     }
 
 
+def _is_statistic(buffer: torch.Tensor) -> bool:
+    """Whether a buffer differs among checkpoints. Fusions need the values of scalars and masks."""
+    if not buffer.is_floating_point() or buffer.itemsize == 1 or buffer.ndim == 0:
+        return False
+    is_two_valued = (buffer == 0) | (buffer == 1) | (buffer <= MASKED)
+    return buffer.ndim == 1 or buffer.shape[-1] == 1 or not is_two_valued.all()
+
+
 def _has_effects(node: torch.fx.Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
@@ -137,6 +153,11 @@ def _read(program: ExportedProgram, output_names: Sequence[str]) -> Trace:
             name = spec.target.removeprefix(f"{_WRAPPED}.")
             if spec.target in changed:
                 raise Unsupported(f"Each call changes {name}, but a compiled model has no state.")
-            stored[node] = tensors[spec.target], name if spec.kind == InputKind.PARAMETER else None
+            tensor, is_saved = (
+                tensors[spec.target],
+                spec.kind == InputKind.BUFFER and spec.persistent,
+            )
+            is_weight = spec.kind == InputKind.PARAMETER or (is_saved and _is_statistic(tensor))
+            stored[node] = Stored(tensor, name, is_weight)
     calls = [node for node in graph.nodes if node in needed and node.op == "call_function"]
     return Trace(inputs, stored, calls, outputs, output_names)

@@ -83,7 +83,7 @@ def _doubts(guard: sympy.Basic) -> list[Sizes]:
 
 
 def _agrees(trace: Trace, call: ModuleCall, tensors: tuple[torch.Tensor, ...]) -> bool:
-    values = {node: tensor for node, (tensor, _) in trace.stored.items()}
+    values = {node: each.tensor for node, each in trace.stored.items()}
     values |= {node: tensor.clone() for node, tensor in zip(trace.inputs, tensors, strict=True)}
     try:
         with torch.no_grad():

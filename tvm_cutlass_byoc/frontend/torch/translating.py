@@ -11,7 +11,7 @@ from ..builder.elementwise import cast
 from ..builder.source import MALFORMED
 from ..builder.values import Constant, Tensor, Value
 from .calls import dtype_name
-from .exporting import Trace, Unsupported
+from .exporting import Stored, Trace, Unsupported
 from .ops import converter_of
 from .sites import Site
 
@@ -20,7 +20,7 @@ _IGNORED = ("device", "dtype", "layout", "memory_format", "non_blocking", "pin_m
 
 
 def translate(trace: Trace, inputs: Mapping[str, Tensor]) -> tuple[list[Value], list[Value]]:
-    """The outputs, and the weights. Buffers, such as position ids, become constants."""
+    """The outputs, and the weights. Other stored tensors, such as masks, become constants."""
     if unsupported := {_name(node) for node in trace.calls if not converter_of(node.target)}:
         raise Unsupported(
             f"The model uses unsupported PyTorch ops: {', '.join(sorted(unsupported))}."
@@ -35,7 +35,7 @@ def translate(trace: Trace, inputs: Mapping[str, Tensor]) -> tuple[list[Value], 
     for node in (*trace.stored, *trace.calls):
         try:
             values[node] = (
-                _constant(*trace.stored[node]) if node in trace.stored else _convert(node, values)
+                constant_of(trace.stored[node]) if node in trace.stored else _convert(node, values)
             )
             _check(values[node], node.meta["val"], samples)
         except (*MALFORMED, SameSize) as error:
@@ -69,7 +69,8 @@ def _sampled(size: Any) -> int | None:
     return size if isinstance(size, int) else size.node.hint
 
 
-def _constant(tensor: torch.Tensor, name: str | None) -> Constant:
+def constant_of(stored: Stored) -> Constant:
+    tensor, name = stored.tensor, stored.name if stored.is_weight else None
     dtype = dtype_name(tensor.dtype)
     # NumPy knows bfloat16 and fp8 by name, but PyTorch hands over only their bytes.
     data = tensor.detach().contiguous().view(-1).view(torch.uint8).numpy()

@@ -1,5 +1,5 @@
 // The one kernel round a graph. It gathers, converts and checks the inputs, and copies the outputs,
-// looking for overflow as it does.
+// looking for overflow in both.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -12,6 +12,7 @@
 #include <tuple>
 #include <vector>
 
+#include "overflow.cuh"
 #include "resources.h"
 
 namespace serving {
@@ -29,12 +30,12 @@ struct Copy {
   int rank;
   int64_t low, high;
   int64_t shape[kMaxRank], strides[kMaxRank];
-  int* overflowed;  // Unless it is null, this is set if a value is NaN or +inf.
+  Watch watch;
 
   bool operator==(const Copy& other) const {
     auto scalars = [](const Copy& c) {
       return std::tie(c.source, c.target, c.count, c.from.code, c.from.bits, c.to.code, c.to.bits,
-                      c.verbatim, c.checked, c.rank, c.low, c.high, c.overflowed);
+                      c.verbatim, c.checked, c.rank, c.low, c.high, c.watch.limit, c.watch.tensor);
     };
     return scalars(*this) == scalars(other) && std::equal(shape, shape + rank, other.shape) &&
            std::equal(strides, strides + rank, other.strides);
@@ -103,33 +104,28 @@ __host__ __device__ inline const char* source_of(const Copy& copy, int64_t posit
   return copy.source + (offset + position * copy.strides[0]) * (copy.from.bits / 8);
 }
 
-// -inf is no sign of overflow, because masked scores and log-probabilities hold it by design.
-template <typename T>
-__host__ __device__ bool is_nan_or_plus_inf(T value) {
-  using Real = std::conditional_t<sizeof(T) == 8, double, float>;
-  return !(Real(value) < Real(INFINITY));
-}
-
-__device__ inline void watch_vector(const Copy& copy, uint4 vector) {
-  bool found = false;
+__device__ inline void watch_vector(const Copy& copy, uint4 vector, const Overflows& overflows) {
   with_type(copy.from, [&](auto type) {
     using T = decltype(type);
+    using Real = std::conditional_t<sizeof(T) == 8, double, float>;
     if constexpr (!std::is_integral_v<T>) {
       T values[sizeof(vector) / sizeof(T)];
       memcpy(static_cast<void*>(values), &vector, sizeof(vector));
-      for (T value : values) found |= is_nan_or_plus_inf(value);
+      const Real limit = copy.watch.limit;
+      bool is_within = true;
+      for (T value : values) is_within &= std::abs(Real(value)) <= limit;
+      if (is_within) return;
+      for (T value : values) overflows.inspect(copy.watch, Real(value));
     }
   });
-  if (found) *static_cast<volatile int*>(copy.overflowed) = 1;
 }
 
 // Returns whether the value passed. One that fails is replaced, so that no kernel indexes with it.
-__device__ inline bool copy_element(const Copy& copy, int64_t position) {
+__device__ inline bool copy_element(const Copy& copy, int64_t position,
+                                    const Overflows& overflows) {
   const int width = copy.to.bits / 8;
   const char* source = source_of(copy, position);
-  if (copy.overflowed && is_nan_or_plus_inf(read(source, copy.from).real)) {
-    *static_cast<volatile int*>(copy.overflowed) = 1;
-  }
+  if (copy.watch) overflows.inspect(copy.watch, read(source, copy.from).real);
   if (!copy.target) return true;
   char* target = copy.target + position * width;
   if (!copy.checked && copy.from.code == copy.to.code && copy.from.bits == copy.to.bits) {
@@ -149,15 +145,21 @@ __host__ __device__ inline int64_t vectors_of(const Copy& copy) {
   return copy.verbatim ? copy.count * copy.to.bits / kVectorBits : 0;
 }
 
+// Where the copies of one launch say what they found.
+struct Reports {
+  Fault* fault;
+  Overflows overflows;
+};
+
 struct Batch {
   static constexpr int kSize = 4, kThreads = 256;
   Copy copies[kSize];
   unsigned starts[kSize + 1];  // Each copy's first block, and the end of the last one's.
   int first;
-  Fault* fault;
+  Reports reports;
 
   bool operator==(const Batch& other) const {
-    return fault == other.fault && first == other.first &&
+    return reports.fault == other.reports.fault && first == other.first &&
            std::equal(copies, copies + kSize, other.copies);
   }
 };
@@ -168,27 +170,30 @@ __global__ void copy_tensors(const __grid_constant__ Batch batch) {
   const Copy& copy = batch.copies[number];
   const int64_t start = int64_t(blockIdx.x - batch.starts[number]) * blockDim.x + threadIdx.x;
   const int64_t step = int64_t(batch.starts[number + 1] - batch.starts[number]) * blockDim.x;
+  const Overflows& overflows = batch.reports.overflows;
+  if (batch.first == 0 && number == 0 && start == 0) overflows.end_call();
   const int64_t vectors = vectors_of(copy);
   for (int64_t i = start; i < vectors; i += step) {
     // The source is read once, so it yields its place in L2 to the target.
     const uint4 vector = __ldcs(reinterpret_cast<const uint4*>(copy.source) + i);
     if (copy.target) reinterpret_cast<uint4*>(copy.target)[i] = vector;
-    if (copy.overflowed) watch_vector(copy, vector);
+    if (copy.watch) watch_vector(copy, vector, overflows);
   }
   if (vectors * kVectorBits == copy.count * copy.to.bits) return;
   for (int64_t i = vectors * kVectorBits / copy.to.bits + start; i < copy.count; i += step) {
-    if (copy_element(copy, i)) continue;
+    if (copy_element(copy, i, overflows)) continue;
+    overflows.excuse_call();
     Fault found{1, uint64_t(batch.first + number), uint64_t(i)};
     uint64_t word;
     memcpy(&word, &found, sizeof(word));
-    *reinterpret_cast<volatile uint64_t*>(batch.fault) = word;
+    *reinterpret_cast<volatile uint64_t*>(batch.reports.fault) = word;
   }
 }
 
 // The copies from `first` on, as many as one launch takes.
-inline Batch batch_from(const std::vector<Copy>& copies, size_t first, Fault* fault) {
+inline Batch batch_from(const std::vector<Copy>& copies, size_t first, Reports reports) {
   constexpr int64_t kMaxBlocks = 1 << 20;
-  Batch batch{{}, {}, int(first), fault};
+  Batch batch{{}, {}, int(first), reports};
   for (size_t i = 0; i < Batch::kSize; ++i) {
     const Copy& copy = batch.copies[i] = first + i < copies.size() ? copies[first + i] : Copy{};
     const int64_t work = copy.verbatim ? vectors_of(copy) : copy.count;
@@ -203,10 +208,10 @@ inline void launch_batch(Batch batch, cudaStream_t stream) {
                          &argument, 0, stream));
 }
 
-inline void launch_copies(const std::vector<Copy>& copies, size_t first, Fault* fault,
+inline void launch_copies(const std::vector<Copy>& copies, size_t first, Reports reports,
                           cudaStream_t stream) {
   for (; first < copies.size(); first += Batch::kSize) {
-    launch_batch(batch_from(copies, first, fault), stream);
+    launch_batch(batch_from(copies, first, reports), stream);
   }
 }
 

@@ -42,8 +42,8 @@ inline Copy describe_copy(const DLTensor& source, const char* data, char* target
 
 class Input {
  public:
-  // The name, the dtype, the most elements, the lowest and highest value, and whether it indexes.
-  using Spec = ffi::Tuple<ffi::String, DLDataType, int64_t, int64_t, int64_t, bool>;
+  // The name, the dtype, the most elements, and whether it indexes.
+  using Spec = ffi::Tuple<ffi::String, DLDataType, int64_t, bool>;
 
   using Range = std::pair<int64_t, int64_t>;
 
@@ -51,13 +51,10 @@ class Input {
       : name_(spec.get<0>()),
         dtype_(spec.get<1>()),
         capacity_(spec.get<2>()),
-        range_(spec.get<3>(), spec.get<4>()),
-        indexes_(spec.get<5>()),
+        indexes_(spec.get<3>()),
         device_(device),
         buffer_(allocate(ffi::GetDataSize(capacity_, dtype_))),
         relay_(allocate_mapped(kRelayBytes)) {}
-
-  Range range() const { return range_; }
 
   // The buffer as the VM's argument.
   ffi::Tensor view(const ffi::Shape& shape) const {
@@ -116,7 +113,6 @@ class Input {
   ffi::String name_;
   DLDataType dtype_;
   int64_t capacity_;
-  Range range_;
   bool indexes_;
   DLDevice device_;
   DeviceMemory buffer_, upload_;

@@ -46,30 +46,34 @@ using Refusal = ffi::Optional<ffi::Tuple<int64_t, int64_t, double>>;
 
 using Ranges = ffi::Array<ffi::Tuple<int64_t, int64_t>>;
 
+// For each input and then each output: the fields `limit` and `signs` of its Watch.
+using Watches = ffi::Array<ffi::Tuple<double, int>>;
+
 class Session {
  public:
-  // The first `watched` outputs are watched for overflow.
   Session(ffi::Function main, DLDevice device, ffi::Array<ffi::Any> weights,
-          ffi::Array<Input::Spec> inputs, size_t watched)
-      : main_(main),
-        device_(device),
-        weights_(weights),
-        pool_(std::make_shared<Pool>(device)),
-        watched_(watched) {
+          ffi::Array<Input::Spec> inputs, const Watches& watches)
+      : main_(main), device_(device), weights_(weights), pool_(std::make_shared<Pool>(device)) {
+    for (const auto& watch : watches) {
+      watches_.push_back({watch.get<0>(), watch.get<1>(), int(watches_.size())});
+      is_watched_ |= bool(watches_.back());
+    }
     redirect_scratch();
     ffi::CUDADeviceGuard guard(device_.device_id);
     for (const Input::Spec& spec : inputs) inputs_.emplace_back(spec, device_);
     capture_stream_ = create<Stream>(cudaStreamCreateWithFlags, cudaStreamNonBlocking);
     staged_ = create<Event>(cudaEventCreateWithFlags, cudaEventDisableTiming);
     finished_ = create<Event>(cudaEventCreateWithFlags, cudaEventDisableTiming);
-    reports_ = allocate_mapped(sizeof(Fault) + watched * sizeof(int));
+    reports_ = allocate_mapped(sizeof(Fault) + 2 * watches_.size() * sizeof(int));
     relay_ = allocate_mapped(kRelayBytes);
-    std::fill_n(overflow_flags(), watched, 0);
+    std::fill_n(overflow_flags(false), 2 * watches_.size(), 0);
+    ledger_ = allocate(sizeof(Ledger));
+    open_ledger(capture_stream_.get());
   }
 
   ~Session() { cudaEventSynchronize(finished_.get()); }
 
-  // `ranges` is empty, or has the values that each input may hold at these shapes.
+  // `ranges` has the values that each input may hold at these shapes.
   Replay capture(const ffi::Array<ffi::Shape>& shapes, const Ranges& ranges) {
     ffi::CUDADeviceGuard guard(device_.device_id);
     std::vector<ffi::Any> arguments;
@@ -79,7 +83,7 @@ class Session {
     ffi::Any result;
     Replay replay;
     replay.captured = record([&](cudaStream_t stream) {
-      launch_batch(batch_from({}, 0, fault()), stream);
+      launch_batch(batch_from({}, 0, reports()), stream);
       check(cudaEventRecordWithFlags(staged_.get(), stream, cudaEventRecordExternal));
       const std::vector<ffi::AnyView> views(arguments.begin(), arguments.end());
       main_.CallPacked(views.data(), views.size(), &result);
@@ -89,9 +93,7 @@ class Session {
     replay.graph = create<GraphExec>(cudaGraphInstantiateWithFlags, replay.captured.get(), 0);
     replay.input_shapes.assign(shapes.begin(), shapes.end());
     for (size_t i = 0; i < inputs_.size(); ++i) {
-      replay.input_ranges.push_back(ranges.empty()
-                                        ? inputs_[i].range()
-                                        : Input::Range(ranges[i].get<0>(), ranges[i].get<1>()));
+      replay.input_ranges.emplace_back(ranges[i].get<0>(), ranges[i].get<1>());
     }
     auto outputs = result.as<ffi::Tensor>() ? ffi::Array<ffi::Tensor>{result.cast<ffi::Tensor>()}
                                             : result.cast<ffi::Array<ffi::Tensor>>();
@@ -112,22 +114,23 @@ class Session {
     for (size_t i = 0; i < inputs_.size(); ++i) {
       const DLTensor& tensor = *tensors[i].cast<DLTensor*>();
       staging_.push_back(inputs_[i].stage(tensor, replay.input_ranges[i], stream));
+      staging_.back().watch = watches_[i];
       checks_ |= staging_.back().checked;
       uploads_ |= tensor.device.device_type == kDLCPU;
     }
     *fault() = {};
     // Changing a graph delays its launch, and an allocator tends to give the same addresses again.
-    if (const Batch batch = batch_from(staging_, 0, fault()); !(batch == replay.staged)) {
+    if (const Batch batch = batch_from(staging_, 0, reports()); !(batch == replay.staged)) {
       replace_batch(replay.graph.get(), replay.staging, batch);
       replay.staged = batch;
     }
-    launch_copies(staging_, Batch::kSize, fault(), stream);
+    launch_copies(staging_, Batch::kSize, reports(), stream);
     check(cudaGraphLaunch(replay.graph.get(), stream));
   }
 
   // Copies the outputs into dense tensors, which are all on the GPU or all on the host. None stands
-  // for an output that is not wanted.
-  Refusal collect(const Replay& replay, ffi::PackedArgs tensors) {
+  // for an output that is not wanted. `is_queued` says that the caller will not wait for the GPU.
+  Refusal collect(const Replay& replay, bool is_queued, ffi::PackedArgs tensors) {
     ffi::CUDADeviceGuard guard(device_.device_id);
     cudaStream_t stream = open_call_.value();
     std::vector<size_t> wanted;
@@ -145,12 +148,14 @@ class Session {
       TVM_FFI_ICHECK_EQ(ffi::GetDataSize(from), ffi::GetDataSize(to));
       Copy copy =
           describe_copy(from, address_of(from), to_host ? relay : address_of(to), from.dtype);
-      const bool is_float = from.dtype.code == kDLFloat || from.dtype.code == kDLBfloat;
-      if (is_float && i < watched_) copy.overflowed = overflow_flags() + i;
+      copy.watch = watches_[inputs_.size() + i];
       // The GPU reads a host's output for overflow in a small part of the time that the host would.
-      if (copy.target || copy.overflowed) copies.push_back(copy);
+      if (copy.target || copy.watch) copies.push_back(copy);
     }
-    launch_copies(copies, 0, fault(), stream);
+    if (is_watched_ && copies.empty()) copies.emplace_back();  // Its launch ends the ledger's call.
+    if (!is_queued) std::fill_n(overflow_flags(false), watches_.size(), 0);
+    launch_copies(copies, 0, is_watched_ ? reports(overflow_flags(is_queued)) : reports(), stream);
+    ++call_;
     for (size_t i : to_host && !relays ? wanted : std::vector<size_t>()) {
       const DLTensor& from = replay.outputs[i];
       check(cudaMemcpyAsync(address_of(*tensors[i].cast<DLTensor*>()), address_of(from),
@@ -165,12 +170,13 @@ class Session {
     return refusal(stream);
   }
 
-  // The outputs that held NaN or +inf since this was last asked, as far as the GPU has got.
-  ffi::Optional<ffi::Array<int64_t>> overflowed(bool wait) {
-    if (wait) cudaEventSynchronize(finished_.get());
+  // The tensors that overflowed: in the call that has just waited for the GPU, or in any queued
+  // call since this was last asked, for which it then waits.
+  ffi::Optional<ffi::Array<int64_t>> overflowed(bool is_queued) {
+    if (is_queued) check(cudaEventSynchronize(finished_.get()));
     std::vector<int64_t> found;
-    volatile int* flags = overflow_flags();
-    for (size_t i = 0; i < watched_; ++i) {
+    volatile int* flags = overflow_flags(is_queued);
+    for (size_t i = 0; i < watches_.size(); ++i) {
       if (flags[i]) flags[i] = 0, found.push_back(i);
     }
     if (found.empty()) return std::nullopt;
@@ -179,7 +185,22 @@ class Session {
 
  private:
   Fault* fault() const { return static_cast<Fault*>(reports_.get()); }
-  int* overflow_flags() const { return reinterpret_cast<int*>(fault() + 1); }
+
+  // Queued calls have flags of their own, so that no other call fails for their inputs.
+  int* overflow_flags(bool is_queued) const {
+    return reinterpret_cast<int*>(fault() + 1) + is_queued * watches_.size();
+  }
+
+  Reports reports(int* flags = nullptr) const {
+    return {fault(), {static_cast<Ledger*>(ledger_.get()), flags ? call_ : 0, flags}};
+  }
+
+  // Waits for `stream`, and starts the ledger afresh at the next call.
+  void open_ledger(cudaStream_t stream) {
+    const Ledger fresh{call_};
+    check(cudaMemcpyAsync(ledger_.get(), &fresh, sizeof(fresh), cudaMemcpyHostToDevice, stream));
+    check(cudaStreamSynchronize(stream));
+  }
 
   template <typename Work>
   Graph record(Work work) {
@@ -213,7 +234,7 @@ class Session {
                                      "be captured in another. Call it outside the capture.";
     }
     // A call that was cut short recorded no event, and may yet report a fault.
-    if (auto earlier = std::exchange(open_call_, stream)) check(cudaStreamSynchronize(*earlier));
+    if (auto earlier = std::exchange(open_call_, stream)) open_ledger(*earlier);
     // The default stream orders its own calls. Another handle may name two streams in turn.
     if (std::exchange(last_stream_, stream) || stream) {
       check(cudaStreamWaitEvent(stream, finished_.get(), 0));
@@ -237,11 +258,14 @@ class Session {
   DLDevice device_;
   ffi::Array<ffi::Any> weights_;
   std::shared_ptr<Pool> pool_;
-  size_t watched_;
+  std::vector<Watch> watches_;
+  bool is_watched_ = false;
+  DeviceMemory ledger_;
+  uint64_t call_ = 1;
   std::vector<Input> inputs_;
   Stream capture_stream_;
   Event staged_, finished_;
-  MappedMemory reports_;  // A Fault, and then a flag for each watched output.
+  MappedMemory reports_;  // A Fault, and then the flags of overflow.
   MappedMemory relay_;
   cudaStream_t last_stream_ = nullptr;
   // The call in progress.
@@ -259,8 +283,8 @@ ffi::Array<ffi::Any> capture(std::shared_ptr<Session> session, ffi::Array<ffi::S
     if (takes) session->launch(*replay, inputs);
     *declined = !takes;
   };
-  auto collect = [=](ffi::PackedArgs outputs, ffi::Any* refusal) {
-    *refusal = session->collect(*replay, outputs);
+  auto collect = [=](ffi::PackedArgs arguments, ffi::Any* refusal) {
+    *refusal = session->collect(*replay, arguments[0].cast<bool>(), arguments.Slice(1));
   };
   return ffi::Array<ffi::Any>{ffi::Function::FromPacked(launch), ffi::Function::FromPacked(collect),
                               ffi::Array<ffi::Shape>(replay->output_shapes)};
@@ -269,26 +293,17 @@ ffi::Array<ffi::Any> capture(std::shared_ptr<Session> session, ffi::Array<ffi::S
 // Returns (capture, overflowed).
 ffi::Array<ffi::Function> open_session(ffi::Function main, DLDevice device,
                                        ffi::Array<ffi::Any> weights, ffi::Array<Input::Spec> inputs,
-                                       int64_t watched) {
-  auto session = std::make_shared<Session>(main, device, weights, inputs, watched);
+                                       Watches watches) {
+  auto session = std::make_shared<Session>(main, device, weights, inputs, watches);
   return {ffi::Function::FromTyped([=](ffi::Array<ffi::Shape> shapes, Ranges ranges) {
             return capture(session, shapes, ranges);
           }),
-          ffi::Function::FromTyped([=](bool wait) { return session->overflowed(wait); })};
-}
-
-// Format 1 promises this one, so a serving host need not upgrade with its build host.
-ffi::Function open_first_session(ffi::Function main, DLDevice device, ffi::Array<ffi::Any> weights,
-                                 ffi::Array<Input::Spec> inputs) {
-  auto session = std::make_shared<Session>(main, device, weights, inputs, 0);
-  return ffi::Function::FromTyped(
-      [=](ffi::Array<ffi::Shape> shapes) { return capture(session, shapes, {}); });
+          ffi::Function::FromTyped([=](bool is_queued) { return session->overflowed(is_queued); })};
 }
 
 int64_t count_handles() { return live_handles; }
 
 }  // namespace serving
 
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(tvm_cutlass_open_session, serving::open_first_session);
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(tvm_cutlass_open_session_2, serving::open_session);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(tvm_cutlass_open_session_3, serving::open_session);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(tvm_cutlass_count_handles, serving::count_handles);

@@ -9,12 +9,12 @@ import tvm
 from tvm import relax
 from tvm.relax import op
 
+from ..checking.cpu import simulate
 from ..errors import CutlassError
 from ..gpus import GPUS
 from ..options import Options
 from ..pipeline import compile_model
 from ..runtime.model import load
-from .cpu import simulate
 
 # Of the largest error, over the largest value. These are several roundings to each type.
 _LIMITS = {"float16": 1e-2, "bfloat16": 5e-2, "float32": 1e-4, "float8_e4m3fn": 1e-2, "int8": 0}
@@ -118,7 +118,7 @@ def try_all(probes: Sequence[Probe], sm: int) -> Iterator[tuple[bool, str]]:
 def _errors(probes: Sequence[Probe], sm: int) -> list[float]:
     mod, inputs, weights = _model(probes)
     with tempfile.TemporaryDirectory() as folder:
-        outputs = load(compile_model(mod, weights, folder, sm, tune=False))(**inputs)
+        outputs = load(compile_model(mod, weights, folder, sm, tune=False, check=False))(**inputs)
     expected = [
         x.astype("float64") for x in simulate(mod, weights, Options(sm, tune=False))(**inputs)
     ]

@@ -1,0 +1,66 @@
+// Tells a value that outgrew its type from one that the call's own inputs brought.
+//
+// The copy of the inputs runs first, and notes what it saw under the number of the call. The copy
+// of the outputs reads those notes, and advances the number. Nothing needs a reset between calls,
+// and the copy in the graph keeps its arguments, so a call costs no further launch.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cmath>
+#include <cstdint>
+
+namespace serving {
+
+// The bits of `Watch::signs`, in the order of SPECIAL_VALUES in runtime/manifest.py.
+enum Sign : int { kNaN = 1, kPlusInf = 2, kMinusInf = 4 };
+
+// An input this low is a mask's fill, and may become -inf in a narrower type.
+constexpr double kMaskFill = -1e9;
+
+struct Watch {
+  double limit;  // The largest magnitude that is in range, or 0 for a tensor that is not watched.
+  int signs;     // For an output, the values that show an overflow.
+  int tensor;    // Its place among the model's inputs, followed by its outputs.
+
+  __host__ __device__ explicit operator bool() const { return limit > 0; }
+};
+
+// A session's notes, in the GPU's memory. Calls count from 1.
+struct Ledger {
+  uint64_t call = 1;
+  uint64_t excused = 0;  // The last call with NaN, an infinity or a refused value among its inputs.
+  uint64_t out_of_range = 0;  // The last call with a finite input past its limit.
+  int input = 0;              // The input that was past its limit.
+};
+
+// One launch's view of the ledger. `call` and `flags` are set only for the copy of the outputs.
+struct Overflows {
+  volatile Ledger* ledger;
+  uint64_t call;
+  volatile int* flags;  // A flag in the host's memory for each input and output.
+
+  __device__ void inspect(const Watch& watch, double value) const {
+    if (std::abs(value) <= watch.limit) return;
+    if (flags) {
+      const Sign sign = value > 0 ? kPlusInf : value < 0 ? kMinusInf : kNaN;
+      if ((watch.signs & sign) && ledger->excused != call) flags[watch.tensor] = 1;
+    } else if (value > kMaskFill && value < INFINITY) {
+      ledger->out_of_range = ledger->call;
+      ledger->input = watch.tensor;
+    } else {
+      excuse_call();
+    }
+  }
+
+  __device__ void excuse_call() const { ledger->excused = ledger->call; }
+
+  // One thread of each launch calls this.
+  __device__ void end_call() const {
+    if (!flags) return;
+    if (ledger->out_of_range == call) flags[ledger->input] = 1;
+    ledger->call = call + 1;
+  }
+};
+
+}  // namespace serving
