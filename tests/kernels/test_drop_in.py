@@ -148,10 +148,10 @@ def test_preprocessing_leaves_weights_as_they_are():
     np.testing.assert_array_equal(found.numpy(), packed)
 
 
-def tir_norm(epsilon, offset=0):
+def tir_norm(epsilon, offset=0, first=lambda x, at: x, count=64):
     def rms_norm(x, gain):
-        k = te.reduce_axis((0, 64))
-        wide = te.compute(x.shape, lambda *at: x[at].astype("float32"))
+        k = te.reduce_axis((0, count))
+        wide = te.compute(x.shape, lambda *at: first(x[at].astype("float32"), at))
         squares = te.compute(x.shape[:1], lambda i: te.sum(wide[i, k] * wide[i, k], k))
         scaled = te.compute(x.shape, lambda i, j: wide[i, j] * te.rsqrt(squares[i] / 64 + epsilon))
         return te.compute(x.shape, lambda i, j: (scaled[i, j] * (gain[j] + offset)).astype(x.dtype))
@@ -169,6 +169,39 @@ def test_an_rms_norm_in_tir_keeps_its_own_epsilon(build, epsilon):
     assert_close(build(mod)(x, gain), expected, "float16")
 
 
-def test_a_norm_that_adds_one_to_its_gain_stays_with_tvm():
-    with pytest.warns(UserWarning, match="rms_norm does not compute what"):
-        assert not partitions(partition_for_cutlass(tir_norm(1e-6, offset=1)))
+def test_tvms_own_lowering_of_an_rms_norm_is_read():
+    mod = program(lambda x, gain: op.nn.rms_norm(x, gain, -1, 1e-3), ("n", 3, 48), (48,))
+    ((_, function),) = partitions(partition_for_cutlass(relax.transform.LegalizeOps()(mod)))
+    assert read_workload(function).epsilon == pytest.approx(1e-3)
+
+
+NEAR_NORMS = {
+    "one added to the gain": {"offset": 1},
+    "a clip": {"first": lambda x, _: te.max(te.min(x, 8.0), -8.0)},
+    "a late row left out": {"first": lambda x, at: te.if_then_else(at[0] == 4, 0.0, x)},
+    "no signs": {"first": lambda x, _: te.sqrt(x * x)},
+    "a column left out of the sum": {"count": 63},
+}
+
+
+@pytest.mark.parametrize("case", NEAR_NORMS)
+def test_what_is_nearly_a_norm_stays_with_tvm(case):
+    with pytest.warns(UserWarning, match="TVM will compile a cutlass.rms_norm"):
+        assert not partitions(partition_for_cutlass(tir_norm(1e-6, **NEAR_NORMS[case])))
+
+
+def test_a_decoder_that_differs_for_one_byte_in_one_place_stays_with_tvm():
+    def decode(packed, scales):
+        def weight(i, j):
+            differs = te.all(i == 5, j == 7, packed[i, j] == 3)
+            return (packed[i, j] + differs.astype("int8")).astype("float16") * scales[j]
+
+        return te.compute(packed.shape, weight)
+
+    def body(x, *weight):
+        return op.matmul(x, in_tir("decode", decode, *weight))
+
+    with pytest.warns(UserWarning, match="TVM will compile a cutlass.decode"):
+        assert not partitions(
+            partition_for_cutlass(program(body, (4, 64), (64, 64, "int8"), (64,)))
+        )
