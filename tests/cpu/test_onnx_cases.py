@@ -26,7 +26,7 @@ REFUSALS = {
     "a key-value cache or a window": "Attention",
     "its result [1-3]": "Attention MaxPool",
     "dilated window must count": "AveragePool",
-    "only plain nearest and linear|the mode (tf_crop|half_pixel_symmetric)": "Resize",
+    "'antialias'|'keep_aspect_ratio_policy'|'(tf_crop_and_resize|half_pixel_symmetric)'": "Resize",
     "'reduction' of 'mean'": "ScatterElements",
 }
 MOST_REFUSALS = 200

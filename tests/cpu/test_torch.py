@@ -9,15 +9,12 @@ import torch
 from torch import nn
 
 from tests.support import models
+from tests.support.torch_ops import module_of
 from tvm_cutlass_byoc import CutlassError
 from tvm_cutlass_byoc.frontend import from_torch
 
 X = torch.arange(24.0).reshape(2, 3, 4)
 RANGES = {"x": [(1, 4), (1, 48), 4]}
-
-
-def module_of(function):
-    return type("Model", (nn.Module,), {"forward": staticmethod(function)})()
 
 
 def signature(mod):

@@ -16,6 +16,10 @@ _RANDOM = torch.Generator().manual_seed(0)
 _WEIGHTS = torch.randn(512, generator=_RANDOM).bfloat16()  # Exact in every float type.
 
 
+def module_of(function):
+    return type("Model", (torch.nn.Module,), {"forward": staticmethod(function)})()
+
+
 def weight(like, *shape):
     return _WEIGHTS[: math.prod(shape)].reshape(shape).to(like.dtype)
 

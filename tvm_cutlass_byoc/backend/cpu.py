@@ -18,6 +18,7 @@ from ..workloads.convolution import Sliding, Windows, convolve
 from ..workloads.dtypes import FLOAT8, rounded
 from .lowering import keeping_types
 from .reference import serve_with_numpy, shared_array
+from .size_checks import with_size_checks
 
 Runner = Callable[..., list[np.ndarray]]  # From inputs by name to outputs in order.
 # With fewer weights than this, fusing and scheduling TVM's loops takes longer than it saves.
@@ -122,7 +123,9 @@ def _machine(mod: tvm.IRModule, params: Mapping[str, np.ndarray]) -> relax.Virtu
     with target:
         mod = tvm.transform.Sequential(passes)(mod)
     # TVM's pool would hold on to every temporary of `prepare_weights`.
-    return relax.VirtualMachine(tvm.compile(mod, target), tvm.cpu(), memory_cfg="naive")
+    return relax.VirtualMachine(
+        tvm.compile(with_size_checks(mod), target), tvm.cpu(), memory_cfg="naive"
+    )
 
 
 def _tensors(variables: Sequence[relax.Var], arrays: Mapping[str, Any]) -> list[tvm_ffi.Tensor]:

@@ -31,8 +31,8 @@ def modest_sizes(manifest: Manifest, size: int = 24) -> dict[str, int]:
     """Sizes within the build's ranges that a CPU gets through: 2 for a batch, else `size`."""
     batches = {spec.shape[0] for spec in manifest.inputs if len(spec.shape) > 1}
     return {
-        name: min(max(2 if name in batches else size, low), high)
-        for name, (low, high) in manifest.dimensions.items()
+        name: manifest.nearest_size(name, 2 if name in batches else size)
+        for name in manifest.dimensions
     }
 
 

@@ -12,7 +12,7 @@ from tvm import relax
 
 from ..errors import CutlassError, printable
 from ..graph import relax_ir
-from ..runtime.manifest import Lookup, Manifest, TensorSpec
+from ..runtime.manifest import Lookup, Manifest, Remainders, TensorSpec
 from ..runtime.weights import check_weights
 from .indexing import lookups
 
@@ -73,6 +73,7 @@ def describe(main: relax.Function, params: Mapping[str, np.ndarray], sm: int) ->
         manifest,
         unpacked_outputs=main.attrs.get("num_unpacked_outputs"),
         refuses_token_types=bool(main.attrs.get("refuses_token_types")),
+        remainders={name: Remainders(*each) for name, each in relax_ir.remainders(main).items()},
     )
     for spec, shape in zip(inputs, manifest.largest_shapes(), strict=True):
         if len(shape) > MAX_RANK or math.prod(shape) > MAX_INPUT_ELEMENTS:

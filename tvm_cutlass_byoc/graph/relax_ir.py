@@ -8,6 +8,8 @@ from tvm import relax
 from ..errors import CutlassError
 
 LOWER_BOUNDS, UPPER_BOUNDS = "tir_var_lower_bound", "tir_var_upper_bound"
+# A period and its allowed remainders, for each dimension that skips some sizes in its range.
+REMAINDERS = "tir_var_remainders"
 
 
 def require_module(mod: object) -> tvm.IRModule:
@@ -93,6 +95,11 @@ def bounds(function: relax.Function) -> tuple[dict[str, int], ...]:
     """The lower bounds and the upper bounds that a function gives its dynamic dimensions."""
     given = (function.attrs.get(key, {}) for key in (LOWER_BOUNDS, UPPER_BOUNDS))
     return tuple({str(name): int(bound) for name, bound in each.items()} for each in given)
+
+
+def remainders(function: relax.Function) -> dict[str, tuple[int, tuple[int, ...]]]:
+    given = function.attrs.get(REMAINDERS, {}).items()
+    return {str(name): (int(period), tuple(map(int, each))) for name, (period, each) in given}
 
 
 def functions(mod: tvm.IRModule) -> list[tuple[relax.GlobalVar, relax.Function]]:

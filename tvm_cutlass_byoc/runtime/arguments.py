@@ -68,6 +68,12 @@ def check_shapes(manifest: Manifest, shapes: Sequence[Sequence[int]]) -> dict[st
                     f"{'Pad' if size < low else 'Truncate or split'} it, "
                     "or compile with a wider range."
                 )
+            if dimension in manifest.remainders and size != manifest.nearest_size(dimension, size):
+                below, above = (manifest.nearest_size(dimension, size, way) for way in (-1, 1))
+                raise CutlassError(
+                    f"{found}, but the model's own shapes do not fit together where {dimension} "
+                    f"is {size}. Pad it to {above}, or cut it to {below}."
+                )
             other, agreed = seen.setdefault(dimension, (spec.name, size))
             if size != agreed:
                 raise CutlassError(

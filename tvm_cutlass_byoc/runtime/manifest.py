@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..errors import CutlassError, printable
 
 MANIFEST, LIBRARY, WEIGHTS = "manifest.json", "model.so", "weights.safetensors"
@@ -29,6 +31,26 @@ class Lookup(NamedTuple):
     def range(self, sizes: Mapping[str, int]) -> tuple[int, int]:
         rows = sizes[self.rows] if isinstance(self.rows, str) else self.rows
         return -rows * self.wraps - self.shift, rows - 1 - self.shift
+
+
+class Remainders(NamedTuple):
+    """A dynamic dimension takes only the sizes that leave one of these remainders."""
+
+    period: int
+    allowed: tuple[int, ...]
+
+    @staticmethod
+    def of(sizes: np.ndarray) -> "Remainders":
+        """The shortest pattern that gives just these sizes between the first and the last."""
+        is_kept = np.isin(np.arange(sizes[0], sizes[-1] + 1), sizes)
+        periods = (int(size - sizes[0]) for size in sizes[1:])
+        repeats = (n for n in periods if np.array_equal(is_kept[n:], is_kept[:-n]))
+        period = next(repeats, 1)
+        return Remainders(period, tuple(np.unique(sizes % period).tolist()))
+
+    def nearest(self, size: int, direction: int) -> int:
+        """`size` if it is allowed, else the next that is, upwards (1) or downwards (-1)."""
+        return size + direction * min((n - size) * direction % self.period for n in self.allowed)
 
 
 @dataclass(frozen=True)
@@ -67,12 +89,20 @@ class Manifest:
     tokenizer: tuple[str, ...] | None = ()  # Its files in TOKENIZER. None stands for all there.
     float32: str = "exact"  # The option of that name.
     check: str = ""  # What the check of the build found.
+    # For the dimensions that skip some sizes in their ranges, as a feature pyramid's height does.
+    remainders: dict[str, Remainders] = dataclasses.field(default_factory=dict)
     format_version: int = FORMAT_VERSION
 
     @property
     def is_float8(self) -> bool:
         """Whether any dense layer has a scale, and so runs in fp8."""
         return any(isinstance(each, float) for each in self.float8_recipe or ())
+
+    def nearest_size(self, dimension: str, size: int, direction: int = 1) -> int:
+        """A size that the build takes: `size`, or the next one upwards (1) or downwards (-1)."""
+        low, high = self.dimensions[dimension]
+        pattern = self.remainders.get(dimension, Remainders(1, (0,)))
+        return pattern.nearest(min(max(size, low), high), direction)
 
     def input_shapes(self, sizes: dict[str, int]) -> tuple[tuple[int, ...], ...]:
         """The inputs' shapes when the dynamic dimensions have these sizes."""
@@ -165,6 +195,10 @@ def _parse(fields: dict[str, Any]) -> Manifest:
         tokenizer=None if tokenizer is None else tuple(map(str, tokenizer)),
         float32=str(fields.get("float32", "exact")),
         check=str(fields.get("check", "")),
+        remainders={
+            name: Remainders(int(period), tuple(map(int, allowed)))
+            for name, (period, allowed) in fields.get("remainders", {}).items()
+        },
         format_version=fields["format_version"],
     )
     manifest.input_shapes(dict.fromkeys(dimensions, 1))  # Every dimension must have its range.

@@ -3,31 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import sympy
 
-from .ranges import counterexamples
+from .ranges import SizeSymbol, always, counterexamples, restrict, symbols_of, tabulate
 
 Dim: TypeAlias = Any  # int | sympy.Expr
 Shape: TypeAlias = tuple[Dim, ...]
-
-
-class SizeSymbol(sympy.Dummy):
-    """A dynamic dimension, at least 1."""
-
-    axis: int
-    bounds: tuple[int, int] | None
-
-    @classmethod
-    def create(cls, name: str, axis: int, bounds: tuple[int, int] | None) -> SizeSymbol:
-        symbol = cls(name, integer=True, positive=True)
-        symbol.axis, symbol.bounds = axis, bounds
-        return symbol
-
-    def _sympystr(self, printer: Any) -> str:
-        return self.name
 
 
 class SameSize(Exception):
@@ -48,6 +32,12 @@ def plain(dim: Dim) -> Dim:
     return dim
 
 
+def simplest(dim: Dim) -> Dim:
+    """An int, if `dim` has one value at every size in range."""
+    table = None if is_static(dim) else tabulate(dim)
+    return int(table.values.flat[0]) if table and table.values.min() == table.values.max() else dim
+
+
 def is_static(*dims: Dim) -> bool:
     return all(isinstance(dim, int) for dim in dims)
 
@@ -63,12 +53,10 @@ def at_most(low: Dim, high: Dim) -> bool:
         return gap >= 0
     if gap.is_nonnegative:
         return True
-    ranges = {symbol: symbol.bounds for symbol in gap.free_symbols}
-    if len(ranges) == 1 and gap.is_polynomial() and sympy.degree(gap, *ranges) == 1:
-        ((symbol, bounds),) = ranges.items()
-        return bool(bounds and all(gap.subs(symbol, n) >= 0 for n in bounds))
-    failures = counterexamples(gap >= 0, ranges)
-    return failures is not None and not failures.size
+    symbol, *others = gap.free_symbols
+    if not others and gap.is_polynomial() and sympy.degree(gap, symbol) == 1:
+        return bool(symbol.bounds and all(gap.subs(symbol, n) >= 0 for n in symbol.bounds))
+    return always(gap >= 0)
 
 
 def minimum(a: Dim, b: Dim) -> Dim:
@@ -80,7 +68,10 @@ def maximum(a: Dim, b: Dim) -> Dim:
 
 
 def require_equal(a: Dim, b: Dim) -> None:
-    """Files often leave unsaid that two inputs share a dimension; an op that needs it says so."""
+    """Files often leave unsaid that two inputs share a dimension; an op that needs it says so.
+
+    Sizes that are equal only for some inputs restrict the model to those inputs.
+    """
     if a == b:
         return
     for symbol, other in ((b, a), (a, b)):
@@ -89,7 +80,8 @@ def require_equal(a: Dim, b: Dim) -> None:
                 raise ValueError(f"the model fixes {symbol} at {other}, so it cannot have a range")
             raise SameSize({symbol: other})
     _tie_like_axes(sympy.Tuple(a, b), lambda pair: plain(pair[0]) == plain(pair[1]))
-    raise ValueError(f"the sizes {a} and {b} should be equal")
+    top, bottom = (a, b) if 0 in (a, b) else sympy.cancel(sympy.sympify(a) / b).as_numer_denom()
+    _require(sympy.Eq(top, bottom), f"the sizes {a} and {b} should be equal")
 
 
 def exact_quotient(total: Dim, part: Dim) -> Dim:
@@ -100,7 +92,9 @@ def exact_quotient(total: Dim, part: Dim) -> Dim:
         quotient = sympy.cancel(quotient)
     if not quotient.is_integer:
         _tie_like_axes(quotient, lambda tied: tied.is_integer)
-        raise ValueError(f"{total} is not always a multiple of {part}")
+        top, bottom = quotient.as_numer_denom()
+        _require(sympy.Eq(top % bottom, 0), f"{total} should be a multiple of {part}")
+        return plain(top // bottom)
     return plain(quotient)
 
 
@@ -121,11 +115,25 @@ def axis_in(rank: int, axis: int) -> int:
     return axis % rank
 
 
+def describe(sizes: Mapping[SizeSymbol, Any]) -> str:
+    return " and ".join(f"{symbol} is {size}" for symbol, size in sizes.items())
+
+
+def _require(condition: sympy.Basic, problem: str) -> None:
+    if restrict(condition):
+        return
+    if failures := counterexamples(condition):
+        problem += f", which fails where {describe({s: x[-1] for s, x in failures.items()})}"
+    elif failures is None:
+        problem += ", which can be checked only over narrow enough ranges in `shapes`"
+    raise ValueError(problem)
+
+
 def _tie_like_axes(expression: sympy.Basic, holds: Callable[[Any], bool]) -> None:
     """Tie symbols that are the same axis of different inputs, if that makes `holds` true."""
     first_on_axis: dict[int, SizeSymbol] = {}
     replacements = {}
-    for symbol in sorted(expression.free_symbols, key=lambda symbol: symbol.dummy_index):
+    for symbol in symbols_of(expression):
         first = first_on_axis.setdefault(symbol.axis, symbol)
         if first != symbol:
             replacements[symbol] = first

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+import sympy
 
 from . import dimensions, layout, ramps
 from .dimensions import Dim, SizeSymbol, at_most, axis_in, is_static, plain, product
@@ -21,6 +22,8 @@ from .values import (
     scalar,
 )
 
+_FINEST_STEP = 1024  # A dynamic range counts in whole multiples of its inverse.
+
 
 def arange(start: Dim, end: Dim, step: Dim, dtype: str) -> Value:
     if not isinstance(step, int | float) or step == 0:
@@ -28,12 +31,17 @@ def arange(start: Dim, end: Dim, step: Dim, dtype: str) -> Value:
     if all(isinstance(bound, int | float) for bound in (start, end)):
         count = max(math.ceil((end - start) / step), 0)
     else:
-        count = dimensions.maximum(plain((end - start + step - np.sign(step)) // step), 0)
+        top, bottom = ((_exact(end) - _exact(start)) / _exact(step)).as_numer_denom()
+        count = dimensions.maximum(plain((top + bottom - 1) // bottom), 0)
     if is_static(count) and count <= FOLD_LIMIT:
         return constant(start + step * np.arange(count), dtype)
     if is_float(dtype):
         steps = apply("multiply", cast(arange(0, count, 1, "int64"), dtype), step)
-        return apply("add", steps, cast(constant(start, "int64"), dtype) if start else 0)
+        return apply(
+            "add",
+            steps,
+            start if isinstance(start, int | float) else cast(constant(start, "int64"), dtype),
+        )
     return Tensor("arange", (), (count,), dtype, {"start": start, "step": step})
 
 
@@ -74,6 +82,10 @@ def check_within(indices: Value, size: Dim, allows_negative: bool = True) -> Non
         low, high = int(source.array.min()), int(source.array.max())
         if at_most(size, high) or at_most(low + 1, -size if allows_negative else 0):
             raise ValueError(f"an index is outside an axis of size {size}")
+
+
+def is_within(indices: Value, size: Dim) -> Value:
+    return apply("logical_and", apply("greater_equal", indices, 0), apply("less", indices, size))
 
 
 def gather_nd(x: Value, coordinates: Sequence[Value], batch_dims: int, axis: int = 0) -> Value:
@@ -136,6 +148,12 @@ def along(axis: int, rank: int, size: Dim) -> Value:
     """0, 1, 2, ... along one axis of `rank`."""
     shape = [size if index == axis else 1 for index in range(rank)]
     return layout.reshape(arange(0, size, 1, "int64"), shape)
+
+
+def _exact(number: Dim) -> sympy.Expr:
+    if isinstance(number, float) and number * _FINEST_STEP % 1:
+        raise ValueError(f"the length of a dynamic range depends on how {number} is rounded")
+    return sympy.Rational(number) if isinstance(number, float) else sympy.sympify(number)
 
 
 def _from_start(index: Value, size: Dim) -> Value:

@@ -1,48 +1,135 @@
-"""Resizes and pads one axis, by reading its elements again."""
+"""Resizes and pads one axis, by reading its elements again.
 
+A result's *place* is where it lies among the elements, such as 2.5. Which side of a tie a place
+falls on depends on how it was rounded, so each frontend computes places in its source's own steps.
+The same steps give constants for static sizes, and ops for dynamic ones.
+"""
+
+import functools
 from collections.abc import Callable
+from fractions import Fraction
+from typing import Any, NamedTuple
 
 import numpy as np
+import sympy
 
-from . import dimensions, indexing, layers, layout, limits
+from . import dimensions, indexing, layers, layout, ranges
 from .dimensions import Dim, is_static, plain
-from .elementwise import apply, in_fp32
-from .values import FOLD_LIMIT, Value, constant
+from .elementwise import apply, cast, clip, in_fp32, where
+from .values import Value, constant
 
-# From a position among `count` results to one among `size` elements, by their ratio `scale`.
-_COORDINATES = {
-    "half_pixel": lambda at, size, count, scale: (at + 0.5) / scale - 0.5,
-    "pytorch_half_pixel": lambda at, size, count, scale: ((at + 0.5) / scale - 0.5) * (count > 1),
-    "align_corners": lambda at, size, count, scale: at * (size - 1) / ((count - 1) or 1),
-    "asymmetric": lambda at, size, count, scale: at / scale,
-}
-_ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "floor": np.floor,
-    "ceil": np.ceil,
-    "round_prefer_floor": lambda at: np.ceil(at - 0.5),
-    "round_prefer_ceil": lambda at: np.floor(at + 0.5),
-}
+_LARGEST_DENOMINATOR = 1024  # Of a scale that applies to a size with no range.
 
 
-def resize(
-    x: Value, axis: int, count: Dim, scale: float | None, coordinates: str, rounding: str | None
+class Filter(NamedTuple):
+    """The weight of an element by its distance from a place, which is at most `radius`."""
+
+    radius: int
+    weight: Callable[[Value], Value]
+
+
+LINEAR = Filter(1, lambda distance: apply("subtract", 1, distance))
+
+
+def cubic(a: float) -> Filter:
+    """Keys' cubic convolution, whose slope at a distance of 1 is `a`."""
+
+    def weight(distance: Value) -> Value:
+        near = _polynomial(distance, a + 2, -(a + 3), 0, 1)
+        far = _polynomial(distance, a, -5 * a, 8 * a, -4 * a)
+        return where(apply("less", distance, 1), near, far)
+
+    return Filter(2, weight)
+
+
+def holds(condition: Any) -> Value:
+    """A condition on sizes as a tensor, which is a constant wherever their ranges settle it."""
+    if isinstance(condition, sympy.And | sympy.Or):
+        op = f"logical_{type(condition).__name__.lower()}"
+        return functools.reduce(functools.partial(apply, op), map(holds, condition.args))
+    return constant(np.array(dimensions.simplest(plain(condition)), object), "bool")
+
+
+def number(size: Dim, dtype: str = "float32") -> Value:
+    return cast(constant(size, "int64"), dtype)
+
+
+def scaled_size(size: Dim, scale: np.floating) -> Dim:
+    """`floor(size * scale)`, with the product rounded to the type of `scale`."""
+    if is_static(size):
+        return int(type(scale)(size) * scale)
+    ratio = Fraction(float(scale))
+    if ratio.denominator > _LARGEST_DENOMINATOR:
+        if (table := ranges.tabulate(size)) is None:
+            raise ValueError(f"to scale {size} by {scale:g}, it needs a range in `shapes`")
+        sizes = np.unique(table.values[table.values > 0])
+        counts = (sizes.astype(type(scale)) * scale).astype("int64")
+        steepest = np.argmax(counts / sizes)
+        ratio = Fraction(int(counts[steepest]), int(sizes[steepest]))
+        for odd in sizes[sizes * ratio.numerator // ratio.denominator != counts][:1]:
+            raise ValueError(f"{odd} times {scale:g} rounds unlike the other sizes in its range")
+    return plain(size * ratio.numerator // ratio.denominator)
+
+
+def places(
+    mode: str, count: Dim, scaled: Callable[[Value], Value], dtype: str = "float32"
 ) -> Value:
-    """To the nearest element or, with no `rounding`, linearly. The names are ONNX's."""
+    """`mode` is ONNX's name for the coordinates. `scaled` turns results into elements."""
+    at = cast(indexing.arange(0, count, 1, "int64"), dtype)
+    if mode in ("asymmetric", "align_corners"):
+        return scaled(at)
+    centres = scaled(apply("add", at, 0.5))
+    if mode == "tf_half_pixel_for_nn":
+        return centres
+    if mode == "half_pixel":
+        return apply("subtract", centres, 0.5)
+    if mode == "pytorch_half_pixel":
+        return unless(holds(sympy.Eq(count, 1)), apply("subtract", centres, 0.5))
+    raise ValueError(f"the mode {mode} is not supported")
+
+
+def step(size: Dim, count: Dim, aligns_corners: bool, dtype: str = "float32") -> Value:
+    """The distance between the places of two neighbouring results."""
+    if aligns_corners:
+        size, count = plain(size - 1), dimensions.maximum(plain(count - 1), 1)
+    return apply("divide", number(size, dtype), number(count, dtype))
+
+
+def unless(condition: Value, places: Value) -> Value:
+    """Where `condition` holds, each result is the element of its own index."""
+    own = cast(indexing.arange(0, places.shape[0], 1, "int64"), places.dtype)
+    return where(condition, own, places)
+
+
+def rows(x: Value, axis: int, places: Value) -> Value:
+    """The elements at whole places, or at the nearest edge."""
+    return indexing.take(x, cast(places, "int64"), axis, "clip")
+
+
+def neighbours(places: Value, kind: Filter, size: Dim) -> list[tuple[Value, Value]]:
+    """The elements that each result reads: a vector of indices and one of weights for each tap."""
+    if kind is LINEAR:  # Past an edge it reads that edge alone, even beside an infinity.
+        places = clip(places, constant(0, places.dtype), number(plain(size - 1), places.dtype))
+    floors = apply("floor", places)
+    indices = (apply("add", floors, tap) for tap in range(1 - kind.radius, 1 + kind.radius))
+    return [(each, kind.weight(apply("abs", apply("subtract", places, each)))) for each in indices]
+
+
+@in_fp32
+def interpolate(
+    x: Value, axis: int, places: Value, kind: Filter, skips_outside: bool = False
+) -> Value:
+    """Taps outside the axis read its edge, unless `skips_outside` leaves them out."""
     size = x.shape[axis]
-    if coordinates not in _COORDINATES or rounding not in (None, *_ROUNDINGS):
-        raise ValueError(f"the mode {coordinates}, {rounding or 'linear'} is not supported")
-    if count == size and scale in (None, 1):
-        return x
-    if not is_static(size, count):
-        factor = plain(count / size)
-        if not (is_static(factor) and (coordinates, rounding) == ("asymmetric", "floor")):
-            raise ValueError("a dynamic size can only be repeated a whole number of times")
-        return layout.repeat(x, factor, axis)
-    limits.check("The size of a resized axis", count, FOLD_LIMIT)
-    places = _COORDINATES[coordinates](np.arange(count), size, count, scale or count / size)
-    if rounding:
-        return _rows(x, _ROUNDINGS[rounding](places), axis)
-    return _between(x, places.clip(0, size - 1), axis)
+    indices, weights = zip(*neighbours(places, kind, size), strict=True)
+    if skips_outside:
+        kept = [
+            _inside(index, size, weight) for index, weight in zip(indices, weights, strict=True)
+        ]
+        weights = tuple(apply("divide", weight, _sum(kept)) for weight in kept)
+    shares = (layers.along_axis(cast(weight, x.dtype), x, axis) for weight in weights)
+    pairs = zip(indices, shares, strict=True)
+    return _sum([apply("multiply", rows(x, axis, index), share) for index, share in pairs])
 
 
 def pad(x: Value, axis: int, before: Dim, after: Dim, mode: str) -> Value:
@@ -61,12 +148,17 @@ def pad(x: Value, axis: int, before: Dim, after: Dim, mode: str) -> Value:
     return indexing.take(x, rows, axis, "wrap" if mode == "wrap" else "clip")
 
 
-def _rows(x: Value, places: np.ndarray, axis: int) -> Value:
-    return indexing.take(x, constant(places, "int64"), axis, "clip")
+def _inside(index: Value, size: Dim, weight: Value) -> Value:
+    is_inside = indexing.is_within(cast(index, "int64"), size)
+    return where(is_inside, weight, constant(0, weight.dtype))
 
 
-@in_fp32
-def _between(x: Value, places: np.ndarray, axis: int) -> Value:
-    low, high = _rows(x, np.floor(places), axis), _rows(x, np.ceil(places), axis)
-    share = layers.along_axis(constant(places % 1, x.dtype), x, axis)
-    return apply("add", low, apply("multiply", apply("subtract", high, low), share))
+def _sum(terms: list[Value]) -> Value:
+    return functools.reduce(functools.partial(apply, "add"), terms)
+
+
+def _polynomial(x: Value, first: float, *others: float) -> Value:
+    total: Value = constant(first, x.dtype)
+    for coefficient in others:
+        total = apply("add", apply("multiply", total, x), coefficient)
+    return total

@@ -1,35 +1,19 @@
 """Write traced values out as a Relax module."""
 
-import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
-import sympy
 from tvm import IRModule, relax, tirx
 
 from ...errors import CutlassError
 from . import layout
-from .dimensions import Dim, SizeSymbol, is_static, plain
+from .dimensions import Dim, is_static, plain
 from .elementwise import cast
+from .extents import Extents, agreeing, reshaped
 from .inputs import unique
 from .values import Constant, Tensor, Value, constant
-
-_SIZE_OPS: dict[type, Callable[..., Any]] = {
-    sympy.Add: operator.add,
-    sympy.Mul: operator.mul,
-    sympy.Min: tirx.Min,
-    sympy.Max: tirx.Max,
-    sympy.Mod: tirx.floormod,
-    sympy.Eq: tirx.EQ,
-    sympy.Ne: tirx.NE,
-    sympy.Lt: tirx.LT,
-    sympy.Le: tirx.LE,
-    sympy.Gt: tirx.GT,
-    sympy.Ge: tirx.GE,
-}
 
 
 def to_relax(
@@ -55,7 +39,8 @@ def to_relax(
 
     writer = _RelaxWriter()
     variables = [writer.declare(name, value) for name, value in arguments.items()]
-    attrs = {"num_input": len(inputs), "output_names": list(output_names), **writer.bounds()}
+    attrs = {"num_input": len(inputs), "output_names": list(output_names)}
+    attrs |= writer.extents.attributes()
     with writer.builder.function("main", variables, attrs):
         with writer.builder.dataflow():
             for value in values:
@@ -86,20 +71,11 @@ class _RelaxWriter:
     def __init__(self) -> None:
         self.builder = relax.BlockBuilder()
         self.written: dict[Value, relax.Expr] = {}
-        self.symbols: dict[SizeSymbol, tirx.Var] = {}
+        self.extents = Extents()
 
     def declare(self, name: str, value: Value) -> relax.Var:
         self.written[value] = relax.Var(name, self._type(value))
         return self.written[value]
-
-    def bounds(self) -> dict[str, dict[str, int]]:
-        ranges = {symbol.name: symbol.bounds for symbol in self.symbols if symbol.bounds}
-        if not ranges:
-            return {}
-        return {
-            "tir_var_lower_bound": {name: low for name, (low, _) in ranges.items()},
-            "tir_var_upper_bound": {name: high for name, (_, high) in ranges.items()},
-        }
 
     def write(self, value: Value) -> None:
         if value in self.written:
@@ -108,7 +84,7 @@ class _RelaxWriter:
             self.written[value] = self._constant(value)
             return
         try:
-            result = self._tensor(value, [self.written[operand] for operand in value.operands])
+            result = self._tensor(value, agreeing(value, [self.written[x] for x in value.operands]))
             if result.ty.shape is None:
                 raise ValueError(f"TVM cannot tell that its shape is {value.shape}")
             # TVM leaves a sum of lengths as it is, and `n - 1 + 1` would match no other tensor.
@@ -119,14 +95,21 @@ class _RelaxWriter:
                 f"TVM refuses a {value.op} in the model: {str(error).splitlines()[0]}. "
                 "Check that the model runs in the framework that saved it."
             ) from error
+        self.extents.learn(value, result)
         self.written[value] = result
 
     def _tensor(self, tensor: Tensor, operands: list[relax.Expr]) -> relax.Expr:
         attrs, emit = tensor.attrs, self.builder.emit
         match tensor.op:
-            case "reshape" | "broadcast_to":
-                shape = relax.ShapeExpr([self._size(dim) for dim in tensor.shape])
-                return emit(getattr(relax.op, tensor.op)(operands[0], shape))
+            case "reshape":
+                return emit(relax.op.reshape(operands[0], list(map(self.extents, tensor.shape))))
+            case "broadcast_to":
+                shape, small = list(map(self.extents, tensor.shape)), tensor.operands[0].shape
+                kept = [
+                    self.extents(1) if dim == 1 else shape[n]
+                    for n, dim in enumerate(small, -len(small))
+                ]
+                return emit(relax.op.broadcast_to(reshaped(operands[0], kept), shape))
             case "concat":
                 return emit(relax.op.concat(operands, **attrs))
             case "nn.attention" if attrs["scale"] is not None:
@@ -136,10 +119,10 @@ class _RelaxWriter:
                 return emit(relax.op.negative(self._tensor(replace(tensor, attrs=rising), [])))
             case "arange":
                 end = plain(attrs["start"] + attrs["step"] * tensor.shape[0])
-                bounds = map(self._size, (attrs["start"], end, attrs["step"]))
+                bounds = map(self.extents, (attrs["start"], end, attrs["step"]))
                 return emit(relax.op.arange(*bounds, dtype=tensor.dtype))
             case "strided_slice":
-                window = ([self._size(attrs[key])] for key in ("axis", "begin", "end", "step"))
+                window = ([self.extents(attrs[key])] for key in ("axis", "begin", "end", "step"))
                 return emit(relax.op.strided_slice(operands[0], *window, assume_inbound=True))
         return emit(operator.attrgetter(tensor.op)(relax.op)(*operands, **attrs))
 
@@ -158,25 +141,10 @@ class _RelaxWriter:
         return self.written[result]
 
     def _size_tensor(self, dim: Dim) -> Tensor:
-        size = self._size(dim).astype("int64")
+        size = self.extents(dim).astype("int64")
         tensor = Tensor("size", (), (1,), "int64")
         self.written[tensor] = self.builder.emit(relax.op.arange(size, size + 1, dtype="int64"))
         return tensor
 
     def _type(self, value: Value) -> relax.TensorType:
-        return relax.TensorType([self._size(dim) for dim in value.shape], value.dtype)
-
-    def _size(self, dim: Dim) -> tirx.Expr:
-        if is_static(dim) or dim.is_Integer:
-            return tirx.IntImm("int64", int(dim))
-        if isinstance(dim, SizeSymbol):
-            if dim not in self.symbols:
-                self.symbols[dim] = tirx.Var(dim.name, "int64")
-            return self.symbols[dim]
-        if isinstance(dim, sympy.Pow) and dim.exp.is_positive:
-            return functools.reduce(operator.mul, [self._size(dim.base)] * int(dim.exp))
-        if isinstance(dim, sympy.floor):
-            return tirx.floordiv(*map(self._size, dim.args[0].as_numer_denom()))
-        # A constant factor goes last, where TVM's own simplifier puts it.
-        terms = sorted(dim.args, key=lambda term: dim.is_Mul and bool(term.is_Integer))
-        return functools.reduce(_SIZE_OPS[type(dim)], map(self._size, terms))
+        return relax.TensorType([self.extents(dim) for dim in value.shape], value.dtype)

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import sympy
+
 from . import indexing, layers, layout
-from .dimensions import Dim, is_static, plain, require_equal
-from .elementwise import apply, cast, in_fp32
+from .dimensions import Dim, is_static, maximum, minimum, plain, require_equal, simplest
+from .elementwise import apply, cast, in_fp32, where
+from .ranges import restrict
 from .values import Tensor, Value, common_dtype, constant
 
 
@@ -16,8 +20,8 @@ class Window(NamedTuple):
 
     size: int
     stride: int = 1
-    before: int = 0  # Padding.
-    after: int = 0
+    before: Dim = 0  # Padding.
+    after: Dim = 0
     dilation: int = 1
 
     @property
@@ -29,9 +33,12 @@ class Window(NamedTuple):
 
     def keeping(self, length: Dim, extra_after: bool = True) -> Window:
         """Padded so that it has `ceil(length / stride)` positions."""
-        total = max(self.span - 1 - ((length - 1) % self.stride if self.stride > 1 else 0), 0)
-        before = total // 2 if extra_after else total - total // 2
-        return self._replace(before=before, after=total - before)
+        total = maximum(plain(self.span - 1 - (length - 1) % self.stride), 0)
+        before = simplest(plain((total + int(not extra_after)) // 2))
+        # Dynamic padding grows to its most. It adds no position, and is static if `before` is.
+        return self._replace(
+            before=before, after=plain((total if is_static(total) else self.span - 1) - before)
+        )
 
 
 def sliding(*columns: Sequence[int]) -> list[Window]:
@@ -78,11 +85,17 @@ def max_pool(x: Value, windows: Sequence[Window], rounds_up: bool) -> Value:
 
 @in_fp32
 def average_pool(
-    x: Value, windows: Sequence[Window], rounds_up: bool, counts_padding: bool
+    x: Value,
+    windows: Sequence[Window],
+    rounds_up: bool,
+    counts_padding: bool,
+    divisor: int | None = None,
 ) -> Value:
     """What lies past the padding, where the last window overhangs it, is never counted."""
     full = _rounded_up(windows) if rounds_up else windows
     y = _pool("avg_pool{}d", x, full, count_include_pad=True)
+    if divisor:
+        return apply("multiply", y, math.prod(window.size for window in windows) / divisor)
     for axis, (window, whole) in enumerate(zip(windows, full, strict=True), 2):
         before, after = (window.before, window.after) if counts_padding else (0, 0)
         if (before, after) == (whole.before, whole.after):
@@ -109,17 +122,26 @@ def adaptive_average_pool(x: Value, counts: Sequence[Dim]) -> Value:
             groups = (*x.shape[:axis], count, -1, *x.shape[axis + 1 :])
             x = layers.reduce("mean", layout.reshape(x, groups), [axis + 1], False)
             continue
-        if not is_static(size, count):
-            raise ValueError("it needs a static size")
-        ends = ((n * size // count, -(-(n + 1) * size // count)) for n in range(count))
-        parts = (layout.slice_axis(x, axis, *pair) for pair in ends)
+        if not is_static(count):
+            raise ValueError("it needs a static number of results")
+        ends = ((n * size // count, ((n + 1) * size + count - 1) // count) for n in range(count))
+        parts = (layout.slice_axis(x, axis, *map(plain, pair)) for pair in ends)
         x = layout.concat([layers.reduce("mean", part, [axis], True) for part in parts], axis)
     return x
 
 
 def _rounded_up(windows: Sequence[Window]) -> list[Window]:
     """With padding for a last, partial window, unless that would start past the input."""
-    return [each._replace(after=min(each.after + each.stride, each.span) - 1) for each in windows]
+    return [w._replace(after=plain(minimum(w.after + w.stride, w.span) - 1)) for w in windows]
+
+
+def _padded(x: Value, axis: int, window: Window, fill: Value) -> Value:
+    """Relax's windows take only static padding, and its concatenation loses a sum of widths."""
+    length = x.shape[axis]
+    count = plain(length + window.before + window.after)
+    rows = apply("subtract", indexing.arange(0, count, 1, "int64"), window.before)
+    is_inside = layers.along_axis(indexing.is_within(rows, length), x, axis)
+    return where(is_inside, indexing.take(x, rows, axis, "clip"), fill)
 
 
 def _pool(op: str, x: Value, windows: Sequence[Window], **attrs: Any) -> Value:
@@ -136,8 +158,15 @@ def _slide(
     x = operands[0]
     if len(windows) not in (2, 3) or len(x.shape) != len(windows) + 2:
         raise ValueError("it needs a batch axis, a channel axis and one to three spatial axes")
+    windows, fill = list(windows), layers.identity("max" if "max" in op else "sum", x.dtype)
+    for index, window in enumerate(windows):
+        if not is_static(window.before, window.after):
+            x = _padded(x, 2 + index, window, fill)
+            windows[index] = window._replace(before=0, after=0)
     _, strides, before, after, dilation = map(list, zip(*windows, strict=True))
     attrs |= {"strides": strides, "padding": before + after, "dilation": dilation}
     shape = (x.shape[0], channels, *map(Window.positions, windows, x.shape[2:]))
+    for count in shape[2:]:
+        restrict(sympy.Ge(count, 1))  # No source runs an image that is smaller than its window.
     dtype = attrs.get("out_dtype") or common_dtype(*operands)
-    return Tensor(f"nn.{op.format(len(windows))}", operands, shape, dtype, attrs)
+    return Tensor(f"nn.{op.format(len(windows))}", (x, *operands[1:]), shape, dtype, attrs)

@@ -1,13 +1,13 @@
 """The rows of the ONNX table for convolutions, pools, resizing and the norms of images."""
 
 import functools
-import math
 from collections.abc import Sequence
 
-from ..builder import layers, layout, resizing, windows
+from ..builder import layers, layout, windows
 from ..builder.dimensions import is_static, plain
 from ..builder.source import Converter, SourceOp
-from ..builder.values import Value, is_float, known
+from ..builder.values import Value
+from . import resizing
 
 
 def _auto_pad(node: SourceOp) -> bytes:
@@ -55,13 +55,18 @@ def _conv_transpose(node: SourceOp, x: Value, weight: Value, bias: Value | None 
     return windows.transposed_convolution(x, weight, bias, kernel, get("group", 1))
 
 
+def _rounds_up(node: SourceOp) -> bool:
+    """SAME padding leaves no partial window."""
+    return bool(node.attrs.get("ceil_mode")) and not _auto_pad(node).startswith(b"SAME")
+
+
 def _max_pool(node: SourceOp, x: Value) -> Value:
     kernel = _windows(node, x, node.attrs["kernel_shape"])
-    return windows.max_pool(x, kernel, bool(node.attrs.get("ceil_mode")))
+    return windows.max_pool(x, kernel, _rounds_up(node))
 
 
 def _average_pool(node: SourceOp, x: Value) -> Value:
-    flags = (bool(node.attrs.get(name)) for name in ("ceil_mode", "count_include_pad"))
+    flags = _rounds_up(node), bool(node.attrs.get("count_include_pad"))
     return windows.average_pool(x, _windows(node, x, node.attrs["kernel_shape"]), *flags)
 
 
@@ -76,33 +81,6 @@ def _group_norm(node: SourceOp, x: Value, gain: Value, bias: Value) -> Value:
     return layers.group_norm(x, groups, gain, bias, node.attrs.get("epsilon", 1e-5))
 
 
-def _resize(
-    node: SourceOp,
-    x: Value,
-    _: Value | None = None,
-    scales: Value | None = None,
-    sizes: Value | None = None,
-) -> Value:
-    get = node.attrs.get
-    mode, policy = get("mode", b"nearest"), get("keep_aspect_ratio_policy", b"stretch")
-    is_linear = mode == b"linear" and is_float(x.dtype) and not get("antialias")
-    if policy != b"stretch" or not (mode == b"nearest" or is_linear):
-        raise ValueError("only plain nearest and linear resizing are supported")
-    coordinates = get("coordinate_transformation_mode", b"half_pixel").decode()
-    rounding = None if is_linear else get("nearest_mode", b"round_prefer_floor").decode()
-    if not (given := sizes or scales):
-        raise ValueError("it has neither scales nor sizes")
-    for axis, number in zip(get("axes", range(len(x.shape))), known(given), strict=True):
-        count, size = number, x.shape[axis]
-        if not sizes:
-            is_whole = number == int(number)
-            if not (is_whole or is_static(size)):
-                raise ValueError("a dynamic size can only be repeated a whole number of times")
-            count = plain(size * int(number)) if is_whole else math.floor(size * number)
-        x = resizing.resize(x, axis, count, None if sizes else number, coordinates, rounding)
-    return x
-
-
 CONVERTERS: dict[str, Converter] = {
     "Conv": _conv,
     "ConvTranspose": _conv_transpose,
@@ -111,5 +89,5 @@ CONVERTERS: dict[str, Converter] = {
     "GlobalMaxPool": functools.partial(_global_pool, "max"),
     "GlobalAveragePool": functools.partial(_global_pool, "mean"),
     **dict.fromkeys(("InstanceNormalization", "GroupNormalization"), _group_norm),
-    "Resize": _resize,
+    **resizing.CONVERTERS,
 }

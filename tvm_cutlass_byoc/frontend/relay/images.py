@@ -4,11 +4,19 @@ import functools
 from collections.abc import Callable, Sequence
 
 from ..builder import layers, layout, resizing, windows
-from ..builder.elementwise import cast
+from ..builder.dimensions import plain
+from ..builder.elementwise import apply, cast
 from ..builder.source import Converter, SourceOp
 from ..builder.values import Value
 
 _SIDES = {3: "W", 4: "HW", 5: "DHW"}  # By a tensor's rank.
+# How a place becomes an index, and what TVM adds to it first.
+_ROUNDINGS: dict[str, tuple[str, Value | float]] = {
+    "floor": ("floor", 1e-5),
+    "ceil": ("ceil", -1e-5),
+    "round_prefer_floor": ("ceil", -0.5),
+}
+_ROUNDINGS |= dict.fromkeys(("round", "round_prefer_ceil"), ("floor", 0.5))
 
 
 def _arranged(x: Value, given: str, wanted: str) -> Value:
@@ -65,16 +73,23 @@ def _adaptive_pool(node: SourceOp, x: Value) -> Value:
 
 def _resize(node: SourceOp, x: Value) -> Value:
     text = node.attrs.text
-    coordinates, rounding = text("coordinate_transformation_mode"), None
-    if text("method") == "nearest_neighbor":
-        usual = "round" if coordinates == "align_corners" else "floor"
-        rounding = (text("rounding_method") or usual).removesuffix("round") or "round_prefer_ceil"
-    elif text("method") != "linear":
+    coordinates, is_nearest = text("coordinate_transformation_mode"), text("method") != "linear"
+    if is_nearest and text("method") != "nearest_neighbor":
         raise ValueError("only nearest and linear resizing are supported")
-    x = cast(x, text("out_dtype") or x.dtype)
+    aligns_corners = coordinates == "align_corners"
+    rounding = text("rounding_method") or ("round" if aligns_corners else "floor")
+    y = x if is_nearest else cast(x, "float32")
     for axis, count in enumerate(node.attrs.boxed("size"), 2):
-        x = resizing.resize(x, axis, count, None, coordinates, rounding)
-    return x
+        step = resizing.step(x.shape[axis], count, aligns_corners)
+        places = resizing.places(coordinates, count, functools.partial(apply, "multiply", step))
+        if not is_nearest:
+            y = resizing.interpolate(y, axis, places, resizing.LINEAR)
+            continue
+        op, shift = _ROUNDINGS[rounding]
+        if (coordinates, rounding, plain(count % x.shape[axis])) == ("asymmetric", "floor", 0):
+            shift = apply("multiply", step, 0.5)  # TVM divides integers here, which is exact.
+        y = resizing.rows(y, axis, apply(op, apply("add", places, shift)))
+    return cast(y, text("out_dtype") or x.dtype)
 
 
 def _group_norm(is_instance: bool, node: SourceOp, x: Value, gain: Value, bias: Value) -> Value:

@@ -54,8 +54,7 @@ def import_call(
 ) -> Imported:
     """With `trusts_size_one`, the module is known to treat a size of 1 like any other."""
     try:
-        trace = export(call)
-        inputs = guards.check(trace, call, trusts_size_one)
+        trace, inputs = guards.trace_over_ranges(call, trusts_size_one)
         outputs, weights = translate(trace, inputs)
     except Unsupported as error:
         raise CutlassError(f"{error}\n{_remedy(call)}") from error

@@ -45,7 +45,7 @@ def _elementwise(op: str, site: Site, *operands: Any) -> Value:
 
 
 def _function(function: Callable[..., Value], *fixed: float) -> Converter:
-    return lambda site, x, *args: function(site.tensor(x), *fixed, *args)
+    return lambda site, x: function(site.tensor(x), *fixed)
 
 
 def _arithmetic(op: str, site: Site, *operands: Any) -> Value:
@@ -100,8 +100,8 @@ def _sign(site: Site, x: Value) -> Value:
     return apply("subtract", *(site.tensor(apply(op, x, 0)) for op in ("greater", "less")))
 
 
-def _clamp(site: Site, x: Value, low: Any = None, high: Any = None) -> Value:
-    bounds = (None if bound is None else site.tensor(bound) for bound in (low, high))
+def _clamp(site: Site, x: Value, min: Any = None, max: Any = None) -> Value:
+    bounds = (None if bound is None else site.tensor(bound) for bound in (min, max))
     return clip(site.tensor(x), *bounds)
 
 
@@ -110,7 +110,7 @@ def _where(site: Site, condition: Value, a: Any, b: Any) -> Value:
 
 
 @in_fp32
-def _softplus(x: Value, beta: float = 1, threshold: float = 20) -> Value:
+def _softplus(x: Value, beta: float, threshold: float) -> Value:
     line = functions.scaled(x, beta)
     curve = functions.scaled(functions.softplus(line), 1 / beta)
     return where(apply("greater", line, threshold), x, curve)
@@ -128,7 +128,7 @@ CONVERTERS: dict[str, Converter] = {
     **{op: functools.partial(_test, op, op == "isfinite") for op in ("isnan", "isinf", "isfinite")},
     "add": functools.partial(_add, "add"),
     "sub": functools.partial(_add, "subtract"),
-    "rsub": lambda site, a, b, alpha=1: _add("subtract", site, b, a, alpha),
+    "rsub": lambda site, a, b, alpha: _add("subtract", site, b, a, alpha),
     "mul": functools.partial(_arithmetic, "multiply"),
     **each("div true_divide", _divide),
     "floor_divide": functools.partial(_arithmetic, "floor_divide"),
@@ -137,21 +137,24 @@ CONVERTERS: dict[str, Converter] = {
     **each("sign sgn", _sign),
     "square": lambda site, x: _power(site, x, 2),
     "reciprocal": lambda site, x: _divide(site, 1, x),
-    **each("clamp clamp_min clip", _clamp),
-    "clamp_max": lambda site, x, high: _clamp(site, x, None, high),
-    "hardtanh": lambda site, x, low=-1, high=1: _clamp(site, x, low, high),
+    **each("clamp clamp_min clamp_max clip", _clamp),
+    "hardtanh": lambda site, x, min_val, max_val: _clamp(site, x, min_val, max_val),
     "relu6": lambda site, x: _clamp(site, x, 0, 6),
     **{f"where.{kind}": _where for kind in ("self", "Scalar", "ScalarSelf", "ScalarOther")},
     "masked_fill": lambda site, x, mask, value: _where(site, mask, value, x),
     "log2": _function(functions.logarithm, 2),
     "log10": _function(functions.logarithm, 10),
-    **{op: _function(getattr(functions, op)) for op in ("log1p", "expm1", "mish", "elu", "celu")},
+    **{op: _function(getattr(functions, op)) for op in ("log1p", "expm1", "mish")},
+    "elu": lambda site, x, alpha, scale, input_scale: functions.elu(x, alpha, scale, input_scale),
+    "celu": lambda site, x, alpha: functions.celu(x, alpha),
     "hardsigmoid": _function(functions.hard_sigmoid, 1 / 6, 0.5),
     "hardswish": _function(functions.hard_swish),
-    "softplus": _function(_softplus),
+    "softplus": lambda site, x, beta, threshold: _softplus(x, beta, threshold),
     **each("prelu _prelu_kernel", _prelu),
     "relu": lambda site, x: layers.activation("relu", x),
     "silu": lambda site, x: layers.activation("silu", x),
-    "gelu": lambda site, x, approximate="none": layers.activation(_GELUS[approximate], x),
-    "leaky_relu": lambda site, x, slope=0.01: layers.activation("leakyrelu", x, alpha=float(slope)),
+    "gelu": lambda site, x, approximate: layers.activation(_GELUS[approximate], x),
+    "leaky_relu": lambda site, x, negative_slope: layers.activation(
+        "leakyrelu", x, alpha=float(negative_slope)
+    ),
 }

@@ -35,13 +35,13 @@ class ModuleCall:
         for tensor, example in zip(self.inputs.values(), self.examples, strict=True):
             for dim, size in zip(tensor.shape, example.shape, strict=True):
                 if isinstance(dim, SizeSymbol) and dim.bounds and dim not in sizes:
-                    low, high = dim.bounds
-                    sizes[dim] = min(max(low, size if size > 1 else 2 + len(sizes)), high)
+                    sizes[dim] = dim.nearest(size if size > 1 else 2 + len(sizes))
         return sizes
 
     def samples(self, sizes: Mapping[SizeSymbol, int] | None = None) -> tuple[torch.Tensor, ...]:
         """The examples, cut or repeated to `sizes` and otherwise to the sample sizes."""
-        chosen: dict[Any, Any] = self.sample_sizes() | dict(sizes or {})
+        chosen: dict[Any, Any] = self.sample_sizes()
+        chosen |= {dim: dim.nearest(size) for dim, size in (sizes or {}).items()}
         return tuple(
             _resized(example, [chosen.get(dim) or dim for dim in tensor.shape])
             for tensor, example in zip(self.inputs.values(), self.examples, strict=True)

@@ -4,10 +4,12 @@ import contextlib
 import copy
 import io
 import itertools
+import operator
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch._decomp import decomposition_table
@@ -91,6 +93,8 @@ def export(call: ModuleCall) -> Trace:
             torch.no_grad(),
             warnings.catch_warnings(action="ignore", category=FutureWarning),
             contextlib.redirect_stderr(io.StringIO()),  # A failed export prints its whole graph.
+            # Until PyTorch 2.13, the size of a pool's result asked whether its stride divides.
+            mock.patch.object(torch._meta_registrations, "div_rtn", operator.floordiv),
         ):
             program = torch.export.export(flattened, (call.samples(),), dynamic_shapes=(shapes,))
             trace = _read(program, output_names)

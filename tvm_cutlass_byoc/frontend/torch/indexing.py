@@ -4,7 +4,6 @@ As in PyTorch, `x[indices]` counts a negative index from the end, and `embedding
 `index_select` have no negative indices.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -126,21 +125,24 @@ def _select_scatter(site: Site, x: Value, values: Value, dim: int, index: Dim) -
     return _slice_scatter(site, x, layout.expand_dims(values, [dim]), dim, index)
 
 
-def _one_hot(site: Site, indices: Value, classes: Dim = -1) -> Value:
-    if classes == -1:
+def _one_hot(site: Site, indices: Value, num_classes: Dim) -> Value:
+    if num_classes == -1:
         raise ValueError("its size depends on the data; pass num_classes")
-    return indexing.one_hot(indices, classes, -1, site.tensor(1), site.tensor(0))
+    return indexing.one_hot(indices, num_classes, -1, site.tensor(1), site.tensor(0))
 
 
 CONVERTERS: dict[str, Converter] = {
-    "embedding": lambda site, table, ids, *_: _take(table, ids, 0, "clip"),
+    # A padding row is read like any other. It only gets no gradient.
+    "embedding": lambda site, table, ids, padding_idx: _take(table, ids, 0, "clip"),
     "index_select": lambda site, x, dim, rows: _take(x, layout.reshape(rows, [-1]), dim, "clip"),
     "take": lambda site, x, indices: _take(layout.reshape(x, [-1]), indices, 0, "wrap"),
-    "gather": lambda site, x, dim, indices, **_: indexing.gather_elements(x, indices, dim),
+    "gather": lambda site, x, dim, indices: indexing.gather_elements(x, indices, dim),
     **each("index _unsafe_index", _index),
     **each("index_put _unsafe_index_put", _index_put),
     "scatter": _scatter,
-    "scatter_add": functools.partial(_scatter, reduce="sum"),
+    "scatter_add": lambda site, x, dim, indices, updates: _scatter(
+        site, x, dim, indices, updates, "sum"
+    ),
     "scatter_reduce": _scatter_reduce,
     "slice_scatter": _slice_scatter,
     "select_scatter": _select_scatter,

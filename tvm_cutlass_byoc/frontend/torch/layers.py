@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from ..builder import layers, layout, windows
-from ..builder.dimensions import Dim, broadcast, is_static, product
+from ..builder.dimensions import Dim, broadcast, product
 from ..builder.einsum import einsum
-from ..builder.elementwise import apply, widened
-from ..builder.values import Value, constant
+from ..builder.elementwise import apply, cast, widened
+from ..builder.values import Value
 from .sites import Converter, Site, each
 
 Ints = Sequence[int]
@@ -54,82 +54,71 @@ def _attention(
     return layout.reshape(y, (*batch, *y.shape[1:])[-rank:])
 
 
-def _softmax(op: str, site: Site, x: Value, dim: int, *_: Any) -> Value:
+def _softmax(op: str, site: Site, x: Value, dim: int) -> Value:
     rows = layout.reshape(site.tensor(x), x.shape or (1,))
     return layout.reshape(layers.softmax(op, rows, dim), x.shape)
 
 
 def _layer_norm(
-    site: Site,
-    x: Value,
-    row: Sequence[Dim],
-    gain: Value | None = None,
-    bias: Value | None = None,
-    epsilon: float = 1e-5,
-    *_: Any,
+    site: Site, x: Value, row: Sequence[Dim], weight: Value | None, bias: Value | None, eps: float
 ) -> Value:
-    return layers.layer_norm(site.tensor(x), gain, bias, -len(row), epsilon)
+    return layers.layer_norm(site.tensor(x), weight, bias, -len(row), eps)
 
 
 def _rms_norm(
-    site: Site,
-    x: Value,
-    row: Sequence[Dim],
-    gain: Value | None = None,
-    epsilon: float | None = None,
+    site: Site, x: Value, row: Sequence[Dim], weight: Value | None, eps: float | None
 ) -> Value:
-    if epsilon is None:
-        epsilon = torch.finfo(getattr(torch, widened(x).dtype)).eps
-    return layers.rms_norm(x, gain, -len(row), epsilon)
+    if eps is None:
+        eps = torch.finfo(getattr(torch, widened(x).dtype)).eps
+    return layers.rms_norm(x, weight, -len(row), eps)
 
 
 def _group_norm(
+    site: Site, x: Value, groups: int, weight: Value | None, bias: Value | None, eps: float
+) -> Value:
+    return layers.group_norm(x, groups, weight, bias, eps)
+
+
+def _batch_norm(
     site: Site,
     x: Value,
-    groups: int,
-    gain: Value | None = None,
-    bias: Value | None = None,
-    epsilon: float = 1e-5,
-    *_: Any,
-) -> Value:
-    return layers.group_norm(x, groups, gain, bias, epsilon)
-
-
-def _batch_norm(site: Site, x: Value, *arguments: Any) -> Value:
-    gain, bias, mean, variance, uses_batch, _, epsilon, _ = arguments
-    if uses_batch:  # Even in eval mode, if the layer tracks no statistics.
+    weight: Value | None,
+    bias: Value | None,
+    mean: Value | None,
+    variance: Value | None,
+    eps: float,
+    training: bool = False,
+) -> Value | list[Value]:
+    if training:  # Even in eval mode, if the layer tracks no statistics.
         axes = [0, *range(2, len(x.shape))]
         mean = layers.reduce("mean", widened(x), axes, True)
         variance = layers.variance(widened(x), mean, axes, False)
         mean = layout.reshape(mean, variance.shape)
-    return layers.batch_norm(x, (gain, bias, mean, variance), 1, epsilon)
+    y = layers.batch_norm(x, (weight, bias, mean, variance), 1, eps)
+    return y if torch.is_tensor(site.node.meta["val"]) else [y]
 
 
 def _convolution(
     site: Site,
     x: Value,
     weight: Value,
-    bias: Value | None = None,
-    stride: Ints = (1,),
-    padding: Ints | str = (0,),
-    dilation: Ints = (1,),
-    groups: int = 1,
+    bias: Value | None,
+    stride: Ints,
+    padding: Ints | str,
+    dilation: Ints,
+    groups: int,
+    transposed: bool = False,
+    output_padding: Ints = (0,),
 ) -> Value:
     widths = (0,) if isinstance(padding, str) else padding
     kernel = _windows(len(weight.shape) - 2, weight.shape[2:], stride, widths, dilation)
     kernel = [window.keeping(1) for window in kernel] if padding == "same" else kernel
+    if transposed:
+        pairs = zip(kernel, _per_axis(len(kernel), output_padding), strict=True)
+        kernel = [window._replace(after=window.after - more) for window, more in pairs]
+    slide = windows.transposed_convolution if transposed else windows.convolution
     operands = site.tensor(weight), bias and site.tensor(bias)
-    return _batched(windows.convolution, site.tensor(x), kernel, *operands, kernel, groups)
-
-
-def _any_convolution(site: Site, x: Value, weight: Value, bias: Value | None, *rest: Any) -> Value:
-    stride, padding, dilation, is_transposed, extra, groups = rest
-    if not is_transposed:
-        return _convolution(site, x, weight, bias, stride, padding, dilation, groups)
-    kernel = _windows(len(weight.shape) - 2, weight.shape[2:], stride, padding, dilation)
-    pairs = zip(kernel, _per_axis(len(kernel), extra), strict=True)
-    kernel = [window._replace(after=window.after - more) for window, more in pairs]
-    return windows.transposed_convolution(x, weight, bias, kernel, groups)
+    return _batched(slide, site.tensor(x), kernel, *operands, kernel, groups)
 
 
 def _max_pool(
@@ -137,10 +126,10 @@ def _max_pool(
     site: Site,
     x: Value,
     size: Ints,
-    stride: Ints = (),
-    padding: Ints = (0,),
-    dilation: Ints = (1,),
-    ceil_mode: bool = False,
+    stride: Ints,
+    padding: Ints,
+    dilation: Ints,
+    ceil_mode: bool,
 ) -> Value:
     kernel = _windows(rank, size, stride or size, padding, dilation)
     return _batched(windows.max_pool, x, kernel, kernel, ceil_mode)
@@ -151,29 +140,26 @@ def _average_pool(
     site: Site,
     x: Value,
     size: Ints,
-    stride: Ints = (),
-    padding: Ints = (0,),
-    ceil_mode: bool = False,
-    counts_padding: bool = True,
-    divisor: int | None = None,
+    stride: Ints,
+    padding: Ints,
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor_override: int | None = None,
 ) -> Value:
-    if divisor:
-        raise ValueError("divisor_override is not supported")
     kernel = _windows(rank, size, stride or size, padding, (1,))
-    return _batched(windows.average_pool, x, kernel, kernel, ceil_mode, counts_padding)
+    options = ceil_mode, count_include_pad, divisor_override
+    return _batched(windows.average_pool, x, kernel, kernel, *options)
 
 
-def _antialiased(site: Site, x: Value, size: Ints, aligns_corners: bool, *scales: Any) -> Value:
-    """Resizing is linear along each axis, so PyTorch itself gives its matrix from the identity."""
-    if not is_static(*x.shape[2:], *size):
-        raise ValueError("it needs a static size")
-    for index in (1, 0):  # Resize the columns, transpose, and do so again.
-        basis = torch.eye(x.shape[-1], dtype=torch.float64)[None, None]
-        scale = scales[index] if scales[index:] else None
-        matrix = site.node.target(basis, [x.shape[-1], size[index]], aligns_corners, None, scale)
-        x = widened(x)
-        x = layout.swap_last_axes(layers.matmul(x, constant(matrix[0, 0].numpy(), x.dtype)))
-    return x
+def _bilinear(site: Site, a: Value, b: Value, weight: Value, bias: Value | None) -> Value:
+    """`a` meets the weights in one GEMM, and `b` is summed against the result."""
+    outputs, width, _ = weight.shape
+    matrix = layout.reshape(layout.transpose(site.tensor(weight), (1, 0, 2)), (width, -1))
+    terms = layers.matmul(site.tensor(a), matrix, widened(site.tensor(a)).dtype)
+    terms = layout.reshape(terms, (*a.shape[:-1], outputs, -1))
+    terms = apply("multiply", terms, layout.expand_dims(cast(b, terms.dtype), [-2]))
+    y = layers.reduce("sum", terms, [-1], False)
+    return apply("add", y, cast(bias, y.dtype)) if bias else y
 
 
 def _windows(
@@ -197,31 +183,25 @@ def _batched(function: Converter, x: Value, kernel: Sequence[windows.Window], *a
 
 CONVERTERS: dict[str, Converter] = {
     "linear": _linear,
+    "bilinear": _bilinear,
     **each(
         "matmul mm.default bmm.default mv dot",
         lambda site, a, b: layers.matmul(site.tensor(a), site.tensor(b)),
     ),
     **each("addmm.default baddbmm.default", _gemm),
-    "einsum": lambda site, equation, operands, path=None: einsum(
-        equation, [site.tensor(x) for x in operands]
-    ),
+    "einsum": lambda site, equation, operands: einsum(equation, [site.tensor(x) for x in operands]),
     "scaled_dot_product_attention": _attention,
     **each("softmax _softmax", functools.partial(_softmax, "softmax")),
     **each("log_softmax _log_softmax", functools.partial(_softmax, "log_softmax")),
     "layer_norm": _layer_norm,
     "rms_norm": _rms_norm,
     "group_norm": _group_norm,
-    "batch_norm": _batch_norm,
-    "_native_batch_norm_legit_no_training": lambda site, x, *rest: [
-        layers.batch_norm(x, rest[:4], 1, rest[-1])
-    ],
-    **each("conv1d conv2d conv3d", _convolution),
-    "convolution": _any_convolution,
+    **each("batch_norm _native_batch_norm_legit_no_training", _batch_norm),
+    **each("conv1d conv2d conv3d convolution", _convolution),
     **{f"max_pool{rank}d": functools.partial(_max_pool, rank) for rank in (1, 2, 3)},
     **{f"avg_pool{rank}d": functools.partial(_average_pool, rank) for rank in (1, 2, 3)},
     **each(
         "adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d",
         lambda site, x, counts: windows.adaptive_average_pool(x, counts),
     ),
-    **each("_upsample_bilinear2d_aa.default _upsample_bicubic2d_aa.default", _antialiased),
 }

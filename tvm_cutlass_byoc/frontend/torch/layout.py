@@ -12,15 +12,15 @@ from ..builder.values import Value, foldable, is_float
 from .sites import Converter, Site, each
 
 
-def _view(site: Site, x: Value, shape: Any) -> Value:
+def _view(site: Site, x: Value, shape: Any = None) -> Value:
     if x.dtype != site.dtype:
         raise ValueError("it reinterprets bits")
-    return layout.reshape(x, shape)
+    return x if shape is None else layout.reshape(x, shape)
 
 
-def _flatten(site: Site, x: Value, first: int = 0, last: int = -1) -> Value:
+def _flatten(site: Site, x: Value, start_dim: int, end_dim: int) -> Value:
     shape = x.shape or (1,)
-    first, end = axis_in(len(shape), first), axis_in(len(shape), last) + 1
+    first, end = axis_in(len(shape), start_dim), axis_in(len(shape), end_dim) + 1
     return layout.reshape(x, (*shape[:first], product(shape[first:end]), *shape[end:]))
 
 
@@ -34,7 +34,7 @@ def _squeeze(site: Site, x: Value, dim: Any = None) -> Value:
     return layout.squeeze(x, [axis for axis in axes if x.shape and x.shape[axis] == 1])
 
 
-def _expand(site: Site, x: Value, sizes: Sequence[Dim], implicit: bool = False) -> Value:
+def _expand(site: Site, x: Value, sizes: Sequence[Dim]) -> Value:
     return layout.broadcast_to(x, [1 if size == -1 else size for size in sizes])
 
 
@@ -97,8 +97,8 @@ def _roll(site: Site, x: Value, shifts: Sequence[Dim], dims: Sequence[int] = ())
     return x
 
 
-def _diagonal(site: Site, x: Value, offset: int = 0, down: int = 0, across: int = 1) -> Value:
-    pair = [axis_in(len(x.shape), axis) for axis in (down, across)]
+def _diagonal(site: Site, x: Value, offset: int, dim1: int, dim2: int) -> Value:
+    pair = [axis_in(len(x.shape), axis) for axis in (dim1, dim2)]
     x = layout.transpose(x, [axis for axis in range(len(x.shape)) if axis not in pair] + pair)
     firsts = max(-offset, 0), max(offset, 0)
     count = minimum(x.shape[-2] - firsts[0], x.shape[-1] - firsts[1])
@@ -115,14 +115,14 @@ def _unfold(site: Site, x: Value, dim: int, size: Dim, step: int) -> Value:
 
 
 def _strided(
-    site: Site, x: Value, sizes: Sequence[Dim], strides: Sequence[Dim], offset: Dim = None
+    site: Site, x: Value, sizes: Sequence[Dim], strides: Sequence[Dim], storage_offset: Dim
 ) -> Value:
     """The strides count elements of PyTorch's storage, so `x` must fill that in some order."""
     traced = site.traced(0)
     order = list(traced.dim_order())
     if traced.storage_offset() != 0 or not traced.permute(order).is_contiguous():
         raise ValueError("it reads the storage round a slice")
-    positions = site.tensor(offset or 0, "int64")
+    positions = site.tensor(storage_offset or 0, "int64")
     for axis, (size, stride) in enumerate(zip(sizes, strides, strict=True)):
         steps = apply("multiply", indexing.along(axis, len(sizes), size), stride)
         positions = apply("add", positions, steps)
@@ -130,8 +130,7 @@ def _strided(
     return indexing.take(layout.reshape(layout.transpose(x, order), [-1]), positions, 0, "clip")
 
 
-def _arange(site: Site, *bounds: Any) -> Value:
-    start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+def _arange(site: Site, end: Any, start: Any = 0, step: Any = 1) -> Value:
     start, end, step = (
         int(x) if isinstance(x, float) and x % 1 == 0 else x for x in (start, end, step)
     )
@@ -141,13 +140,12 @@ def _arange(site: Site, *bounds: Any) -> Value:
 
 
 def _fills(names: str, value: float) -> dict[str, Converter]:
-    """As `zeros(shape)`, `zeros_like(x)` and `x.new_zeros(shape)`."""
-    rows: dict[str, Converter] = {}
-    for name in names.split():
-        rows[name] = lambda site, shape, x=value: fill(shape, site.tensor(x))
-        rows[f"{name}_like"] = lambda site, like, x=value: fill(like.shape, site.tensor(x))
-        rows[f"new_{name}"] = lambda site, _, shape, x=value: fill(shape, site.tensor(x))
-    return rows
+    """As `zeros(size)`, `zeros_like(x)` and `x.new_zeros(size)`."""
+
+    def convert(site: Site, like: Any = None, size: Any = None, fill_value: Any = value) -> Value:
+        return fill(like.shape if size is None else size, site.tensor(fill_value))
+
+    return each(" ".join(f"{name} {name}_like new_{name}" for name in names.split()), convert)
 
 
 def _dropout(site: Site, x: Value, rate: float, is_training: bool) -> Value:
@@ -164,12 +162,13 @@ def _number(site: Site, x: Value) -> Any:
 
 CONVERTERS: dict[str, Converter] = {
     **each(
-        "alias positive clone contiguous detach lift_fresh_copy to _to_copy type_as "
+        "alias positive clone contiguous detach lift_fresh_copy to _to_copy "
         "prims_convert_element_type",
-        lambda site, x, *_, **__: x,
+        lambda site, x: x,
     ),
+    **each("type_as to.other", lambda site, x, like: x),
     **each("dropout feature_dropout alpha_dropout", _dropout),
-    "copy": lambda site, x, source, *_: layout.broadcast_to(source, x.shape),
+    "copy": lambda site, x, source: layout.broadcast_to(source, x.shape),
     "sym_size": lambda site, x, dim: x.shape[dim],
     "sym_numel": lambda site, x: product(x.shape),
     **each("item _local_scalar_dense", _number),

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from . import arithmetic, indexing, layers, layout, reductions, sizes
+from . import arithmetic, indexing, layers, layout, reductions, resizing, sizes
 from .sites import Converter
 
 # A key is an op's name, which covers all of its overloads, or its name and one overload.
@@ -14,6 +14,7 @@ CONVERTERS: dict[str, Converter] = {
     **layers.CONVERTERS,
     **layout.CONVERTERS,
     **reductions.CONVERTERS,
+    **resizing.CONVERTERS,
 }
 
 

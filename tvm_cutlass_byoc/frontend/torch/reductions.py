@@ -33,7 +33,7 @@ def _extreme(op: str, site: Site, x: Value, dim: int, keepdim: bool = False) -> 
 
 
 def _moments(
-    site: Site, x: Value, dim: Any = None, correction: float | None = None, keepdim: bool = False
+    site: Site, x: Value, dim: Any, correction: float | None, keepdim: bool
 ) -> list[Value]:
     """The variance and the mean, not yet rounded."""
     x, axes, correction = widened(x), axes_of(x, dim), 1 if correction is None else correction
@@ -42,20 +42,24 @@ def _moments(
     return [variance, layout.reshape(mean, variance.shape)]
 
 
+def _variance(site: Site, x: Value, dim: Any, correction: float | None, keepdim: bool) -> Value:
+    return _moments(site, x, dim, correction, keepdim)[0]
+
+
+def _deviation(site: Site, x: Value, dim: Any, correction: float | None, keepdim: bool) -> Value:
+    return apply("sqrt", _variance(site, x, dim, correction, keepdim))
+
+
 def _cumulative_product(site: Site, x: Value, dim: int) -> Value:
     return Tensor("cumprod", (site.tensor(x),), x.shape, site.dtype, {"axis": dim})
 
 
-def _sort(
-    site: Site, x: Value, dim: int = -1, descending: bool = False, *, stable: Any = None
-) -> list[Value]:
+def _sort(site: Site, x: Value, dim: int, descending: bool) -> list[Value]:
     order = layers.argsort(x, dim, descending)
     return [indexing.gather_elements(x, order, dim), order]
 
 
-def _top(
-    site: Site, x: Value, count: Any, dim: int = -1, largest: bool = True, *_: Any
-) -> list[Value]:
+def _top(site: Site, x: Value, count: Any, dim: int, largest: bool) -> list[Value]:
     order = layout.slice_axis(layers.argsort(x, dim, largest), dim, 0, count)
     return [indexing.gather_elements(x, order, dim), order]
 
@@ -68,8 +72,8 @@ CONVERTERS: dict[str, Converter] = {
     "all": functools.partial(_test, "min"),
     **{op: functools.partial(_position, op) for op in ("argmax", "argmin")},
     **{f"{op}.dim": functools.partial(_extreme, op) for op in ("max", "min")},
-    "var.correction": lambda *args, **kwargs: _moments(*args, **kwargs)[0],
-    "std.correction": lambda *args, **kwargs: apply("sqrt", _moments(*args, **kwargs)[0]),
+    "var.correction": _variance,
+    "std.correction": _deviation,
     "var_mean.correction": _moments,
     "cumsum": lambda site, x, dim: layers.cumsum(site.tensor(x), dim, False),
     "cumprod": _cumulative_product,

@@ -1,7 +1,8 @@
 """What a converter knows of the op that it converts.
 
-A converter takes a `Site` and then the op's own arguments, in which a tensor is a value of the
-builder and a size is an integer or a SymPy expression. Its result is cast to PyTorch's type.
+A converter takes a `Site` and then the op's own arguments, as `arguments` matches them. A tensor is
+a value of the builder, and a size is an integer or a SymPy expression. Its result is cast to
+PyTorch's type.
 """
 
 from collections.abc import Callable, Sequence

@@ -10,13 +10,11 @@ from ..builder.dimensions import SameSize, is_static
 from ..builder.elementwise import cast
 from ..builder.source import MALFORMED
 from ..builder.values import Constant, Tensor, Value
+from . import arguments
 from .calls import dtype_name
 from .exporting import Stored, Trace, Unsupported
 from .ops import converter_of
 from .sites import Site
-
-# Where and how a tensor is stored, and its type, which the site gives.
-_IGNORED = ("device", "dtype", "layout", "memory_format", "non_blocking", "pin_memory")
 
 
 def translate(trace: Trace, inputs: Mapping[str, Tensor]) -> tuple[list[Value], list[Value]]:
@@ -48,10 +46,9 @@ def translate(trace: Trace, inputs: Mapping[str, Tensor]) -> tuple[list[Value], 
 
 def _convert(node: torch.fx.Node, values: Mapping[torch.fx.Node, Any]) -> Any:
     args, keywords = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
-    keywords = {key: value for key, value in keywords.items() if key not in _IGNORED}
     site, convert = Site(node), converter_of(node.target)
     assert convert
-    result = convert(site, *args, **keywords)
+    result = arguments.call(convert, site, args, keywords)
     return cast(result, site.dtype) if isinstance(node.meta["val"], torch.Tensor) else result
 
 
