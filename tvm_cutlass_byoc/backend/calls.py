@@ -8,7 +8,7 @@ from tvm import relax
 from ..fusions import folding, gating, rotary
 from ..graph import Graph, Node, rule
 from ..program import Program
-from ..rewrites import constants, quantized, widen
+from ..rewrites import constants, quantized, widen, within_bounds
 from ..workloads import Workload
 
 # For the ops of our own that no kernel took.
@@ -40,7 +40,7 @@ def with_external_calls(program: Program) -> tuple[tvm.IRModule, dict[str, Workl
     roots = {graph: graph.roots for graph in program.graphs()}
     for graph in roots:
         graph.apply((call_externally, *_EXPANSIONS))
-    mod = widen(program.to_relax())
+    mod = within_bounds(widen(program.to_relax()))
     for graph in roots:
         graph.roots = roots[graph]
     return mod, {symbol: workload for workload, symbol in symbols.items()}

@@ -1,5 +1,6 @@
 """A run of pure Relax ops as a graph of shared nodes, rewritten by rules in linear time."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -123,6 +124,10 @@ class Graph:
                 return None
             bound *= high
         return bound
+
+    def lower_bound(self, extent: sizes.Extent) -> int:
+        bound, factors = sizes.parts(extent)
+        return bound * math.prod(self.lows.get(getattr(f.key, "name", ""), 0) for f in factors)
 
     # Building
 

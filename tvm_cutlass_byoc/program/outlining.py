@@ -15,7 +15,7 @@ from ..patterns import partitions, read_workload
 from ..patterns.partitioner import arguments_of
 from ..patterns.partitions import CONFIG, ORIGINAL, SETTLED, WEIGHTS, WORKSPACE, is_partition
 from ..patterns.regions import Region
-from ..rewrites import quantized, widen
+from ..rewrites import quantized, widen, within_bounds
 from ..workloads import Workload
 from .program import DECLINED, Program
 
@@ -43,7 +43,7 @@ def with_partitions(program: Program, annotate_codegen: bool) -> tvm.IRModule:
     for graph in program.graphs():
         quantized.expand_all(graph)
     program.source = builder.get()
-    mod = widen(program.to_relax())
+    mod = within_bounds(widen(program.to_relax()))
     for name in program.functions:
         mod[name] = _Retyper(mod).visit_expr(mod[name])
         if declined := program.declined(name):

@@ -25,9 +25,11 @@ def take_as_slice(graph: Graph, node: Node) -> Node | None:
     end = ramp.start + count if isinstance(count, int) else count if ramp.start == 0 else None
     if ramp.steps != row_major(shape) or end is None:
         return None
-    # In the default mode an index out of bounds has no meaning, so there is none to keep.
+    # A view would read past a table that is too short, where a take is clamped.
+    most, least = graph.upper_bound(end), graph.lower_bound(length)
+    is_within = end == length or (most is not None and most <= least)
     is_static = isinstance(end, int) and isinstance(length, int)
-    if not (end <= length if is_static else node.attrs.mode == "fast"):  # type: ignore[operator]
+    if not (is_within and (is_static or node.attrs.mode == "fast")):
         return None
     rows = graph.slice(x, axis, ramp.start, end)
     rows = graph.reshape(rows, x.shape[:axis] + shape + x.shape[axis + 1 :])
