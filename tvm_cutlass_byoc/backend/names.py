@@ -1,50 +1,70 @@
-"""TVM writes the names of tensors and symbolic dimensions into CUDA source as they are."""
+"""TVM writes the names of kernels, buffers and dimensions into CUDA source as they are."""
 
+import itertools
 import re
+from collections import defaultdict
 
 import tvm
+import tvm_ffi
 from tvm import relax
 
 from ..graph.relax_ir import LOWER_BOUNDS, UPPER_BOUNDS
 
 
 def with_plain_names(mod: tvm.IRModule) -> tvm.IRModule:
-    """`mod` with every such name made a C identifier."""
+    """`mod` with every such name made a C identifier. Relax functions keep theirs for callers."""
     mod = mod.clone()
+    taken = {name.name_hint for name in mod.get_global_vars()}
+    callees: dict[tvm.ir.GlobalVar, tvm.ir.GlobalVar] = {}
+    symbols: dict[str, relax.ExternFunc] = {}
+    for old, kernel in mod.functions_items():
+        if not isinstance(kernel, tvm.tirx.PrimFunc):
+            continue
+        symbol = kernel.attrs.get("global_symbol")
+        if any(_plain(each) != each for each in (old.name_hint, symbol) if each is not None):
+            names = (f"{_plain(old.name_hint)}_{number}" for number in itertools.count())
+            taken.add(name := next(each for each in names if each not in taken))
+            if symbol is not None:
+                kernel, symbols[symbol] = (
+                    kernel.with_attr("global_symbol", name),
+                    relax.ExternFunc(name),
+                )
+            callees[old] = relax.BlockBuilder().add_func(kernel, name)  # It has the kernel's type.
+            mod[callees[old]] = kernel
+            del mod[old]
+    redirections = [
+        (tvm.ir.GlobalVar, lambda callee: callees.get(callee, callee)),
+        (relax.ExternFunc, lambda callee: symbols.get(callee.global_symbol, callee)),
+    ]
     for name, function in mod.functions_items():
-        if isinstance(function, relax.Function):
-            mod[name] = _TensorRenamer().visit_expr(_with_plain_symbols(function))
+        if isinstance(function, relax.Function | tvm.tirx.PrimFunc):
+            redirected = tvm_ffi.structural_map(function, redirections) if callees else function
+            mod[name] = _with_plain_variables(redirected)
     return mod
 
 
-def _identifier(name: str) -> str:
+def _plain(name: str) -> str:
     return re.sub(r"\W|^(?=\d)|^$", "_", name, flags=re.ASCII)
 
 
-@relax.expr_functor.mutator
-class _TensorRenamer(relax.PyExprMutator):
-    """TVM adds a suffix to a tensor's name, so a keyword does no harm."""
+def _with_plain_variables(function: tvm.ir.BaseFunc) -> tvm.ir.BaseFunc:
+    """TVM adds a suffix to a tensor's name. Any other may be a keyword, and gets a prefix."""
+    numbers: dict[str, int] = defaultdict(itertools.count().__next__)
+    renamed: dict[relax.Var, relax.Var] = {}
 
-    def visit_var_def_(self, var: relax.Var) -> relax.Var:
-        name = _identifier(var.name)
-        return var if name == var.name else type(var)(name, var.ty)
+    def prefixed(name: str) -> str:
+        return f"v{numbers[name]}_{_plain(name)}"
 
-    visit_dataflow_var_def_ = visit_var_def_
+    def rename(var: relax.Var) -> relax.Var:
+        if var not in renamed:
+            is_bare = isinstance(var.ty, tvm.ir.PrimType | tvm.tirx.BufferType)
+            name = prefixed(var.name) if is_bare else _plain(var.name)
+            renamed[var] = var if name == var.name else type(var)(name, var.ty)
+            renamed[renamed[var]] = renamed[var]
+        return renamed[var]
 
-
-def _with_plain_symbols(function: relax.Function) -> relax.Function:
-    symbols = relax.analysis.tir_vars_in_type(relax.TupleType([var.ty for var in function.params]))
-    renamed = {
-        symbol: relax.Var(f"dim{index}_{_identifier(symbol.name)}", symbol.ty)
-        for index, symbol in enumerate(symbols)
-    }
-    if not renamed:
-        return function
-    function = function.bind_symbolic_vars(renamed)
+    function = tvm_ffi.structural_map(function, (relax.Var, rename))
     for key in (LOWER_BOUNDS, UPPER_BOUNDS):
         if bounds := function.attrs.get(key):
-            named = {
-                new.name: bounds[old.name] for old, new in renamed.items() if old.name in bounds
-            }
-            function = function.with_attr(key, named)
+            function = function.with_attr(key, {prefixed(old): n for old, n in bounds.items()})
     return function
