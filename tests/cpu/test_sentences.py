@@ -21,7 +21,7 @@ from tests.support.sentences import TEXTS
 from tvm_cutlass_byoc import CutlassError, cli
 from tvm_cutlass_byoc.deploy import signature
 from tvm_cutlass_byoc.frontend import from_huggingface
-from tvm_cutlass_byoc.frontend.huggingface import import_module, load_model
+from tvm_cutlass_byoc.frontend.huggingface import import_module, load_model, tokenizing
 from tvm_cutlass_byoc.runtime import embedding
 
 TRANSFORMER, MODEL = "sentence_bert_config.json", "config_sentence_transformers.json"
@@ -76,6 +76,15 @@ def test_the_settings_of_the_transformer_are_taken(folder):
         config_args={"num_hidden_layers": 2, "hidden_act": "relu"},
     )
     assert_as_theirs(folder)
+
+
+def test_the_tokenizer_that_the_command_saves_has_the_folders_settings(folder, tmp_path):
+    change(folder / "tokenizer_config.json", do_lower_case=False)
+    change(folder / TRANSFORMER, do_lower_case=True)
+    model = cli.source.ImportedModel(None, {}, load_model(folder))
+    cli.source.tokenizer_of(model, None).save_pretrained(tmp_path / "tokenizer")
+    saved = tokenizing.load_tokenizer(tmp_path / "tokenizer")
+    assert saved(["A b", "c"], padding=True)["input_ids"] == [[2, 5, 6, 3], [2, 7, 3, 1]]
 
 
 def test_a_max_length_past_the_probes_is_taken(tmp_path):
@@ -275,6 +284,9 @@ def test_a_download_that_times_out_is_an_error_and_no_absent_file(
         return
     with pytest.raises(CutlassError, match=r"download from the hub failed .*timed out"):
         load_model("me/mine")
+    if slow == "tokenizer.json":
+        with pytest.raises(CutlassError, match="timed out"):
+            tokenizing.tokenizer_of("me/mine")
 
 
 def test_the_head_keeps_its_source_apart_from_the_weights(tmp_path):

@@ -46,7 +46,7 @@ def batches(
 
     if not isinstance(given, list):
         return None if given is None else [given]
-    if not (tokenizer := model.takes_text and source.tokenizer_of(arguments)):
+    if not (tokenizer := model.takes_text and source.tokenizer_of(model, arguments)):
         raise CutlassError("This model has no tokenizer. Give --calibration an .npz of its inputs.")
     manifest = signature.describe(model.mod["main"], model.params, 0)
     (fewest, *_), (most, *_, longest) = manifest.smallest_shapes()[0], manifest.largest_shapes()[0]

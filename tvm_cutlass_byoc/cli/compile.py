@@ -62,7 +62,7 @@ def compile_into(
     options, typical = source.build_options(arguments), calibration.read(arguments)
     find_nvcc()
     model = source.import_model(arguments)
-    tokenizer = model.takes_text and source.tokenizer_of(arguments)
+    tokenizer = model.takes_text and source.tokenizer_of(model, arguments)
     options |= {
         "calibration": calibration.batches(typical, arguments, model),
         "_extra_files": text.tokenizer_files(tokenizer) if tokenizer else {},

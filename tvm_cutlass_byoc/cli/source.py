@@ -146,10 +146,13 @@ def hub_options(arguments: argparse.Namespace) -> dict[str, str]:
     return {name: value for name in _HUB_FLAGS if (value := getattr(arguments, name))}
 
 
-def tokenizer_of(arguments: argparse.Namespace) -> Any:
+def tokenizer_of(model: ImportedModel, arguments: argparse.Namespace) -> Any:
     """A HuggingFace model's tokenizer, or None if it has none."""
     from ..frontend.huggingface import tokenizing
+    from ..runtime.embedding import HEAD
 
+    if head := getattr(model.module, HEAD, None):
+        return head.tokenizer()
     return tokenizing.tokenizer_of(arguments.model, **hub_options(arguments))
 
 

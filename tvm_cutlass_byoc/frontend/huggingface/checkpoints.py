@@ -45,17 +45,18 @@ class Checkpoint:
             raise CutlassError(
                 f"Cannot load the model {name!r}: it does not exist. Check the path."
             )
-        if path.exists() and not (checkpoint.find("config.json") or checkpoint.find(MODULES)):
+        if path.exists() and not checkpoint.find("config.json"):
             folder = path / checkpoint.subfolder
             if checkpoint.find("adapter_config.json"):
                 raise CutlassError(
                     f"{folder} holds an adapter but no base model. Save the base model into that "
                     "folder with save_pretrained."
                 )
-            raise CutlassError(
-                f"{folder} is not a folder with a config.json. "
-                "Pass the folder that save_pretrained wrote."
-            )
+            if not checkpoint.find(MODULES):
+                raise CutlassError(
+                    f"{folder} is not a folder with a config.json. "
+                    "Pass the folder that save_pretrained wrote."
+                )
         return checkpoint
 
     @property

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import tokenizers
 import torch
 import transformers
 
@@ -107,6 +108,15 @@ class SentenceHead(torch.nn.Module):
         # Padding on the left would move a text's positions by the length of the others.
         settings = {"batch_size": 1, "show_progress_bar": False}
         return self._source.model.float().encode(list(texts), prompt="", **settings)
+
+    def tokenizer(self) -> Any:
+        """The source's tokenizer, in the one class that keeps a changed normalizer when saved."""
+        theirs = self._source.model[0].tokenizer
+        return transformers.PreTrainedTokenizerFast(
+            tokenizer_object=tokenizers.Tokenizer.from_str(self.definition),
+            truncation_side=theirs.truncation_side,
+            **theirs.special_tokens_map,
+        )
 
     def files(self, cuts_at_seq: bool) -> dict[str, bytes]:
         return {

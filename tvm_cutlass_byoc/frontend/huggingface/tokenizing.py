@@ -5,6 +5,8 @@ from typing import Any
 
 import transformers
 
+from .checkpoints import Checkpoint
+
 
 def load_tokenizer(model: str | Path, **hub: Any) -> Any:
     return transformers.AutoTokenizer.from_pretrained(model, trust_remote_code=False, **hub)
@@ -12,10 +14,14 @@ def load_tokenizer(model: str | Path, **hub: Any) -> Any:
 
 def tokenizer_of(model: str, **hub: Any) -> Any:
     """None if the model, a folder or a name on the hub, has none."""
-    try:
-        folder = Path(model).expanduser()
-        tokenizer = load_tokenizer(folder if folder.exists() else model, **hub)
-    except (OSError, ValueError, TypeError, ImportError):
-        return None
+    folder = Path(model).expanduser()
+    checkpoint = Checkpoint(str(folder) if folder.exists() else model, hub)
+    with checkpoint.loading():
+        if not hub.get("local_files_only"):
+            checkpoint.fetch_tokenizer()
+        try:
+            tokenizer = load_tokenizer(checkpoint.name, **hub)
+        except (OSError, ValueError, TypeError, ImportError):
+            return None
     # Where it finds no vocabulary, transformers makes one of the special tokens alone.
     return tokenizer if len(tokenizer) > len(tokenizer.all_special_tokens) else None
