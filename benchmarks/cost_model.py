@@ -20,7 +20,7 @@ from benchmarks.models import extents
 from samples.encoders import random_encoder
 from samples.programs import program, workloads_of
 from tvm_cutlass_byoc.compiling import as_compiled
-from tvm_cutlass_byoc.configs import estimates
+from tvm_cutlass_byoc.configs import estimates, kernel_versions
 from tvm_cutlass_byoc.configs.families import FAMILIES
 from tvm_cutlass_byoc.frontend import from_huggingface
 from tvm_cutlass_byoc.options import Options
@@ -110,7 +110,7 @@ def measured(log, workloads):
     """Each workload that the log has, with the microseconds that each of its configs costs."""
     entries = TuningLog(log)
     for workload in workloads:
-        if entry := entries.find(key_of(workload, OPTIONS), None):
+        if entry := entries.find(key_of(workload, OPTIONS), None, kernel_versions(workload)):
             best = min(timing.us for timing in entry.timings)
             yield workload, {timing.config: best * timing.slowdown for timing in entry.timings}
 

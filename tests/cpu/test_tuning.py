@@ -4,7 +4,6 @@ import itertools
 import json
 import math
 import multiprocessing
-from dataclasses import replace
 
 import pytest
 import tvm
@@ -195,7 +194,7 @@ def test_another_gpus_entry_is_neither_used_in_silence_nor_lost(gpu, plans, log)
 
 def entry(key):
     timings = Timing(HopperGemm(64, 64, "single", 4), 2.5, 1), Timing(AnyGemm(), math.inf, math.inf)
-    return Entry("dense", key, "GPU", timings)
+    return Entry("dense", key, "GPU", timings, {"HopperGemm": HopperGemm.version})
 
 
 def test_a_torn_line_costs_no_other_entry(log):
@@ -206,10 +205,43 @@ def test_a_torn_line_costs_no_other_entry(log):
     assert [found.find(key, "GPU") for key in "abc"] == [entry("a"), None, entry("c")]
 
 
-def test_another_kernel_version_is_reported(log):
-    TuningLog(log).add(replace(entry("a"), kernels=0))
-    with pytest.warns(UserWarning, match="kernel version 0"):
-        assert TuningLog(log).find("a", None) is None
+def test_timings_of_older_kernels_only_give_a_shortlist(gpu, plans, log):
+    kernels, configs = ranked(dense())
+    estimated = estimates(workloads_of(dense())[0], Options(90))
+    unlikely = max((c for c in configs if estimated[c] < 3), key=estimated.get)
+    gpu.alone[kernels[5]] = 9
+    plans(dense())
+    timed = json.loads(log.read_text())
+    assert unlikely not in [t.config for t in Entry.from_line(log.read_text()).timings]
+    timings = [{"us": 1, "slowdown": 1, **unlikely.to_json()}]
+    old = json.dumps(timed | {"version": 1, "kernels": 1, "timings": timings})
+
+    for us, best in ((8, unlikely), (10, configs[5])):
+        log.write_text(old)
+        assert plans(dense(), tune=False)[0].configs == (unlikely,)
+        gpu.alone[kernels[configs.index(unlikely)]] = us
+        assert plans(dense())[0].configs == plans(dense(), tune=False)[0].configs == (best,)
+        assert log.read_text().startswith(old)
+
+
+def test_a_new_version_of_one_family_outdates_only_the_entries_that_it_serves(
+    gpu, plans, log, monkeypatch
+):
+    mods = dense(), program(op.nn.attention, *[(2, 64, 2, 64)] * 3)
+    for mod in mods:
+        plans(mod)
+    monkeypatch.setattr(HopperGemm, "version", HopperGemm.version + 1)
+    for mod in mods:
+        plans(mod)
+    workloads = [json.loads(line)["workload"].split()[0] for line in log.read_text().splitlines()]
+    assert workloads == ["dense", "attention", "dense"]
+
+
+def test_quantize_is_in_the_key_of_the_products_that_it_changes():
+    eight = [(64, 64, "float8_e4m3fn")] * 2
+    mods = dense(), program(lambda x, w: op.linear(x, w, out_dtype="float16"), *eight)
+    options = Options(90), Options(90, quantize="float8")
+    assert [len({key_of(workloads_of(mod)[0], each) for each in options}) for mod in mods] == [1, 2]
 
 
 @pytest.mark.parametrize("text", ["notes", '{"version": "1.0", "truncation": null}\n'])

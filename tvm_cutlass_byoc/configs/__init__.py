@@ -2,7 +2,15 @@
 
 from .attention import HopperAttention, TiledAttention
 from .base import Config
-from .families import candidates, config_from_json, estimates, fallback, require_fused_kernel
+from .families import (
+    FAMILIES,
+    candidates,
+    config_from_json,
+    estimates,
+    fallback,
+    kernel_versions,
+    require_fused_kernel,
+)
 from .fused import RunParts
 from .hopper_gemm import HopperGemm
 from .norm import RowNorm

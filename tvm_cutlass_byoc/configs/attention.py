@@ -71,6 +71,7 @@ class TiledAttention(_AttentionTile):
     products: str  # "ampere" or "scalar".
 
     stored_name = "AttentionConfig"
+    version = 2
     fitted = attention_cost.TILED
 
     @classmethod
@@ -114,6 +115,7 @@ class HopperAttention(_AttentionTile):
     pingpong: bool = False  # The warpgroups take turns at the tensor cores.
 
     stored_name = "HopperAttention"
+    version = 2
     fitted = attention_cost.HOPPER
 
     @classmethod

@@ -46,6 +46,7 @@ class StripDepthwise(Config[Depthwise]):
 
     serves = Depthwise
     stored_name = "StripDepthwise"
+    version = 1
 
     @classmethod
     def candidates(cls, layer: Depthwise, options: Options) -> Iterator[Self]:

@@ -40,6 +40,12 @@ def families_for(workload: Workload) -> list[type[Config]]:
     return [family for family in FAMILIES if isinstance(workload, family.serves)]
 
 
+def kernel_versions(workload: Workload) -> dict[str, int]:
+    """The version of each family that can run a workload or one of its parts."""
+    families = (family for each in (workload, *workload.parts) for family in families_for(each))
+    return {family.stored_name: family.version for family in families}
+
+
 def candidates(workload: Workload, options: Options) -> list[Config]:
     """Every config that takes a static workload."""
     return [c for family in families_for(workload) for c in family.candidates(workload, options)]

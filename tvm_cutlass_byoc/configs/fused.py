@@ -19,6 +19,7 @@ class RunParts(Config[Fused]):
 
     serves = Fused
     stored_name = "Parts"
+    version = 1
 
     @classmethod
     def candidates(cls, workload: Fused, options: Options) -> Iterator[Self]:

@@ -92,6 +92,7 @@ class HopperGemm(Config[Gemm]):
 
     serves = Gemm
     stored_name = "HopperGemm"
+    version = 2
     fitted = hopper_gemm_cost.FITTED
     tiles: ClassVar = _TILES
 

@@ -22,6 +22,7 @@ class RowNorm(Config[Norm]):
 
     serves = Norm
     stored_name = "NormConfig"
+    version = 2
     fitted: ClassVar = {"launch": 3000, "value": 14, "warp": 120, "barrier": 60}
 
     @classmethod

@@ -34,6 +34,7 @@ class HopperProjectedAttention(Config[ProjectedAttention]):
 
     serves = ProjectedAttention
     stored_name = "HopperProjectedAttention"
+    version = 2
 
     @classmethod
     def candidates(cls, workload: ProjectedAttention, options: Options) -> Iterator[Self]:

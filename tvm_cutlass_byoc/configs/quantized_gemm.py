@@ -28,6 +28,7 @@ class AmpereQuantizedGemm(Config[QuantizedGemm]):
 
     serves = QuantizedGemm
     stored_name = "AmpereQuantizedGemm"
+    version = 1
     tile_k: ClassVar = 64
 
     @classmethod

@@ -21,6 +21,7 @@ _LAUNCH_CLOCKS, _BYTES_A_CLOCK = 3000, 1000
 class WarpRotary(Config[Rotary]):
     serves = Rotary
     stored_name = "WarpRotary"
+    version = 1
 
     @classmethod
     def candidates(cls, rotary: Rotary, options: Options) -> Iterator[Self]:
@@ -50,6 +51,7 @@ class HopperRotaryGemm(HopperGemm):
 
     serves: ClassVar[Any] = RotaryProjection
     stored_name = "HopperRotaryGemm"
+    version = 1
     tiles: ClassVar = {**HopperGemm.tiles, "single": {64: (32, 64, 96, 128, 192, 256)}}
 
     @classmethod

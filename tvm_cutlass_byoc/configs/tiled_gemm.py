@@ -76,6 +76,7 @@ class AmpereGemm(Config[Gemm]):
 
     serves = Gemm
     stored_name = "AmpereGemm"
+    version = 2
 
     @classmethod
     def candidates(cls, gemm: Gemm, options: Options) -> Iterator[Self]:
@@ -153,6 +154,7 @@ class AnyGemm(Config[Gemm]):
 
     serves = Gemm
     stored_name = "AnyGemm"
+    version = 2
     tile_m: ClassVar = 64
     tile_n: ClassVar = 64
     tile_k: ClassVar = 32

@@ -5,21 +5,20 @@ import json
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from filelock import FileLock
 
-from ..configs import Config, config_from_json
+from ..configs import FAMILIES, Config, config_from_json
 from ..errors import CutlassError
 from ..options import Options
 from ..toolchain.cache import cache_dir
 from ..workloads import Workload
+from ..workloads.dtypes import FLOAT8
 
-FORMAT_VERSION = 1
-# Raise this when a change to kernels/ may change which config is the fastest.
-KERNEL_VERSION = 1
+FORMAT_VERSION = 2
 SHIPPED = Path(__file__).with_name("hopper.jsonl")
 _ELSEWHERE = "Name another with the option log, or set TVM_CUTLASS_CACHE to another folder."
 
@@ -37,8 +36,8 @@ class Entry:
     key: str
     gpu: str
     timings: tuple[Timing, ...]  # The best first.
+    kernels: Mapping[str, int]  # The version of each family that could have been timed.
     in_model: bool = False
-    kernels: int = KERNEL_VERSION
 
     def to_line(self) -> str:
         timings = [
@@ -50,13 +49,16 @@ class Entry:
     @classmethod
     def from_line(cls, line: str) -> "Entry":
         fields = json.loads(line)
-        if (version := fields.pop("version")) != FORMAT_VERSION:
+        if (version := fields.pop("version")) not in (1, FORMAT_VERSION):
             raise ValueError(f"format version {version}")
+        kernels = fields.pop("kernels", 1)
+        if version == 1:
+            kernels = {family.stored_name: kernels for family in FAMILIES}
         timings = []
         for timing in fields.pop("timings"):
             us, slowdown = (float(timing.pop(name) or math.inf) for name in ("us", "slowdown"))
             timings.append(Timing(config_from_json(timing), us, slowdown))
-        return cls(timings=tuple(timings), **fields)
+        return cls(timings=tuple(timings), kernels=dict(kernels), **fields)
 
 
 def _number(value: float, digits: int) -> float | None:
@@ -83,6 +85,8 @@ def key_of(workload: Workload, options: Options) -> str:
         [(step.op, step.dtype, step.arguments) for step in t.steps] for t in workload.trees.values()
     ]
     numerics = [options.sm, options.float32, options.use_fast_math]
+    if options.quantize and any(view.dtype in FLOAT8 for view in workload.inputs):
+        numerics.append(options.quantize)  # It decides where sums of fp8 products are kept.
     facts = json.dumps([workload.stored_name, operands, trees, workload.stored_variant, numerics])
     return hashlib.sha256(facts.encode()).hexdigest()[:16]
 
@@ -96,20 +100,17 @@ class TuningLog:
         for entry in self._read():
             self._entries[entry.key].append(entry)
 
-    def find(self, key: str, gpu: str | None) -> Entry | None:
-        """The newest entry for this GPU. With no GPU named, any of the key's own sm will do."""
+    def find(self, key: str, gpu: str | None, kernels: Mapping[str, int] = {}) -> Entry | None:
+        """The newest entry for this GPU and these versions of the kernels.
+
+        With no GPU named, any of the key's own sm will do.
+        """
         entries = self._entries.get(key, [])[::-1]
-        for entry in entries:
-            if entry.kernels == KERNEL_VERSION and gpu in (None, entry.gpu):
-                return entry
-        for other in dict.fromkeys((entry.gpu, entry.kernels) for entry in entries):
-            warnings.warn(
-                f"{self.path} has timings from {other[0]} with kernel version {other[1]}. "
-                f"They are not used for {gpu or 'this build'} with version {KERNEL_VERSION}. "
-                "Tune again.",
-                stacklevel=1,
-            )
-        return None
+        own = [entry for entry in entries if gpu in (None, entry.gpu)]
+        for other in () if own else dict.fromkeys(entry.gpu for entry in entries):
+            message = f"{self.path} has timings from {other}. They are not used for {gpu}."
+            warnings.warn(f"{message} Tune again.", stacklevel=1)
+        return next((entry for entry in own if kernels.items() <= entry.kernels.items()), None)
 
     def add(self, entry: Entry) -> None:
         entry = replace(entry, timings=tuple(sorted(entry.timings, key=lambda t: t.slowdown)))
@@ -155,7 +156,7 @@ def _is_log(lines: Sequence[str]) -> bool:
         except (ValueError, AttributeError, RecursionError):
             return False
 
-    start = f'{{"version": {FORMAT_VERSION}, "workload"'
+    starts = [f'{{"version": {version}, "workload"' for version in (1, FORMAT_VERSION)]
     # A crash can leave zeros where a line was to be.
-    torn = (start.startswith(line.strip("\0")[: len(start)]) for line in lines)
+    torn = (any(s.startswith(line.strip("\0")[: len(s)]) for s in starts) for line in lines)
     return any(map(is_entry, lines)) or all(torn)

@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from tqdm import tqdm
 
 from ..codegen.units import Unit, unit_for
-from ..configs import Config, Plan, RunParts, Values, estimates, fallback, measures
+from ..configs import Config, Plan, RunParts, Values, estimates, fallback, kernel_versions, measures
 from ..errors import CutlassError
 from ..options import Options
 from ..program import Call
@@ -30,6 +30,7 @@ from .servers import Servers
 from .timer import KernelTimer
 
 _SHORTLIST = 20  # Configs that are timed alone.
+_OLD_FAVOURITES = 3  # Configs that join those, as the best of an entry for older kernels.
 _FINALISTS = 8  # Configs that are timed in the model.
 _MOST_KERNELS, _CLOSE_ENOUGH = 12, 0.02  # For a dynamic shape.
 _NOISE = 0.002  # A rival must beat the whole model's time by more than this.
@@ -142,12 +143,24 @@ class Search:
         return estimates(self._static(workload, values), replace(self._options, sizes=()))
 
     def _entry(self, workload: Workload, values: Values) -> Entry | None:
-        return self._log.find(key_of(self._static(workload, values), self._options), self._gpu)
+        """The user's timings of today's kernels."""
+        key = key_of(self._static(workload, values), self._options)
+        return self._log.find(key, self._gpu, kernel_versions(workload))
+
+    def _old_entry(self, workload: Workload, values: Values) -> Entry | None:
+        """The user's timings of any kernels. Format 1 left `quantize` out of its keys."""
+        static, plain = self._static(workload, values), replace(self._options, quantize=None)
+        found = (self._log.find(key_of(static, each), self._gpu) for each in (self._options, plain))
+        return next(filter(None, found), None)
 
     def _any_entry(self, workload: Workload, values: Values) -> Entry | None:
-        """That of the user's log, else that of the shipped one."""
+        """Timings of older kernels count only where there are none of today's."""
         key = key_of(self._static(workload, values), self._options)
-        return self._log.find(key, self._gpu) or self._shipped.find(key, None)
+        return (
+            self._entry(workload, values)
+            or self._shipped.find(key, None, kernel_versions(workload))
+            or self._old_entry(workload, values)
+        )
 
     def _timings(self, workload: Workload, values: Values) -> list[Timing]:
         """The legal configs that have been timed."""
@@ -223,6 +236,9 @@ class Search:
             return list(dict.fromkeys(config for at in estimated for config in at))
         count = 3 if self._options.find_first_valid else _SHORTLIST
         shortlist = dispatch.keep_few(estimated, count, 0)
+        for values, at in zip(self._sizes[workload], estimated, strict=True):
+            if old := self._old_entry(workload, values):
+                shortlist += [t.config for t in old.timings if t.config in at][:_OLD_FAVOURITES]
         if workload.parts:  # Either may win where the cost model expects the other to.
             shortlist += [
                 RunParts(),
@@ -304,7 +320,8 @@ class Search:
         )
         timings = [Timing(c, 1e6 * s, s / min(seconds.values())) for c, s in seconds.items()]
         timings += [Timing(config, math.inf, math.inf) for config in faults]
-        self._log.add(Entry(static.describe(), key_of(static, options), timer.gpu, tuple(timings)))
+        key, kernels = key_of(static, options), kernel_versions(workload)
+        self._log.add(Entry(static.describe(), key, timer.gpu, tuple(timings), kernels))
 
     def _settle(
         self, timer: KernelTimer, calls: Sequence[Call], values: Mapping[Workload, Values]
