@@ -70,6 +70,7 @@ RUNTIME = """
 extern "C" __attribute__((visibility("default"))) int launched;
 int launched;
 cudaError_t cudaSetDevice(int) { return cudaSuccess; }
+cudaError_t cudaDriverGetVersion(int*) { return cudaSuccess; }
 cudaError_t cudaGetLastError() { return cudaSuccess; }
 char const* cudaGetErrorString(cudaError_t) { return ""; }
 """

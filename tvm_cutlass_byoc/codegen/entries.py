@@ -66,7 +66,7 @@ class _Writer:
         cases += ((c.condition(workload, plan.options) or "", c) for c in plan.conditionals)
         limits = [" && ".join(map("{} <= {}".format, sizes, each)) for each in plan.limits]
         cases += zip((*limits, ""), plan.configs, strict=True)
-        if any(config == RunParts() for _, config in cases):
+        if workload.parts:  # The parts are also the fallback of a fused kernel.
             yield from self._parts(workload, plan)
         if any(config != RunParts() for _, config in cases):
             yield from self._call(workload)
@@ -104,12 +104,15 @@ class _Writer:
     def _launch(self, workload: Workload, config: Config, options: Options) -> str:
         if config == RunParts():
             return "return run_parts();"
-        spare = [] if config.always_takes(workload) else [fallback(workload, options)]
+        may_decline = config.uses_tma or not config.always_takes(workload)
+        spare = [fallback(workload, options)] if may_decline and not workload.parts else []
         units = {each: unit_for(workload, each, options) for each in (config, *spare)}
         self.units += units.values()
         choices = ", ".join(
             f"{{{unit.function}, {c.runtime_setting}}}" for c, unit in units.items()
         )
+        if workload.parts:
+            return f"return arguments.offer(operands, call, {{{choices}}}) ? void() : run_parts();"
         return f"return arguments.launch(operands, call, {{{choices}}});"
 
 

@@ -116,6 +116,7 @@ class HopperAttention(_AttentionTile):
 
     stored_name = "HopperAttention"
     version = 2
+    uses_tma = True
     fitted = attention_cost.HOPPER
 
     @classmethod

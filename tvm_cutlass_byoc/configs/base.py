@@ -21,6 +21,8 @@ class Config(ABC, Generic[W]):
     serves: ClassVar[type[Workload]]
     stored_name: ClassVar[str]  # Its family's name in tuning logs, so it must never change.
     version: ClassVar[int]  # Raise it with any change that may alter which config is the fastest.
+    # A card may refuse a TMA map or a cluster at any size, so such a kernel always has a fallback.
+    uses_tma: ClassVar[bool] = False
     # The constants of `clocks`. `python -m benchmarks.cost_model fit` prints them from timings.
     fitted: ClassVar[dict[str, float]] = {}
 

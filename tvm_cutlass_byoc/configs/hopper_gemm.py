@@ -93,6 +93,7 @@ class HopperGemm(Config[Gemm]):
     serves = Gemm
     stored_name = "HopperGemm"
     version = 2
+    uses_tma = True
     fitted = hopper_gemm_cost.FITTED
     tiles: ClassVar = _TILES
 

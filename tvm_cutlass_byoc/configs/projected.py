@@ -35,6 +35,7 @@ class HopperProjectedAttention(Config[ProjectedAttention]):
     serves = ProjectedAttention
     stored_name = "HopperProjectedAttention"
     version = 2
+    uses_tma = True
 
     @classmethod
     def candidates(cls, workload: ProjectedAttention, options: Options) -> Iterator[Self]:

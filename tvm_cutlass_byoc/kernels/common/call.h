@@ -41,7 +41,8 @@ struct Operands {
 
 using Kernel = cudaError_t(Call const&);
 
-// A kernel returns this, having launched nothing, for sizes or an alignment that it cannot take.
+// A kernel returns this for sizes or an alignment that it cannot take, and for a TMA map or a
+// cluster that the card refuses. It has then written no output, so another kernel may run.
 constexpr cudaError_t kDeclined = cudaErrorNotSupported;
 
 // Whether every run of elements along `axis` is contiguous and starts on a multiple of `bytes`.

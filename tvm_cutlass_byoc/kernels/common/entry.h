@@ -60,8 +60,16 @@ class Arguments {
   // Launches the first kernel that does not decline. The last operand is an output.
   template <int Count>
   void launch(Operand const (&operands)[Count], Call call, std::initializer_list<Choice> choices) {
+    require(offer(operands, call, choices),
+            "no kernel takes these tensors; each must start on a multiple of "
+            "16 bytes, as those that TVM and PyTorch allocate do");
+  }
+
+  // Does as `launch` does, but returns false if every kernel declines.
+  template <int Count>
+  bool offer(Operand const (&operands)[Count], Call call, std::initializer_list<Choice> choices) {
     for (int64_t size : operands[Count - 1].size)
-      if (size == 0) return;
+      if (size == 0) return true;
     for (Operand const& operand : operands)
       for (int64_t size : operand.size)
         require(size <= kMaxSize, "an axis of ", size, " elements is past the limit of ", kMaxSize);
@@ -71,15 +79,20 @@ class Arguments {
     for (Choice const& choice : choices) {
       if (status != cudaSuccess && status != kDeclined) break;
       call.runtime_setting = choice.runtime_setting;
-      if ((status = choice.kernel(call)) == cudaSuccess) return;
+      if ((status = choice.kernel(call)) == cudaSuccess) return true;
     }
     cudaGetLastError();
-    require(status != kDeclined,
-            "no kernel takes these tensors; each must start on a multiple of "
-            "16 bytes, as those that TVM and PyTorch allocate do");
+    if (status == cudaErrorUnsupportedPtxVersion) {
+      int driver = 0;
+      cudaDriverGetVersion(&driver);
+      require(false, "it was built for sm_", TVM_CUTLASS_SM, " by nvcc ", release(CUDART_VERSION),
+              ", so this GPU runs its PTX, and the driver reads only that of CUDA ",
+              release(driver), " or earlier; build it with this GPU's sm, or update the driver");
+    }
     require(status != cudaErrorNoKernelImageForDevice, "it was built for sm_", TVM_CUTLASS_SM,
             ", which this GPU cannot run; build it again with this GPU's sm");
-    require(false, "CUDA reports: ", cudaGetErrorString(status));
+    require(status == kDeclined, "CUDA reports: ", cudaGetErrorString(status));
+    return false;
   }
 
  private:
@@ -92,7 +105,9 @@ class Arguments {
   };
 
   static std::string text(char const* words) { return words; }
+  static std::string text(std::string const& words) { return words; }
   static std::string text(int64_t number) { return std::to_string(number); }
+  static std::string release(int code) { return text(code / 1000) + "." + text(code % 1000 / 10); }
 
   template <class... Parts>
   static void require(bool condition, Parts... parts) {

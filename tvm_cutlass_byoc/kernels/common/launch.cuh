@@ -79,7 +79,8 @@ class Launcher {
     if constexpr (ClusterSize > 1) {
       cudaLaunchAttribute cluster = cluster_attribute();
       cudaLaunchConfig_t const config{ClusterSize, kThreads, kSharedBytes, nullptr, &cluster, 1};
-      TVM_CUTLASS_TRY(cudaOccupancyMaxActiveClusters(&clusters, kFunction, &config));
+      TVM_CUTLASS_TRY(or_declined(cudaOccupancyMaxActiveClusters(&clusters, kFunction, &config)));
+      if (clusters == 0) return kDeclined;
     } else {
       int multiprocessors;
       TVM_CUTLASS_TRY(
@@ -103,11 +104,22 @@ class Launcher {
       attributes[count++].val.programmaticStreamSerializationAllowed = 1;
     }
     cudaLaunchConfig_t const config{grid, kThreads, kSharedBytes, stream, attributes, count};
-    return cudaLaunchKernelEx(&config, kFunction, params);
+    return or_declined(cudaLaunchKernelEx(&config, kFunction, params));
   }
 
  private:
   static constexpr int kMaxDevices = 64;
+
+  // A share of a card, as MPS or a green context gives, may have no room for a cluster.
+  static cudaError_t or_declined(cudaError_t status) {
+    bool const is_refusal = status == cudaErrorInvalidClusterSize ||
+                            status == cudaErrorInvalidConfiguration ||
+                            status == cudaErrorLaunchOutOfResources ||
+                            status == cudaErrorInvalidValue || status == cudaErrorNotSupported;
+    if (ClusterSize == 1 || !is_refusal) return status;
+    cudaGetLastError();
+    return kDeclined;
+  }
 
   static cudaLaunchAttribute cluster_attribute() {
     cudaLaunchAttribute attribute{cudaLaunchAttributeClusterDimension};

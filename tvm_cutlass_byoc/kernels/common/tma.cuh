@@ -53,12 +53,12 @@ struct TensorMap {
                          : run_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
                                            : CU_TENSOR_MAP_SWIZZLE_NONE;
     static auto const encode = find<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
-    if (!encode) return cudaErrorInsufficientDriver;
+    if (!encode) return kDeclined;
     CUresult const result =
         encode(&map, type_of(element_bytes, rounds_to_tf32), 4, operand.data, sizes, strides + 1,
                box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
                CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-    return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
+    return result == CUDA_SUCCESS ? cudaSuccess : kDeclined;
   }
 
   // For a dense image with its channels last. A box has `channels` of `pixels` positions of a
@@ -73,13 +73,13 @@ struct TensorMap {
       strides[i] = image.stride[3 - i] ? image.stride[3 - i] * element_bytes : 16;
     }
     static auto const encode = find<PFN_cuTensorMapEncodeIm2col_v12000>("cuTensorMapEncodeIm2col");
-    if (!encode) return cudaErrorInsufficientDriver;
+    if (!encode) return kDeclined;
     CUresult const result =
         encode(&map, type_of(element_bytes, element_bytes == sizeof(float)), 4, image.data, sizes,
                strides + 1, lower, upper, channels, pixels, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
                CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-    return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
+    return result == CUDA_SUCCESS ? cudaSuccess : kDeclined;
   }
 
   __device__ void prefetch_description() const {
