@@ -12,6 +12,8 @@ class Gpu:
     multiprocessors: int  # Of a typical card. Options take the number from the card at hand.
     # wgmma exists only in Hopper's architecture-specific target, which no other GPU runs.
     has_wgmma: bool = False
+    # The first release that knows it. No nvcc before 12.5 has cudaGetDriverEntryPointByVersion.
+    oldest_nvcc: tuple[int, int] = (12, 5)
 
     @property
     def has_float8(self) -> bool:
@@ -46,10 +48,10 @@ GPUS = {
         Gpu(87, 164, 16),
         Gpu(89, 100, 128),
         Gpu(90, 228, 132, has_wgmma=True),
-        Gpu(100, 228, 148),
-        Gpu(103, 228, 148),
-        Gpu(110, 228, 20),
-        Gpu(120, 100, 170),
-        Gpu(121, 100, 48),
+        Gpu(100, 228, 148, oldest_nvcc=(12, 8)),
+        Gpu(103, 228, 148, oldest_nvcc=(12, 9)),
+        Gpu(110, 228, 20, oldest_nvcc=(13, 0)),
+        Gpu(120, 100, 170, oldest_nvcc=(12, 8)),
+        Gpu(121, 100, 48, oldest_nvcc=(12, 9)),
     )
 }

@@ -5,7 +5,6 @@ import os
 import re
 import warnings
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +39,7 @@ from .runtime.library import open_library, sha256_of
 from .runtime.manifest import LIBRARY, WEIGHTS, Manifest
 from .runtime.weights import write_weights
 from .stages import run_stages
-from .toolchain import locate
+from .toolchain import cache, locate, processes
 
 # Calls that bring a tensor's values to the host, which a CUDA graph cannot do.
 _READS_ON_HOST = re.compile(
@@ -113,6 +112,7 @@ def build_cutlass_kernels(
     return open_library(path)
 
 
+@cache.using()
 def compile_model(
     mod: tvm.IRModule,
     params: Params | None,
@@ -136,7 +136,7 @@ def compile_model(
     folder, params = _utf8(Path(folder).expanduser().resolve()), _arrays(params or {})
     main = signature.inputs_first(signature.main_of(mod), params)
     manifest = signature.describe(main, params, parsed.sm)
-    locate.find_nvcc()
+    nvcc = locate.find_nvcc(parsed.sm)
 
     constants = mod.get_attr(signature.COMPILED_IN) or {}
     carried = mod.get_attr(embedding.FILES) or {}
@@ -144,14 +144,14 @@ def compile_model(
 
     with (
         replacing(folder, {**files, **(_extra_files or {})}) as draft,
-        ThreadPoolExecutor(1) as background,
+        processes.tool_pool(1) as background,
     ):
         session = background.submit(library.compile_session, parsed.sm)
         recipe, input_limits = calibrated(mod, params, parsed, calibration)
         program = as_compiled(mod, params, parsed, drop_padding, recipe=recipe)
         executable = _build(program)
         _require_capturable(executable)
-        library.export(executable, draft / LIBRARY, [session.result()])
+        library.export(executable, draft / LIBRARY, [session.result()], parsed.sm)
         write_weights(params, draft / WEIGHTS)
         manifest = dataclasses.replace(
             watched(manifest, main, parsed.float32 == "float16", input_limits),
@@ -161,6 +161,7 @@ def compile_model(
             explanation=str(report_on(program)),
             tokenizer=tuple(_extra_files or ()),
             float32=parsed.float32,
+            nvcc=nvcc.version[:2],
             compiled_in={str(k): str(v) for k, v in constants.items()},
         )
         manifest.write(draft)

@@ -9,7 +9,7 @@ import pytest
 import tvm_ffi
 
 from tvm_cutlass_byoc.errors import CutlassError
-from tvm_cutlass_byoc.toolchain import cache, locate, nvcc
+from tvm_cutlass_byoc.toolchain import cache, locate, nvcc, processes
 
 
 def exporting(name, value):
@@ -28,14 +28,14 @@ def empty_cache(tmp_path, monkeypatch):
 
 @pytest.fixture
 def nvcc_runs(monkeypatch):
-    runs, run = [], subprocess.run
+    runs, run = [], processes.run
 
     def counting(command, **options):
         if "-O3" in command:
             runs.append(command)
         return run(command, **options)
 
-    monkeypatch.setattr(subprocess, "run", counting)
+    monkeypatch.setattr(processes, "run", counting)
     return runs
 
 
@@ -74,7 +74,7 @@ def test_a_header_that_is_included_indirectly_is_part_of_the_key(tmp_path, monke
     def entry(inner, unrelated):
         (tmp_path / "kernels/inner.cuh").write_text(inner)
         (tmp_path / "kernels/unrelated.cuh").write_text(unrelated)
-        return nvcc._entry('#include "kernels/outer.cuh"', ())
+        return nvcc._entry(locate.find_nvcc(), '#include "kernels/outer.cuh"', ())
 
     assert entry("a", "a") == entry("a", "b") != entry("b", "b")
 
@@ -116,6 +116,32 @@ def test_an_nvcc_that_is_too_old_is_passed_over_or_named(tmp_path, monkeypatch):
         CutlassError, match=r"nvcc 12\.5 or later: .*is version 12\.4\.131.*\[nvcc\]"
     ):
         locate.find_nvcc()
+
+
+@pytest.mark.parametrize(
+    ("sm", "too_old", "needed"),
+    [
+        (100, "12.6", "12.8"),
+        (120, "12.6", "12.8"),
+        (103, "12.8", "12.9"),
+        (121, "12.8", "12.9"),
+        (110, "12.9", "13.0"),
+    ],
+)
+def test_each_gpu_gets_an_nvcc_that_knows_it(sm, too_old, needed, tmp_path, monkeypatch):
+    old, new = tmp_path / "nvcc", tmp_path / "cuda/bin/nvcc"
+    new.parent.mkdir(parents=True)
+    for path, version in ((old, too_old), (new, needed)):
+        path.write_text(f"#!/bin/sh\necho 'release {version}, V{version}.1'\n")
+        path.chmod(0o755)
+    (tmp_path / "g++").symlink_to(shutil.which("g++"))
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "cuda"))
+    monkeypatch.setattr(locate, "pip_cuda_roots", list)
+    assert (locate.find_nvcc(90).path, locate.find_nvcc(sm).path) == (old, new)
+    monkeypatch.delenv("CUDA_HOME")
+    with pytest.raises(CutlassError, match=rf"sm_{sm} needs nvcc {needed} or later: .*{too_old}"):
+        nvcc.compile_objects([""], sm)
 
 
 def test_a_cache_that_cannot_even_be_searched_is_named(tmp_path, monkeypatch):

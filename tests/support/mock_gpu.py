@@ -57,7 +57,7 @@ def mock_gpu():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pipeline, "_build", lambda each: tvm.compile(serve_with_numpy(each), "llvm"))
         patch.setattr(library, "compile_session", lambda _: _compile_session())
-        patch.setattr(library, "link_object", lambda objects, _: objects[0])
+        patch.setattr(library, "link_object", lambda objects, *_: objects[0])
         patch.setattr(session, "VirtualMachine", RecordingMachine)
         patch.setattr(model, "require_gpu", lambda *_: None)
         patch.setattr(model, "load_tvm_cuda", lambda: None)

@@ -11,6 +11,7 @@ from ..configs import Plan
 from ..errors import CutlassError
 from ..files import replacing_file
 from ..options import Options
+from ..toolchain import cache
 from ..toolchain.nvcc import bundled, compile_objects, link_object
 from ..workloads import Workload
 
@@ -18,6 +19,7 @@ from ..workloads import Workload
 _MARK = "tvm_cutlass_byoc"
 
 
+@cache.using()
 def compile_kernels(
     calls: Mapping[str, tuple[Workload, Plan]], options: Options
 ) -> tvm.runtime.Module:
@@ -30,9 +32,15 @@ def compile_kernels(
     files = bundled(sorted(sources.values()), options.threads)
     objects = compile_objects(files, options.sm, threads=options.threads)
     objects += compile_objects([host], options.sm, flags=["--x=c++"])
-    with tempfile.TemporaryDirectory() as scratch:
-        merged = link_object(objects, Path(scratch) / "cutlass.o")
-        return tvm.runtime.load_static_library(str(merged), [*calls, _MARK])
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            merged = link_object(objects, Path(scratch) / "cutlass.o", options.sm)
+            cache.require_space(merged)
+            return tvm.runtime.load_static_library(str(merged), [*calls, _MARK])
+    except OSError as error:
+        raise CutlassError(
+            f"Cannot write a temporary file: {error}. Set TMPDIR to a folder with room to spare."
+        ) from error
 
 
 def has_kernels(mod: tvm.IRModule) -> bool:

@@ -34,8 +34,10 @@ def compile_session(sm: int) -> Path:
     return compile_objects(['#include "runtime/native/session.cu"\n'], sm)[0]
 
 
-def export(executable: relax.VMExecutable, path: Path, objects: Sequence[Path] = ()) -> None:
-    """Write the library, with these objects of the cache in it. It lands by rename."""
+def export(
+    executable: relax.VMExecutable, path: Path, objects: Sequence[Path] = (), sm: int | None = None
+) -> None:
+    """Write the library, with these objects of a build for `sm` in it. It lands by rename."""
 
     def link(output: str, inputs: list[str], options: Sequence[str] = ()) -> None:
         # A module with no kernel of TVM's own comes with a source file, and its include paths.
@@ -43,7 +45,7 @@ def export(executable: relax.VMExecutable, path: Path, objects: Sequence[Path] =
 
     with tempfile.TemporaryDirectory(dir=path.parent) as name:
         scratch = Path(name)
-        addons = [str(link_object(objects, scratch / "addons.o"))] if objects else []
+        addons = [str(link_object(objects, scratch / "addons.o", sm))] if objects else []
         draft = scratch / "library.so"
         try:
             executable.export_library(draft, fcompile=link, addons=addons, workspace_dir=name)

@@ -39,16 +39,25 @@ def as_machine_code(sm: int) -> Iterator[None]:
     """Within this context, `tvm.compile` sends its CUDA kernels through nvcc and the cache."""
     with _registry_lock:
         create_module = _module_factory()
+        interrupts: list[KeyboardInterrupt] = []
 
         def create(code: bytes, form: str, functions: Any, sources: Any) -> Any:
             if form == "cuda":
-                code, form = compile_fatbin(bytes(code).decode(), sm), "cubin"
+                try:
+                    code, form = compile_fatbin(bytes(code).decode(), sm), "cubin"
+                except KeyboardInterrupt as interrupt:
+                    interrupts.append(interrupt)
+                    raise
             return create_module(code, form, functions, sources)
 
         previous = tvm_ffi.get_global_func(_FACTORY, allow_missing=True)
         tvm_ffi.register_global_func(_FACTORY, create, override=True)
         try:
             yield
+        except RuntimeError:  # TVM passes an interrupt on as a RuntimeError.
+            if interrupts:
+                raise interrupts[0] from None
+            raise
         finally:
             if previous is None:
                 tvm_ffi.remove_global_func(_FACTORY)
@@ -61,7 +70,8 @@ def _module_factory() -> tvm_ffi.Function:
     if device.driver() is not None:
         device.load_tvm_cuda()
         return tvm_ffi.get_global_func(_FACTORY)
-    ctypes.CDLL(str(_stand_in_driver()))
+    with cache.using():
+        ctypes.CDLL(str(_stand_in_driver()))
     device.load_tvm_cuda()
     factory = tvm_ffi.get_global_func(_FACTORY)
     # Other callers of tvm.compile keep the behaviour that they had without a driver.

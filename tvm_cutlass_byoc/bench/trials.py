@@ -5,7 +5,6 @@ import math
 import os
 import tempfile
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from tvm.s_tir import meta_schedule as ms
 
 from ..backend.tvm_kernels import as_machine_code
 from ..runtime.device import load_tvm_cuda
+from ..toolchain.processes import tool_pool
 from .stock import register_tensor_cores
 
 _TOLERANCE = 2e-2  # Relative, in the L2 norm. Sums in another order stay well within it.
@@ -49,7 +49,7 @@ class Builder(ms.builder.PyBuilder):
             except Exception as error:  # Random schedules break the compiler in many ways.
                 return ms.builder.BuilderResult(None, str(error))
 
-        with as_machine_code(self._sm), ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        with as_machine_code(self._sm), tool_pool(len(os.sched_getaffinity(0))) as pool:
             return list(pool.map(build_one, inputs))
 
 

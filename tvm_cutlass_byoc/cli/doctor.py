@@ -7,6 +7,7 @@ from importlib import metadata
 from pathlib import Path
 
 from ..errors import CutlassError
+from ..gpus import GPUS
 from ..runtime import device
 
 # With later releases of apache-tvm-ffi, this TVM segfaults in save_json, DLight and MetaSchedule.
@@ -82,12 +83,15 @@ def _tvm() -> str:
 def _nvcc() -> str:
     from ..toolchain import cache, locate, nvcc
 
-    found = locate.find_nvcc()
+    gpu = device.gpu_info()
+    sm = gpu.sm if gpu and gpu.sm in GPUS else 90
+    found = locate.find_nvcc(sm)
     probe = "#include <cutlass/version.h>\n__global__ void probe() {}\n"
-    with tempfile.TemporaryDirectory() as scratch:
-        nvcc.link_object(nvcc.compile_objects([probe], 90), Path(scratch, "probe.o"))
+    with cache.using(), tempfile.TemporaryDirectory() as scratch:
+        nvcc.link_object(nvcc.compile_objects([probe], sm), Path(scratch, "probe.o"), sm)
     version = ".".join(map(str, found.version))
-    return f"{version} at {found.path} builds a kernel; the cache is {cache.cache_dir()}"
+    kept = f"{cache.cache_dir()}, of up to {cache.size_limit() / 2**30:g} GiB"
+    return f"{version} at {found.path} builds a kernel; the cache is {kept}"
 
 
 def _gpu() -> str:

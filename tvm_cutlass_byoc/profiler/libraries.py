@@ -39,4 +39,4 @@ class Libraries:
     def _link(self, sources: Sequence[str]) -> Path:
         objects = compile_objects(sources, self._sm, threads=self._threads)
         entry = cache.entry_for(["library", *map(str, objects)])
-        return cache.fetch(entry, lambda scratch: link_shared(objects, scratch / "library.so"))
+        return cache.fetch(entry, lambda into: link_shared(objects, into / "library.so", self._sm))

@@ -20,6 +20,7 @@ from ..errors import CutlassError
 from ..options import Options
 from ..program import Call
 from ..runtime.device import gpu_info
+from ..toolchain import cache
 from ..workloads import Workload
 from . import dispatch
 from .connections import HarnessError
@@ -71,7 +72,7 @@ class Search:
         options = self._options
         if not options.tune or not (options.tracker or (self._gpu and self._has_work(calls))):
             return
-        with ExitStack() as stack:
+        with cache.using(), ExitStack() as stack:
             servers = Servers(options.tracker) if options.tracker else None
             timers: list[KernelTimer] = []
             # Two clients that each queued for every server could wait for each other for ever.

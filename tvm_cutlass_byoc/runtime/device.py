@@ -57,8 +57,8 @@ def gpu_info(index: int = 0) -> GpuInfo | None:
     return GpuInfo(name.value.decode(), sm, attribute(_MULTIPROCESSOR_COUNT))
 
 
-def require_gpu(index: int, built_for: int | None = None) -> GpuInfo:
-    """GPU `index`, if it is there and can run a library that was built for that sm."""
+def require_gpu(index: int, built_for: int | None = None, nvcc: tuple[int, ...] = ()) -> GpuInfo:
+    """GPU `index`, if it is there and can run a library that was built for that sm by that nvcc."""
     if (gpu := gpu_info(index)) is None:
         cause = "no NVIDIA driver is installed" if driver() is None else "the driver finds none"
         raise CutlassError(
@@ -74,6 +74,15 @@ def require_gpu(index: int, built_for: int | None = None) -> GpuInfo:
         raise CutlassError(
             f"This model was built for sm_{built_for}, which {gpu.name} (sm_{gpu.sm}) cannot run. "
             f"Compile it again with sm={gpu.sm}."
+        )
+    # Machine code runs within its own generation. A later one needs the driver to compile the PTX.
+    if built_for is not None and built_for // 10 != gpu.sm // 10 and nvcc > version:
+        needed = ".".join(map(str, nvcc))
+        raise CutlassError(
+            f"This model was built for sm_{built_for} by nvcc {needed}, so {gpu.name} "
+            f"(sm_{gpu.sm}) runs its PTX, and the driver reads only that of CUDA {version[0]}."
+            f"{version[1]} or earlier. Compile it again with sm={gpu.sm}, or install a driver "
+            f"for CUDA {needed}."
         )
     return gpu
 

@@ -91,6 +91,7 @@ class Manifest:
     check: str = ""  # What the check of the build found.
     # For the dimensions that skip some sizes in their ranges, as a feature pyramid's height does.
     remainders: dict[str, Remainders] = dataclasses.field(default_factory=dict)
+    nvcc: tuple[int, ...] = ()  # The major and minor version of the nvcc that built it.
     format_version: int = FORMAT_VERSION
 
     @property
@@ -199,6 +200,7 @@ def _parse(fields: dict[str, Any]) -> Manifest:
             name: Remainders(int(period), tuple(map(int, allowed)))
             for name, (period, allowed) in fields.get("remainders", {}).items()
         },
+        nvcc=tuple(map(int, fields.get("nvcc", ()))),
         format_version=fields["format_version"],
     )
     manifest.input_shapes(dict.fromkeys(dimensions, 1))  # Every dimension must have its range.

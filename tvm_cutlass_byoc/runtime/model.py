@@ -246,7 +246,7 @@ def _read(
     folder: Path, manifest: Manifest, weights: Weights | Path, device: int
 ) -> tuple[tvm.runtime.Module, Weights]:
     check_library(folder / LIBRARY, manifest.library_sha256)
-    require_gpu(device, manifest.sm)
+    require_gpu(device, manifest.sm, manifest.nvcc)
     source = weights if isinstance(weights, Path) else "the `weights` argument"
     weights = read_weights(weights) if isinstance(weights, Path) else weights
     # A transformer's own file never holds the layers that sentence-transformers puts after it.

@@ -6,17 +6,20 @@ of its own bytes and lands by rename, so a torn or corrupt file is never taken f
 
 import errno
 import hashlib
+import math
 import os
 import shutil
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
 
 from ..errors import CutlassError
+from . import eviction
 
 LAYOUT = "v1"
+DEFAULT_GIB = 5
 # A tool that runs out of space may leave a short file and still report success.
 MIN_FREE_BYTES = 4 << 20
 
@@ -28,6 +31,28 @@ def cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tvm_cutlass_byoc"
 
 
+def size_limit() -> int:
+    """The bytes that the entries may take: $TVM_CUTLASS_CACHE_GIB, else DEFAULT_GIB."""
+    given = os.environ.get("TVM_CUTLASS_CACHE_GIB") or DEFAULT_GIB
+    with suppress(ValueError):
+        if 0 <= (limit := float(given) * 2**30) < math.inf:
+            return int(limit)
+    raise CutlassError(f"TVM_CUTLASS_CACHE_GIB is {given!r}. Set it to a number, such as 20.")
+
+
+@contextmanager
+def using(*entries: Path) -> Iterator[None]:
+    """A block, or as a decorator a function, that reads or stores entries.
+
+    No process evicts `entries`, or any that the block looks up or makes, before it ends. The least
+    recently used of the others then go, until the cache is within its size.
+    """
+    with eviction.lease(cache_dir() / LAYOUT, size_limit()):
+        for entry in entries:
+            eviction.mark_used(entry)
+        yield
+
+
 def entry_for(ingredients: Sequence[str]) -> Path:
     """The folder for the product of these ingredients. It need not exist."""
     key = hashlib.sha256("\0".join(ingredients).encode()).hexdigest()[:32]
@@ -36,6 +61,7 @@ def entry_for(ingredients: Sequence[str]) -> Path:
 
 def lookup(entry: Path) -> Path | None:
     """The entry's product, if it is there and whole."""
+    eviction.mark_used(entry)
     # Another process may be replacing a corrupt file. `fetch` names any other fault of the folder.
     with suppress(OSError):
         for product in entry.glob("product-*"):

@@ -12,10 +12,10 @@ from pathlib import Path
 from tvm_ffi import libinfo
 
 from ..errors import CutlassError
+from ..gpus import GPUS
 from ..runtime.device import pip_cuda_roots
 
 PACKAGE_ROOT = Path(__file__).parents[1]
-OLDEST_NVCC = (12, 5)  # The first whose runtime has cudaGetDriverEntryPointByVersion.
 _INSTALL_NVCC = (
     "Run `pip install 'tvm-cutlass-byoc[nvcc]'`, or put the CUDA toolkit's nvcc on PATH, "
     "or set CUDA_HOME."
@@ -36,19 +36,21 @@ class Nvcc:
         raise CutlassError(f"The CUDA toolkit of {self.path} has no {name}. {_INSTALL_NVCC}")
 
 
-def find_nvcc() -> Nvcc:
-    """The first usable nvcc on PATH, in CUDA_HOME, or from the pip extra."""
+def find_nvcc(sm: int | None = None) -> Nvcc:
+    """The first nvcc that builds for `sm`, or for any GPU: on PATH, in CUDA_HOME, or from pip."""
+    oldest = GPUS[sm].oldest_nvcc if sm else min(gpu.oldest_nvcc for gpu in GPUS.values())
     homes = [Path(home)] if (home := os.environ.get("CUDA_HOME")) else []
     folders = [*os.get_exec_path(), *(str(root / "bin") for root in [*homes, *pip_cuda_roots()])]
     passed_over = {}
     for found in filter(None, (shutil.which("nvcc", path=folder) for folder in folders)):
-        if (version := _version(path := Path(found).absolute())) >= OLDEST_NVCC:
+        if (version := _version(path := Path(found).absolute())) >= oldest:
             return _inspect(path)
         passed_over[path] = f"is version {_spell(version)}" if version else "does not run"
     if not passed_over:
         raise CutlassError(f"nvcc, the CUDA compiler, was not found. {_INSTALL_NVCC}")
     faults = ", ".join(f"{path} {fault}" for path, fault in passed_over.items())
-    raise CutlassError(f"This needs nvcc {_spell(OLDEST_NVCC)} or later: {faults}. {_INSTALL_NVCC}")
+    subject = f"A build for sm_{sm}" if sm else "This"
+    raise CutlassError(f"{subject} needs nvcc {_spell(oldest)} or later: {faults}. {_INSTALL_NVCC}")
 
 
 def find_host_tool(name: str) -> str:

@@ -4,10 +4,9 @@ import functools
 import math
 import os
 import re
-import subprocess
 import tempfile
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import as_completed
 from importlib import metadata
 from pathlib import Path
 
@@ -15,8 +14,8 @@ from tqdm import tqdm
 
 from ..errors import CutlassError
 from ..gpus import GPUS
-from . import cache
-from .locate import PACKAGE_ROOT, find_host_tool, find_nvcc, include_dirs
+from . import cache, processes
+from .locate import PACKAGE_ROOT, Nvcc, find_host_tool, find_nvcc, include_dirs
 
 # Reading CUTLASS's headers takes five times as long as compiling one kernel.
 KERNELS_A_FILE = 12
@@ -28,6 +27,8 @@ _OBJECT_FLAGS = ("-c", "-Xcompiler=-fPIC,-fno-gnu-unique", "-DCUTLASS_ENABLE_GDC
 _HEADER_DISTRIBUTIONS = ("nvidia-cutlass", "apache-tvm-ffi", "apache-tvm")
 _INCLUDE = re.compile(r'^\s*#\s*include\s*["<]([^">]+)[">]', re.MULTILINE)
 _ERROR = re.compile(r"\b(error|fatal)\b[^:\n]*:", re.IGNORECASE)
+# The linker's own lines name the cause, and come before this one of g++.
+_LINKER_STATUS = re.compile(r"^collect2: error: ld returned.*$", re.MULTILINE)
 
 
 def thread_count(threads: int | None) -> int:
@@ -44,45 +45,44 @@ def bundled(kernels: Sequence[str], threads: int | None) -> list[str]:
 def compile_objects(
     sources: Sequence[str], sm: int, *, threads: int | None = None, flags: Sequence[str] = ()
 ) -> list[Path]:
-    """One object file for each source, in order. The files belong to the cache."""
+    """One object file for each source, in order. The files last as long as `cache.using`."""
     all_flags = (*_COMMON_FLAGS, *_OBJECT_FLAGS, *_architecture_flags(sm), *flags)
-    entries = {source: _entry(source, all_flags) for source in sources}
+    nvcc = find_nvcc(sm)
+    entries = {source: _entry(nvcc, source, all_flags) for source in sources}
     found = {source: cache.lookup(entry) for source, entry in entries.items()}
     objects = {source: path for source, path in found.items() if path}
     if missing := [source for source in entries if source not in objects]:
-        pool = ThreadPoolExecutor(thread_count(threads))
-        try:
-            jobs = {pool.submit(_compile, source, all_flags, ".o"): source for source in missing}
+        with processes.tool_pool(thread_count(threads)) as pool:
+            jobs = {pool.submit(_compile, nvcc, each, all_flags, ".o"): each for each in missing}
             with tqdm(desc="nvcc", total=len(jobs), unit="file", leave=False, disable=None) as bar:
                 for job in as_completed(jobs):
                     objects[jobs[job]] = job.result()
                     bar.update()
-        finally:
-            pool.shutdown(cancel_futures=True)
     return [objects[source] for source in sources]
 
 
+@cache.using()
 def compile_fatbin(source: str, sm: int) -> bytes:
     """The machine code of a source's kernels, with no host code."""
     flags = (*_COMMON_FLAGS, "--fatbin", *_architecture_flags(sm))
-    return _compile(source, flags, ".fatbin").read_bytes()
+    return _compile(find_nvcc(sm), source, flags, ".fatbin").read_bytes()
 
 
-def link_object(objects: Sequence[Path], out: Path) -> Path:
+def link_object(objects: Sequence[Path], out: Path, sm: int | None = None) -> Path:
     """Merge objects and the CUDA runtime into one object that needs no link options.
 
     Only the tvm-ffi exports stay global, so several such objects can meet in one library.
     """
-    inputs = [*dict.fromkeys(objects), find_nvcc().library("libcudart_static.a")]
+    inputs = [*dict.fromkeys(objects), find_nvcc(sm).library("libcudart_static.a")]
     run_host_tool("ld", "-r", "--force-group-allocation", *inputs, "-o", out)
     run_host_tool("objcopy", "--wildcard", "--keep-global-symbol=__tvm_ffi_*", out)
     return Path(out)
 
 
-def link_shared(objects: Sequence[Path], out: Path) -> Path:
+def link_shared(objects: Sequence[Path], out: Path, sm: int | None = None) -> Path:
     """Link objects into a library that exports their `extern "C"` symbols and nothing else."""
     out = Path(out)
-    inputs = [*dict.fromkeys(objects), find_nvcc().library("libcudart_static.a")]
+    inputs = [*dict.fromkeys(objects), find_nvcc(sm).library("libcudart_static.a")]
     with tempfile.TemporaryDirectory(dir=out.parent) as scratch:
         exports, library = Path(scratch) / "exports.map", Path(scratch) / "library.so"
         exports.write_text("{ global: *; local: _Z*; };")
@@ -92,39 +92,35 @@ def link_shared(objects: Sequence[Path], out: Path) -> Path:
 
 
 def run_host_tool(name: str, *arguments: str | Path) -> None:
-    command = [find_host_tool(name), *arguments]
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    """The last argument is the file that the tool writes."""
+    done = processes.run([find_host_tool(name), *arguments])
     if done.returncode:
-        raise CutlassError(f"{name} failed:\n{_first_error(done.stderr)}")
+        ending = f"{name} {processes.describe_exit(done.returncode)} as it wrote {arguments[-1]}."
+        raise CutlassError(f"{ending}\n{_first_error(done.stdout)}".strip())
 
 
 def _architecture_flags(sm: int) -> tuple[str, ...]:
     return (*GPUS[sm].nvcc_targets, f"-DTVM_CUTLASS_SM={sm}")
 
 
-def _compile(source: str, flags: Sequence[str], suffix: str) -> Path:
-    entry = _entry(source, flags)
+def _compile(nvcc: Nvcc, source: str, flags: Sequence[str], suffix: str) -> Path:
+    entry = _entry(nvcc, source, flags)
 
     def build(scratch: Path) -> Path:
         kept = entry / f"{entry.name}.cu"
         kept.write_text(source, encoding="utf-8")
         includes = [f"-I{folder}" for folder in include_dirs()]
         # nvcc hands its paths to a shell. Relative ones keep the cache's own name out of it.
-        done = subprocess.run(
-            [find_nvcc().path, *flags, *includes, f"../{kept.name}", "-o", f"out{suffix}"],
+        done = processes.run(
+            [nvcc.path, *flags, *includes, f"../{kept.name}", "-o", f"out{suffix}"],
             cwd=scratch,
             env={**os.environ, "TMPDIR": "."},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-            check=False,
         )
         log = entry / "nvcc.log"
         log.write_text(done.stdout, encoding="utf-8")
         if done.returncode:
             raise CutlassError(
-                f"nvcc failed with exit status {done.returncode}:\n{_first_error(done.stdout)}\n"
+                f"nvcc {processes.describe_exit(done.returncode)}:\n{_first_error(done.stdout)}\n"
                 f"The source is kept in {kept}, and the whole output in {log}. "
                 "Run `tvm-cutlass doctor` to check the toolchain."
             )
@@ -133,8 +129,7 @@ def _compile(source: str, flags: Sequence[str], suffix: str) -> Path:
     return cache.fetch(entry, build)
 
 
-def _entry(source: str, flags: Sequence[str]) -> Path:
-    nvcc = find_nvcc()
+def _entry(nvcc: Nvcc, source: str, flags: Sequence[str]) -> Path:
     headers = _included_headers(source).values()
     tools = (str(nvcc.version), nvcc.host_compiler, *_header_versions())
     return cache.entry_for([source, *headers, *flags, *tools])
@@ -160,6 +155,8 @@ def _header_versions() -> tuple[str, ...]:
 
 
 def _first_error(output: str) -> str:
-    lines = output.strip().splitlines()
-    start = next((index for index, line in enumerate(lines) if _ERROR.search(line)), 0)
+    """The first error with its context, or the last lines if none is marked as an error."""
+    lines = _LINKER_STATUS.sub("", output).strip().splitlines()
+    errors = (index for index, line in enumerate(lines) if _ERROR.search(line))
+    start = next(errors, max(len(lines) - 4, 0))
     return "\n".join(line[:400] for line in lines[start : start + 4]).rstrip()
