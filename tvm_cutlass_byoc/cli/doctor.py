@@ -12,9 +12,9 @@ from ..runtime import device
 
 # With later releases of apache-tvm-ffi, this TVM segfaults in save_json, DLight and MetaSchedule.
 PINS = {
-    "apache-tvm": "0.27.0.post1",
-    "apache-tvm-ffi": "0.1.14.post0",
-    "nvidia-cutlass": "4.2.0.0",
+    "apache-tvm": ("0.27.0.post1",),
+    "apache-tvm-ffi": ("0.1.14.post0", "0.1.14.post1"),
+    "nvidia-cutlass": ("4.2.0.0",),
 }
 
 
@@ -64,11 +64,11 @@ def _installed(distribution: str) -> str | None:
 
 
 def _versions() -> str:
-    if wrong := {name: pin for name, pin in PINS.items() if _installed(name) != pin}:
+    if wrong := {name: known[-1] for name, known in PINS.items() if _installed(name) not in known}:
         found = ", ".join(f"{name} is {_installed(name) or 'missing'}" for name in wrong)
         pins = " ".join(f"{name}=={pin}" for name, pin in wrong.items())
         raise CutlassError(f"{found}. Other versions crash or do not build: `pip install {pins}`.")
-    return ", ".join(f"{name} {pin}" for name, pin in PINS.items())
+    return ", ".join(f"{name} {_installed(name)}" for name in PINS)
 
 
 def _tvm() -> str:
