@@ -86,9 +86,20 @@ class _AnyLibrary(Caller):
 
     def _imported(self, tensor: Any) -> Any:
         try:
-            return _importer_of(self._example)(tensor)
+            imported = _importer_of(self._example)(tensor)
         except _REFUSALS:  # The library lacks this dtype.
             return tensor
+        return tensor if _lost_values(tensor, imported) else imported
+
+
+def _lost_values(tensor: Any, imported: Any) -> bool:
+    """JAX narrows 64-bit types by default, which wraps an integer and overflows a float."""
+    dtype = getattr(imported, "dtype", None)
+    if tensor.dtype.bits != 64 or not isinstance(dtype, np.dtype) or dtype.itemsize == 8:
+        return False
+    values = tensor.numpy()
+    limits = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
+    return bool((np.isfinite(values) & ((values < limits.min) | (values > limits.max))).any())
 
 
 def caller_of(
