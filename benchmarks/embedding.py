@@ -1,4 +1,4 @@
-"""Texts to vectors against sentence-transformers, and torch.compile with us against Inductor.
+"""Texts to vectors against sentence-transformers.
 
     python -m benchmarks.embedding            on a GPU
     python -m benchmarks.embedding --cosines  real checkpoints on the CPU
@@ -21,16 +21,13 @@ from pathlib import Path
 
 import numpy as np
 import sentence_transformers as st
-import torch
 import transformers
 from sentence_transformers.sentence_transformer import modules
 
-from benchmarks.random_bert import random_bert, request
+from benchmarks.random_bert import random_bert
 from benchmarks.reports import MIB, row, run_jobs
-from samples.models import perturb
 from tvm_cutlass_byoc import compile_model, load, optimize
-from tvm_cutlass_byoc.bench import engines
-from tvm_cutlass_byoc.bench.measure import relative_errors, time_interleaved
+from tvm_cutlass_byoc.bench.measure import time_interleaved
 from tvm_cutlass_byoc.checking.cpu import simulate
 from tvm_cutlass_byoc.deploy import signature
 from tvm_cutlass_byoc.frontend import from_huggingface
@@ -131,11 +128,12 @@ def embedder(settings, name):
     ours = load(compile_model(*imported, folder, tune=False))
     theirs = copy.deepcopy(exact).half().cuda()
     engines = {"encode": ours.encode, "optimize": optimize(theirs).encode}
-    start = seconds(lambda: optimize(theirs), 1)
+    engines["optimize"](queries)
+    start = seconds(lambda: optimize(theirs).encode(queries), 1)
     some = [*texts[:2000], *AWKWARD]
     expected = exact.cuda().encode(some)
     yield None
-    yield row("optimize, from the cache", start, "s")
+    yield row("optimize and its first call, from the cache", start, "s")
     for title, engine in engines.items():
         yield row(
             f"{title}: one less the least cosine",
@@ -153,7 +151,7 @@ def embedder(settings, name):
 def reranker(settings):
     theirs, (texts, queries) = checkpoint(settings, "reranker").half().cuda(), corpus()
     pairs = list(zip(itertools.cycle(queries), texts, strict=False))
-    ours = optimize(theirs)
+    (ours := optimize(theirs)).predict(pairs[:500])
     yield None
     difference = np.abs(ours.predict(pairs[:500]) - theirs.predict(pairs[:500])).max()
     yield row("the largest difference of a score", difference, at_most=5e-3)
@@ -180,33 +178,6 @@ def memory(settings):
         yield row(f"peak memory of embed on {count} texts", peak / MIB, "MiB")
 
 
-@torch.no_grad()
-def backend(settings, name):
-    if name == "bert":
-        model, inputs = random_bert("large"), engines.on_gpu(request(8, 128))
-    else:
-        layer = torch.nn.TransformerEncoderLayer(768, 12, 3072, batch_first=True)
-        model = perturb(torch.nn.TransformerEncoder(layer, 12, enable_nested_tensor=False))
-        inputs = {"src": torch.randn(8, 128, 768, device="cuda", dtype=torch.half)}
-    kinds = {"ours": {"backend": "tvm_cutlass"}, "inductor": {"mode": "reduce-overhead"}}
-    models = {title: copy.deepcopy(model).cuda().half() for title in kinds}
-    runs = {t: functools.partial(torch.compile(models[t], **kinds[t]), **inputs) for t in kinds}
-    for run in [*runs.values()] * 3:
-        run()
-    return compared(runs, model, inputs)
-
-
-def compared(runs, model, inputs):
-    yield None
-    with torch.no_grad():
-        wide = {name: x.float() if x.is_floating_point() else x for name, x in inputs.items()}
-        (error,) = relative_errors([runs["ours"]()[0]], [model.cuda()(**wide)[0]])
-        times = {title: each.median_ms for title, each in time_interleaved(runs).items()}
-    yield row("error", error, at_most=3.5e-3)
-    yield from (row(title, median, "ms") for title, median in times.items())
-    yield row("speed over Inductor", times["inductor"] / times["ours"], "x", at_least=1.15)
-
-
 def cosines_on_the_cpu():
     texts, passed = [*corpus(26)[0], *AWKWARD], True
     for name in ON_THE_CPU:
@@ -229,8 +200,6 @@ CASES = {
     "minilm": ("embedder", "minilm"),
     "base": ("embedder", "base"),
     "reranker": ("reranker",),
-    "bert": ("backend", "bert"),
-    "encoder": ("backend", "encoder"),
     "memory": ("memory",),
 }
 

@@ -34,12 +34,13 @@ def device(request, tmp_path_factory):
     import torch
 
     from tests.support.mock_gpu import mock_gpu
-    from tvm_cutlass_byoc.integrations import builds
+    from tvm_cutlass_byoc import build_cache
 
     with mock_gpu(), pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.cuda, "is_available", lambda: False)
         # A mock's build must never be taken for a real one, nor outlive its references.
-        patch.setattr(builds, "cache", types.SimpleNamespace(entry_for=_under(tmp_path_factory)))
+        entries = types.SimpleNamespace(entry_for=_under(tmp_path_factory), using=cache.using)
+        patch.setattr(build_cache, "cache", entries)
         yield "cpu"
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from .errors import CutlassError
 
 if TYPE_CHECKING:
-    from .integrations import optimize
+    from .integrations import call_stats, optimize
     from .pipeline import (
         build_cutlass_kernels,
         compile_model,
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 __all__ = [
     "CutlassError",
     "build_cutlass_kernels",
+    "call_stats",
     "compile_model",
     "explain",
     "has_cutlass",
@@ -34,7 +35,12 @@ __all__ = [
     "partition_for_cutlass",
     "tune_cutlass_kernels",
 ]
-_HOMES = {"load": ".runtime.model", "explain": ".report", "optimize": ".integrations"}
+_HOMES = {
+    "load": ".runtime.model",
+    "explain": ".report",
+    "optimize": ".integrations",
+    "call_stats": ".integrations",
+}
 
 
 def __getattr__(name: str) -> Any:

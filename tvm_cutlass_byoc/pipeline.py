@@ -123,6 +123,7 @@ def compile_model(
     calibration: Calibration | None = None,
     check: bool = True,
     _extra_files: Mapping[str, bytes] | None = None,
+    _stores_weights: bool = True,
     **options: Any,
 ) -> Path:
     """Compile a model into `folder`, for `load`.
@@ -152,7 +153,7 @@ def compile_model(
         executable = _build(program)
         _require_capturable(executable)
         library.export(executable, draft / LIBRARY, [session.result()], parsed.sm)
-        write_weights(params, draft / WEIGHTS)
+        write_weights(params if _stores_weights else {}, draft / WEIGHTS)
         manifest = dataclasses.replace(
             watched(manifest, main, parsed.float32 == "float16", input_limits),
             library_sha256=sha256_of(draft / LIBRARY),

@@ -44,8 +44,9 @@ def test_a_model_that_outgrows_float16_is_right_on_defaults(device, tmp_path):
     found = load(compile_model(mod, params, tmp_path / "out", tune=False))(**inputs)[0]
     assert models.relative_error(found, expected) < 2e-2
     with pytest.warns(UserWarning, match="computes in bfloat16"):
-        fast = optimize(model, batch=1, seq=16)
-    found = fast(**{name: torch.from_numpy(x).to(device) for name, x in inputs.items()})[0]
+        found = optimize(model)(
+            **{name: torch.from_numpy(x).to(device) for name, x in inputs.items()}
+        )[0]
     assert models.relative_error(found.cpu(), expected) < 2e-2
 
 

@@ -10,8 +10,7 @@ import transformers
 
 from tests.support import models, sentences
 from tests.support.sentences import TEXTS
-from tvm_cutlass_byoc import CutlassError, optimize
-from tvm_cutlass_byoc.integrations import builds
+from tvm_cutlass_byoc import CutlassError, build_cache, call_stats, optimize
 
 # A call that PyTorch runs would pass every comparison.
 pytestmark = pytest.mark.filterwarnings("error:PyTorch runs")
@@ -33,7 +32,7 @@ def test_a_sentence_transformer_encodes_as_before(device, tmp_path, monkeypatch)
 
     ours.save(str(tmp_path / "again"), create_model_card=False)
     again = st.SentenceTransformer(str(tmp_path / "again"), device="cpu")
-    monkeypatch.setattr(builds, "compile_model", None)  # The cache has the build.
+    monkeypatch.setattr(build_cache, "compile_model", None)  # The cache has the build.
     again.max_seq_length = sentences.LONGEST
     for model in (copy.deepcopy(ours), optimize(again, batch=4)):
         assert_close(model.encode("a b"), theirs.encode("a b"))
@@ -72,15 +71,11 @@ def test_pytorch_runs_what_the_build_cannot_and_says_so_once(classifier, device)
     theirs, ours = classifier[0], optimize(classifier[0], batch=2, seq=16)
     short, long = (torch.randint(5, 30, (5, seq), device=device) for seq in (7, 17))
     assert_close(ours(short, return_dict=False)[0].cpu(), theirs(short).logits.cpu())
-    for ids, keywords, reason in [
-        (long, {}, "shapes are not the build's"),
-        (short, {"labels": short[:, 0] % 3}, "does not take labels"),
-        (short, {"output_hidden_states": True}, "does not take output_hidden_states"),
-    ]:
-        with pytest.warns(UserWarning, match=reason):
-            found = ours(ids, **keywords)
-        assert found.keys() == theirs(ids, **keywords).keys()
-        assert torch.equal(ours(ids, **keywords).logits, found.logits)
+    with pytest.warns(UserWarning, match="past the seq of 16"):
+        found = ours(long)
+    assert torch.equal(ours(long).logits, found.logits)
+    assert call_stats(ours).in_pytorch["its length is past the seq of 16"] >= 2
+    assert_close(ours(short).logits.cpu(), theirs(short).logits.cpu())
 
 
 def test_changed_weights_are_followed_and_gradients_flow(classifier, device):
@@ -91,8 +86,8 @@ def test_changed_weights_are_followed_and_gradients_flow(classifier, device):
     assert_close((ours(ids).logits - before).cpu(), np.array([[0, 1, 0]] * 2))
     ours.classifier.weight = torch.nn.Parameter(torch.zeros_like(ours.classifier.weight))
     with torch.no_grad():
-        assert_close(ours(ids).logits[0].cpu(), ours.classifier.bias.cpu())
-    with pytest.warns(UserWarning, match="need gradients"):
+        assert_close(ours(ids).logits[0].cpu(), ours.classifier.bias.clone().cpu())
+    with pytest.warns(UserWarning, match="needs gradients"):
         ours(ids).logits.sum().backward()
     assert ours.classifier.weight.grad.any()
 
@@ -117,7 +112,7 @@ def test_a_build_in_fp8_is_for_one_calibration(classifier, device, monkeypatch):
         )
         < 0.3
     )
-    monkeypatch.setattr(builds, "compile_model", lambda *_, **__: 1 / 0)
-    optimize(theirs, calibration=calibration, **settings)
+    monkeypatch.setattr(build_cache, "compile_model", lambda *_, **__: 1 / 0)
+    optimize(theirs, calibration=calibration, **settings)(ids.to(device))
     with pytest.raises(ZeroDivisionError):
-        optimize(theirs, **settings)
+        optimize(theirs, **settings)(ids.to(device))

@@ -6,7 +6,7 @@ import tvm
 from tvm import relax
 
 from ..fusions import folding, gating, rotary
-from ..graph import Graph, Node, rule
+from ..graph import Graph, Node, relax_ir, rule
 from ..program import Program
 from ..rewrites import constants, quantized, widen, within_bounds
 from ..workloads import Workload
@@ -41,6 +41,8 @@ def with_external_calls(program: Program) -> tuple[tvm.IRModule, dict[str, Workl
     for graph in roots:
         graph.apply((call_externally, *_EXPANSIONS))
     mod = within_bounds(widen(program.to_relax()))
+    if "main" in mod and relax_ir.GROWS in mod["main"].attrs:
+        mod["main"] = mod["main"].without_attr(relax_ir.UPPER_BOUNDS)
     for graph in roots:
         graph.roots = roots[graph]
     return mod, {symbol: workload for workload, symbol in symbols.items()}

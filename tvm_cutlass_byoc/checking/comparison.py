@@ -74,11 +74,11 @@ def compare(
         engine = "the kernels' NumPy references, since no GPU here runs this build"
         found = on_cpu()(**inputs)
     pairs = _paired(manifest, inputs, found, sample)
-    usual = limit or _usual_limit(manifest, mod)
+    usual = limit or usual_limit(manifest, mod)
     findings = Findings(
         (engine, sample.engine),
         {name: error_of(*pair) for name, pair in pairs.items()},
-        {n: usual if _is_real(x) else _limit_of_ties(x) for n, (x, _) in pairs.items()},
+        {n: usual if _is_real(x) else limit_of_ties(x) for n, (x, _) in pairs.items()},
         ("Dense layers run in fp8, so these errors are mostly what that loses.",)
         * manifest.is_float8,
     )
@@ -166,11 +166,11 @@ def _is_real(array: np.ndarray) -> bool:
     return "float" in array.dtype.name
 
 
-def _limit_of_ties(array: np.ndarray) -> float:
+def limit_of_ties(array: np.ndarray) -> float:
     return max(_SHARE_OF_TIES, 1 / max(array.size, 1))
 
 
-def _usual_limit(manifest: Manifest, mod: tvm.IRModule) -> float:
+def usual_limit(manifest: Manifest, mod: tvm.IRModule) -> float:
     computed = [binding.value for binding in relax_ir.bindings(mod["main"].body)]
     casts = [each for each in computed if relax_ir.op_name(each) == "astype"]
     targets = {relax_ir.dtype(x) for x in casts if "float" in relax_ir.dtype(x.args[0])}

@@ -50,7 +50,10 @@ class Graph:
         self.lows, self.highs = relax_ir.bounds(function) if function is not None else ({}, {})
         # Why each fusion was not made, by its name and its node.
         self.declined: dict[tuple[str, Node], str] = {}
-        self._weights = set(relax_ir.weights(function) if function is not None else ())
+        # Nothing can be computed beforehand from a weight that may change between calls.
+        self.borrows_weights = function is not None and relax_ir.BORROWS_WEIGHTS in function.attrs
+        has_fixed_weights = function is not None and not self.borrows_weights
+        self._weights = set(relax_ir.weights(function) if has_fixed_weights else ())
         self._builder = relax.BlockBuilder()
         self._nodes: dict[Hashable, Node] = {}
         self._by_handle: dict[relax.Expr, Node] = {}

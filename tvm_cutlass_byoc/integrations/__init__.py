@@ -1,8 +1,11 @@
 """Ways in for a model that stays a PyTorch object: `optimize`, and a backend of torch.compile."""
 
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..frontend import _require_extra
+
+if TYPE_CHECKING:
+    from .stats import CallStats
 
 M = TypeVar("M")
 
@@ -25,3 +28,13 @@ def optimize(
     from .optimizing import optimized_copy
 
     return optimized_copy(model, batch, seq, dtype, options)
+
+
+def call_stats(model: Any) -> "CallStats":
+    """How many calls ran compiled, and why the rest did not.
+
+    `model` is a module or a function from `optimize` or `torch.compile`.
+    """
+    from .stats import stats_of
+
+    return stats_of(model)

@@ -1,20 +1,36 @@
-"""`torch.compile(model, backend="tvm_cutlass")`, for inference."""
+"""`torch.compile(model, backend="tvm_cutlass")`, for inference.
 
-import operator
-import warnings
+AOTAutograd makes Dynamo's graph functional ATen, and restores its aliases, mutations and effects.
+"""
+
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from functorch.compile import make_boxed_func
 from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+from torch._inductor import config as inductor  # Inductor's `freezing` has no other name.
 
+# No public switch keeps AOTAutograd from expanding a composite op. torch.export uses this one.
+from torch.export.exported_program import _override_composite_implicit_decomp
+
+from ..build_cache import check_options
 from ..errors import CutlassError
-from ..options import Options
-from .builds import check_options, gpu_of
-from .graphs import Build, Declined, GraphSignature
-from .splitting import has_heavy_op, split_round_unsupported_ops
+from ..frontend.builder.inputs import checked
+from ..frontend.torch.aten_graphs import IS_WEIGHT
+from ..frontend.torch.exporting import decompositions
+from .pieces import Settings, first_parameter, in_pieces
+from .stats import Tally
 
-_MOST_BUILDS = 8  # Of one graph: for other weights, other numbers or larger sizes.
+_aten = torch.ops.aten
+# Expanded, these become one backend's op with padding round it, or many small steps.
+_KEPT_WHOLE = (
+    *(_aten.scaled_dot_product_attention, _aten.linear, _aten.matmul),
+    *(_aten.layer_norm, _aten.rms_norm, _aten.group_norm),
+)
+_FRAME = re.compile(r'File "(.*)", line (\d+)')
 
 
 def backend(
@@ -24,72 +40,56 @@ def backend(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    """`options` are those of `compile_model`. Every `mode` gets a CUDA graph."""
-    Options.without_quantize(check_options(options := dict(options or {})).to_dict())
-    if not has_heavy_op(graph):
-        return graph.forward
-    if torch.get_float32_matmul_precision() != "highest":
+    """`options` are `freezing`, `shapes` and those of `compile_model`. Every `mode` is alike."""
+    settings = _settings(graph, dict(options or {}))
+    traced: list[Any] = []
+    fx.node.map_aggregate([x.meta.get("example_value") for x in graph.graph.nodes], traced.append)
+    if any(getattr(each, "grad_fn", None) for each in traced):
+        return _in_pytorch(graph, settings.tally, "it needs gradients, outside torch.no_grad()")
+
+    def compile_aten(aten: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+        _mark_weights(aten.graph)
+        return make_boxed_func(in_pieces(aten, settings))
+
+    whole = {op.default: lambda *_, **__: NotImplemented for op in _KEPT_WHOLE}
+    compiler = aot_autograd(fw_compiler=compile_aten, decompositions=decompositions())
+    with _override_composite_implicit_decomp(whole):
+        return compiler(graph, example_inputs)
+
+
+def _settings(graph: fx.GraphModule, options: dict[str, Any]) -> Settings:
+    freezes, shapes = options.pop("freezing", inductor.freezing), options.pop("shapes", None)
+    if check_options(options).quantize and not freezes:
+        raise CutlassError('Weights in fp8 are a snapshot. Pass options={"freezing": True} too.')
+    if "calibration" in options:
+        raise CutlassError("torch.compile calibrates on its first call. Leave calibration out.")
+    if torch.backends.cuda.matmul.fp32_precision == "tf32":
         options.setdefault("float32", "tf32")
-    return CompiledGraph(graph, options)
+    ranges = {}
+    for name, sizes in checked(shapes, list(shapes or ())).items():
+        # Dynamo names a placeholder after the way to it, as in L_kwargs_input_ids_.
+        for node in graph.graph.find_nodes(op="placeholder"):
+            if re.fullmatch(rf"L_(kwargs_)?{re.escape(name)}_", node.target):
+                for size, given in zip(node.meta["example_value"].shape, sizes, strict=False):
+                    if isinstance(size, torch.SymInt) and given:
+                        ranges[size.node.expr] = given if isinstance(given, int) else given[1]
+    traces = (node.meta.get("stack_trace") or "" for node in graph.graph.nodes)
+    places = _FRAME.findall("\n".join(set(traces)))
+    return Settings(options, bool(freezes), ranges, Tally("a graph of torch.compile", places))
 
 
-class CompiledGraph(torch.nn.Module):
-    """It builds at a call, since only a call has the real weights and sizes."""
+def _mark_weights(graph: fx.Graph) -> None:
+    """Weights are the parameters and buffers that the graph does not write."""
+    # Inductor's freezing reads the same record, which has no public name.
+    record = torch._guards.TracingContext.get().fw_metadata
+    placeholders = graph.find_nodes(op="placeholder")
+    for place in () if record.tokens else record.static_input_indices:
+        placeholders[place].meta[IS_WEIGHT] = not record.input_info[place].mutates_data
 
-    def __init__(self, graph: fx.GraphModule, options: Mapping[str, Any], may_split: bool = True):
-        super().__init__()
-        self._eager: Callable[..., Any] = graph.forward
-        self._signature, self._options, self._may_split = GraphSignature(graph), options, may_split
-        self._builds: list[Build] = []
-        self._instead: Callable[..., Any] | None = None
 
-    def forward(self, *args: Any) -> Any:
-        if self._instead:
-            return self._instead(*args)
-        for build in self._builds:
-            if build.takes(args):
-                # The weights are looked at while the GPU works.
-                try:
-                    outputs = build.run(args)
-                except CutlassError:
-                    if not build.is_stale(args):
-                        raise
-                else:
-                    if not build.is_stale(args):
-                        return outputs
-        try:
-            return self._build(args).run(args)
-        except Declined as declined:
-            self._instead = self._fall_back(str(declined), declined.is_an_op)
-        return self._instead(*args)
+def _in_pytorch(graph: fx.GraphModule, tally: Tally, reason: str) -> Callable[..., Any]:
+    def run(*args: Any) -> Any:
+        tally.declined(first_parameter((*args, *graph.parameters())), reason)
+        return graph.forward(*args)
 
-    def _build(self, args: Sequence[Any]) -> Build:
-        signature = self._signature
-        weights, numbers = signature.weights(args), signature.numbers(args)
-        earlier = [
-            build
-            for build in self._builds
-            if build.numbers == numbers and all(map(operator.is_, build.weights, weights))
-        ]
-        self._builds = [build for build in self._builds if build not in earlier]
-        if len(self._builds) >= _MOST_BUILDS:
-            raise Declined(f"it was called with over {_MOST_BUILDS} sets of weights or numbers")
-        try:
-            gpu = gpu_of(signature.inputs(args)[0].device)
-        except (CutlassError, IndexError) as error:
-            raise Declined(str(error) if signature.inputs(args) else "it has no input") from None
-        build = Build(signature, args, gpu, self._options, earlier[0].highs if earlier else {})
-        self._builds.insert(0, build)
-        return build
-
-    def _fall_back(self, reason: str, is_an_op: bool) -> Callable[..., Any]:
-        graph, names = self._signature.graph, list[str]()
-        if is_an_op and self._may_split:
-            graph, names = split_round_unsupported_ops(
-                graph, lambda part: CompiledGraph(part, self._options, may_split=False)
-            )
-        what = f"runs {', '.join(names)}" if names else f"runs a whole graph: {reason.rstrip('.')}"
-        warnings.warn(
-            f"tvm_cutlass cannot compile all of this model. PyTorch {what}.", stacklevel=2
-        )
-        return graph.forward
+    return run

@@ -1,201 +1,115 @@
-"""Stands in for the `forward` of a transformers model, and hands back what it cannot run."""
+"""Stands in for the `forward` of a model or a tower, and hands back what it cannot run."""
 
+import contextvars
 import inspect
-import operator
 import warnings
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Hashable
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
-from ..errors import CutlassError
-from ..frontend.huggingface import AUTO, import_module, load_model, usual_batch
-from ..frontend.huggingface.inputs import Extent, max_length
-from ..frontend.torch.calls import parameter_names
-from ..runtime.arguments import check_shapes
-from .builds import cached_model, gpu_of
-from .watching import WeightWatch
+from ..errors import Overflow
+from ..frontend.huggingface.live_calls import LiveCall
+from .calls import CallBuild, Settings
+from .changes import State
+from .stats import Declined, Tally
 
-_USUAL_LONGEST, _USUAL_IMAGES = 512, 32
-# These only choose what else is returned, or in what form.
-_SWITCHES = ("use_cache", "output_attentions", "output_hidden_states")
-
-
-class Declined(Exception):
-    """Why PyTorch must run a call."""
+_MOST_BUILDS = 8  # For one kind of call.
+_PLAIN = (bool, int, float, str, type(None), torch.dtype)
+# Whether PyTorch is running a call of the model that holds this module.
+_is_nested = contextvars.ContextVar("is_nested", default=False)
 
 
 class CompiledForward:
-    def __init__(
-        self,
-        module: Any,
-        batch: Extent | None,
-        seq: Extent | None,
-        dtype: str | None,
-        options: Mapping[str, Any],
-    ) -> None:
-        self._module, self._sizes, self._dtype, self._options = module, (batch, seq), dtype, options
-        # Pipelines and sentence-transformers choose their arguments by it.
+    def __init__(self, module: Any, settings: Settings) -> None:
+        self._module, self._settings, self._tally = module, settings, Tally(type(module).__name__)
+        # Pipelines and sentence-transformers choose their arguments by the signature.
         self.__signature__ = inspect.signature(type(module).forward.__get__(module))
-        self._told: set[str] = set()
-        self._build: _Build | None = _Build(module, batch, seq, dtype, options)
+        self._state: Any = None
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __reduce__(self) -> tuple[Any, ...]:
         """A copy builds again at its first call, from the cache."""
-        return vars(self) | {"_build": None, "__signature__": None}
+        return CompiledForward, (self._module, self._settings)
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            try:
+                result = self._run(args, keywords)
+            except Declined as declined:
+                self._tally.declined(self._module, str(declined), not _is_nested.get())
+            else:
+                self._tally.compiled(self._module)
+                return result
+        token = _is_nested.set(True)
         try:
-            return self._run(args, keywords)
-        except Declined as declined:
-            if (reason := str(declined)) not in self._told:
-                self._told.add(reason)
-                kind = type(self._module).__name__
-                warnings.warn(f"PyTorch runs this call of {kind}, as {reason}.", stacklevel=4)
-        return type(self._module).forward(self._module, *args, **keywords)
+            return type(self._module).forward(self._module, *args, **keywords)
+        finally:
+            _is_nested.reset(token)
 
     def _run(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        module = self._module
-        if module.training:
-            raise Declined("the model is in training mode")
-        if torch.is_grad_enabled() and any(each.requires_grad for each in module.parameters()):
-            raise Declined("its weights need gradients")
-        if self._build is not None:
-            # The weights are looked at while the GPU works.
-            try:
-                outputs = self._build.run(args, keywords)
-            except CutlassError:
-                if not self._build.is_stale():
-                    raise
-            else:
-                if not self._build.is_stale():
-                    return outputs
-        self._build = None
-        self._build = _Build(module, *self._sizes, self._dtype, self._options)
-        return self._build.run(args, keywords)
-
-
-class _Build:
-    """The module as it was at one time, compiled."""
-
-    def __init__(
-        self,
-        module: Any,
-        batch: Extent | None,
-        seq: Extent | None,
-        dtype: str | None,
-        options: Mapping[str, Any],
-    ) -> None:
-        self._module, self._dtype, self._device = module, module.dtype, module.device
-        self._parameters = parameter_names(module)
-        dtype = dtype or ("bfloat16" if module.dtype == torch.bfloat16 else AUTO)
-        copy = load_model(_without_stand_in(module), "float32")
-        mod, params = import_module(copy, *_ranges(copy, batch, seq), dtype)
-        self._model = cached_model(mod, params, gpu_of(module.device), options)
-        manifest = self._model.manifest
-        self._names = [spec.name for spec in manifest.inputs]
-        self._most = manifest.largest_shapes()[0][0]
-        self._can_split = all(
-            spec.shape[:1] == ("batch",) and "batch" not in spec.shape[1:]
-            for spec in (*manifest.inputs, *manifest.outputs)
-        )
-        self._structure = _structure_of(copy, manifest)
-        self._tables = [
-            table
-            for part in module.modules()
-            for table in (part._modules, part._parameters, part._buffers)
-            if table
-        ]
-        self._members = self._current_members()
-        self._watch = WeightWatch([*module.parameters(), *module.buffers()])
-
-    def is_stale(self) -> bool:
-        members = self._current_members()
-        is_same = len(members) == len(self._members) and all(
-            map(operator.is_, members, self._members)
-        )
-        return not is_same or self._watch.has_changed()
-
-    def run(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        given = dict(zip(self._parameters, args, strict=False)) | keywords
-        returns_dict = given.pop("return_dict", None)
-        inputs = self._inputs({name: value for name, value in given.items() if value is not None})
-        if self._can_split and len(inputs[0]) > self._most:
-            pieces = zip(*(tensor.split(self._most) for tensor in inputs), strict=True)
-            results = list(map(torch.cat, zip(*map(self._run_piece, pieces), strict=True)))
-        else:
-            results = self._run_piece(inputs)
-        results = [x.to(self._dtype) if x.is_floating_point() else x for x in results]
-        outputs = pytree.tree_unflatten(results, self._structure)
-        if returns_dict is None:
-            returns_dict = self._module.config.return_dict
-        return outputs if returns_dict else outputs.to_tuple()
-
-    def _current_members(self) -> list[Any]:
-        return [member for table in self._tables for member in table.values()]
-
-    def _inputs(self, given: dict[str, Any]) -> list[torch.Tensor]:
-        if "input_ids" in given:
-            if "attention_mask" in self._names and "attention_mask" not in given:
-                given["attention_mask"] = torch.ones_like(given["input_ids"])
-            if "token_type_ids" in self._names and "token_type_ids" not in given:
-                given["token_type_ids"] = torch.zeros_like(given["input_ids"])
-        config = self._module.config
-        for name in given.keys() - self._names:
-            if name in _SWITCHES:
-                is_idle = bool(given[name]) == (name != "use_cache" and getattr(config, name))
-            else:
-                is_idle = name == "token_type_ids" and not self._model.manifest.refuses_token_types
-            if not is_idle:
-                raise Declined(f"the build does not take {name}")
-        if missing := [name for name in self._names if not torch.is_tensor(given.get(name))]:
-            raise Declined(f"the build needs {missing[0]}")
-        inputs = [given[name] for name in self._names]
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
-            raise Declined("its inputs need gradients")
-        return inputs
-
-    def _run_piece(self, inputs: Any) -> Any:
+        """The module is looked at while the GPU works. If it has changed, the call runs again."""
         try:
-            check_shapes(self._model.manifest, [tensor.shape for tensor in inputs])
-        except CutlassError:
-            ranges = self._model.manifest.dimensions
-            raise Declined(f"its shapes are not the build's, whose ranges are {ranges}") from None
-        return self._model(*inputs)
+            result = self._state and self._call(args, keywords, may_build=False)
+        except Declined:
+            result = None
+        if self._state is None or self._state.has_changed():
+            self._builds: dict[Hashable, list[CallBuild]] = defaultdict(list)
+            self._failures: dict[Hashable, str] = {}
+            result, self._state = None, State(self._module, self._settings.ledger, CompiledForward)
+        return self._call(args, keywords, may_build=True) if result is None else result
+
+    def _call(self, args: tuple[Any, ...], keywords: dict[str, Any], may_build: bool) -> Any:
+        names, values = (*range(len(args)), *keywords), (*args, *keywords.values())
+        tensors = [each for each in values if isinstance(each, torch.Tensor)]
+        kind = names, tuple(map(_kind_of, names, values))
+        if reason := self._obstacle(tensors, keywords):
+            raise Declined(reason)
+        builds = self._builds[kind]
+        if (build := next((each for each in builds if each.takes(tensors)), None)) is None:
+            if not may_build:
+                return None
+            if kind in self._failures or len(builds) >= _MOST_BUILDS:
+                raise Declined(self._failures.get(kind, "it has met too many shapes"))
+            call = LiveCall(self._module, args, keywords, self._settings.dtype)
+            try:
+                build = CallBuild(self._module, call, tensors, self._settings, builds)
+            except Declined as declined:
+                self._failures[kind] = str(declined)
+                raise
+            builds.insert(0, build)
+            self._tally.built(self._module)
+        try:
+            return build.run(args, keywords, tensors)
+        except Overflow:
+            if not build.has_chosen_type:
+                raise
+        warnings.warn("A value outgrew float16. The model now computes in bfloat16.", stacklevel=1)
+        self._settings.dtype, self._builds[kind] = "bfloat16", []
+        return self._call(args, keywords, may_build)
+
+    def _obstacle(self, tensors: list[torch.Tensor], keywords: dict[str, Any]) -> str | None:
+        state, seq = self._state, self._settings.limits.seq
+        if state.is_training:
+            return "the model is in training mode"
+        # transformers' own hooks collect hidden states for a call that PyTorch began.
+        if state.has_foreign_hooks or (state.has_hooks and _is_nested.get()):
+            return "one of its layers has a hook"
+        if self._settings.ledger.is_lent:
+            return "another library, or a CUDA graph, may write to its weights"
+        if torch.is_grad_enabled() and any(x.requires_grad for x in (*state.trained, *tensors)):
+            return "it needs gradients"
+        if not tensors or torch.is_autocast_enabled(tensors[0].device.type):
+            return "it runs under autocast" if tensors else "it takes no tensor"
+        if seq and any(x.ndim == 2 and x.shape[1] > seq[1] for x in tensors):
+            return f"its length is past the seq of {seq[1]}"
+        return "it asks for a key-value cache" if keywords.get("use_cache") else None
 
 
-def _without_stand_in(module: Any) -> Any:
-    """The same submodules and weights, with the class's own `forward`."""
-    plain = object.__new__(type(module))
-    vars(plain).update({name: value for name, value in vars(module).items() if name != "forward"})
-    return plain
-
-
-def _ranges(module: Any, batch: Any, seq: Any) -> tuple[Any, Any]:
-    if isinstance(seq, int | None):
-        longest = seq or (
-            30 * 16000 if module.main_input_name == "input_values" else _USUAL_LONGEST
-        )
-        seq = 1, min(longest, max_length(module) or longest)
-    if batch is None:
-        batch = usual_batch(seq) if module.main_input_name == "input_ids" else _USUAL_IMAGES
-        if module.get_output_embeddings() is not None:  # It returns a score for every word.
-            batch = max(batch // 16, 1)
-    return (1, batch) if isinstance(batch, int) else batch, seq
-
-
-def _structure_of(module: Any, manifest: Any) -> pytree.TreeSpec:
-    """Of what the module returns, from one small call."""
-    pairs = zip(manifest.inputs, manifest.smallest_shapes(), strict=True)
-    inputs = {
-        spec.name: torch.ones(shape, dtype=torch.long if "int" in spec.dtype else module.dtype)
-        for spec, shape in pairs
-    }
-    with torch.no_grad():
-        leaves, structure = pytree.tree_flatten(module(**inputs, return_dict=True))
-    if len(leaves) != len(manifest.outputs):
-        raise CutlassError(
-            f"{type(module).__name__} returns more than tensors. Use from_huggingface for it."
-        )
-    return structure
+def _kind_of(name: Any, value: Any) -> tuple[Any, ...]:
+    """Calls share a build if they agree in this, and their sizes are in its ranges."""
+    if isinstance(value, torch.Tensor):
+        return value.dtype, value.ndim, value.device
+    if not all(isinstance(x, _PLAIN) for x in (value if type(value) is tuple else [value])):
+        raise Declined(f"its argument {name} is a {type(value).__name__}")
+    return type(value), value

@@ -1,19 +1,26 @@
 """A copy of a model whose transformer runs compiled, and which is used as before."""
 
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import transformers
 
+from ..build_cache import check_options
 from ..deploy.samples import batches_of
 from ..errors import CutlassError
 from ..frontend import precision
-from ..frontend.huggingface.inputs import Extent
+from ..frontend.huggingface.inputs import Extent, checked_extent
+from ..frontend.huggingface.live_calls import Limits
 from ..frontend.torch.exporting import own_copy
-from .builds import check_options, gpu_of
+from ..runtime.model import gpu_of
+from .calls import Settings
+from .changes import Ledger
 from .forward import CompiledForward
 from .preprocessing import FastPreprocess
+
+_TOWERS_SHARE = 0.2  # A part of a model that holds this much of its weights may be built alone.
 
 
 def optimized_copy(
@@ -28,17 +35,40 @@ def optimized_copy(
             f"Cannot optimize a {type(model).__name__}. Pass a SentenceTransformer, a CrossEncoder "
             'or a transformers model, or use torch.compile(model, backend="tvm_cutlass").'
         )
+    ranges = _range("batch", batch), _range("seq", seq)
     gpu = gpu_of(next(model.parameters()).device)
     model = own_copy(model, torch.device("cuda", gpu) if torch.cuda.is_available() else "cpu")
     for parent, transformer in _transformers_in(model):
-        longest = seq or getattr(parent, "max_seq_length", None)
-        transformer.forward = CompiledForward(transformer, batch, longest, dtype, options)
+        limits = Limits(*ranges, getattr(parent, "max_seq_length", None))
+        settings = Settings(limits, dtype, options, Ledger())
+        settings.ledger.own(transformer)
+        for tower in _towers(transformer):
+            if isinstance(vars(tower).get("forward"), CompiledForward | None):
+                tower.forward = CompiledForward(tower, settings)
         if parent is not None and hasattr(parent, "preprocess"):
             parent.preprocess = FastPreprocess(parent)
     if not isinstance(model, transformers.PreTrainedModel):
         # sentence-transformers calls both at every `encode`, and each would visit every layer.
         model.to, model.eval = functools.partial(_to, model), functools.partial(_eval, model)
     return model
+
+
+def _range(name: str, extent: Extent | None) -> Any:
+    """A lone size is the largest."""
+    checked = None if extent is None else checked_extent(name, extent)
+    return (1, checked) if isinstance(checked, int) else checked
+
+
+def _towers(model: Any) -> Iterator[Any]:
+    """The model, and the parts of it that a call may reach where the whole cannot be built."""
+    least = _TOWERS_SHARE * sum(each.numel() for each in model.parameters())
+    for part in model.modules():
+        if isinstance(part, transformers.PreTrainedModel):
+            yield part
+            for child in part.children():
+                is_stack = any(isinstance(each, torch.nn.ModuleList) for each in child.children())
+                is_large = sum(each.numel() for each in child.parameters()) >= least
+                yield from [child] * (is_stack and is_large and hasattr(child, "config"))
 
 
 def _transformers_in(module: Any, parent: Any = None) -> list[tuple[Any, Any]]:

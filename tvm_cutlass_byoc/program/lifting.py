@@ -8,10 +8,13 @@
 It comes after partitioning, so each workload says in which layout it wants its weights.
 """
 
+import functools
+from collections.abc import Set
+
 import tvm
 from tvm import relax
 
-from ..graph import Function, Graph, Node
+from ..graph import Function, Graph, Node, relax_ir
 from ..options import Options
 from ..rewrites.ops import VIEWS, under
 from .program import Program
@@ -20,10 +23,13 @@ PREPARE = "prepare_weights"
 
 
 def lift_weights(program: Program) -> None:
-    program.replace_kernels(_with_weights_prepared)
     main = program.functions["main"]
     count = main.source.attrs["num_input"]
     inputs, weights = main.parameters[:count], main.parameters[count:]
+    if relax_ir.BORROWS_WEIGHTS in main.source.attrs:
+        program.replace_kernels(functools.partial(_with_weights_in_place, set(weights)))
+        return
+    program.replace_kernels(_with_weights_prepared)
     # What no graph holds reads a weight as it is.
     read_directly = {var for value in main.opaque for var in relax.analysis.free_vars(value)}
     read_directly.update(relax.analysis.free_vars(main.source.body.body))
@@ -54,6 +60,13 @@ def _with_weights_prepared(graph: Graph, kernel: Node) -> Node:
     workload, transposed = kernel.attrs.with_weights(weights, settled).with_preferred_layout()
     args = [graph.permute(a, (1, 0)) if n in transposed else a for n, a in enumerate(kernel.args)]
     return graph.own_op("kernel", args, workload, kernel.expr.ty)
+
+
+def _with_weights_in_place(weights: Set[relax.Var], graph: Graph, kernel: Node) -> Node:
+    """A borrowed weight keeps its layout, but a kernel may still load it before its wait."""
+    places = [n for n, arg in enumerate(kernel.args) if under(arg, "reshape").expr in weights]
+    workload = kernel.attrs.with_weights(places, places)
+    return graph.own_op("kernel", kernel.args, workload, kernel.expr.ty)
 
 
 def _values_to_store(graph: Graph) -> list[Node]:

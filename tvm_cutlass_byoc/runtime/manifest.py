@@ -88,6 +88,7 @@ class Manifest:
     compiled_in: dict[str, str] = dataclasses.field(default_factory=dict)
     tokenizer: tuple[str, ...] | None = ()  # Its files in TOKENIZER. None stands for all there.
     float32: str = "exact"  # The option of that name.
+    grows: bool = False  # Its memory follows the shapes that it meets, and not its upper bounds.
     check: str = ""  # What the check of the build found.
     # For the dimensions that skip some sizes in their ranges, as a feature pyramid's height does.
     remainders: dict[str, Remainders] = dataclasses.field(default_factory=dict)
@@ -195,6 +196,7 @@ def _parse(fields: dict[str, Any]) -> Manifest:
         compiled_in=dict(fields.get("compiled_in", {})),
         tokenizer=None if tokenizer is None else tuple(map(str, tokenizer)),
         float32=str(fields.get("float32", "exact")),
+        grows=bool(fields.get("grows")),
         check=str(fields.get("check", "")),
         remainders={
             name: Remainders(int(period), tuple(map(int, allowed)))

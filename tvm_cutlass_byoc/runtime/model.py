@@ -20,7 +20,7 @@ from .library import check_library, open_library
 from .manifest import LIBRARY, WEIGHTS, Manifest
 from .other_weights import Weights, fit_weights, other_weights
 from .outputs import outputs_type
-from .session import CapturedGraph, Shapes, open_session
+from .session import CapturedGraph, Held, Shapes, open_session
 from .weights import read_weights
 
 MAX_GRAPHS = 128
@@ -34,7 +34,7 @@ class Model:
         folder: Path,
         manifest: Manifest,
         library: tvm.runtime.Module,
-        weights: Weights,
+        weights: Held,
         device: int,
         source: Path | None,
     ) -> None:
@@ -52,9 +52,11 @@ class Model:
             self._session = self._context.run_tvm(
                 lambda: open_session(manifest, library, weights, self._device)
             )
+            self._graph: Any = None  # The graph of the last call.
             # These allocate all the memory and load most kernels, so a new shape starts quickly.
-            for shapes in (manifest.largest_shapes(), manifest.smallest_shapes()):
-                self._select_graph(shapes)
+            if not manifest.grows:
+                self._select_graph(manifest.largest_shapes())
+                self._select_graph(manifest.smallest_shapes())
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
         values = arguments.bind(self.manifest, self._input_names, positional, named)
@@ -124,6 +126,15 @@ class Model:
         place = self._folder, self._weights_file, self._device.index
         return _reload, (*place, self.manifest.library_sha256)
 
+    def _with_weights(self, weights: Held) -> "Model":
+        """A model of other weights that shares this one's memory, and takes turns with it."""
+        other = object.__new__(Model)
+        with self._lock, self._context:
+            session = self._context.run_tvm(lambda: self._session.with_weights(weights))
+        vars(other).update(vars(self), _session=session, _graph=None, _graphs={})
+        other._context, other._weights_file = Context(self._device.index), None
+        return other
+
     @functools.cached_property
     def _embedder(self) -> embedding.Embedder:
         return embedding.Embedder(self._folder, self.manifest, self._embedding_files)
@@ -143,7 +154,7 @@ class Model:
         """With `only`, the other outputs are not copied, and are None."""
         with self._lock, self._context:
             # The GPU idles until the launch, so the usual call starts before Python looks at it.
-            started = tensors.are_torch(values) and self._graph.try_launch(values)
+            started = self._graph and tensors.are_torch(values) and self._graph.try_launch(values)
             caller = tensors.caller_of(values, self._device, self.manifest.outputs)
             if not started:
                 inputs = self._launch(values, caller)  # noqa: F841 (the GPU has yet to read them)
@@ -228,8 +239,26 @@ def load(
         else:
             if Manifest.read(folder) == manifest:
                 break
+    return _model(folder, manifest, library, arrays, device, file)
+
+
+def load_with(folder: Path, weights: Held, device: int) -> Model:
+    """For a folder with no weights of its own. The caller has checked it, and that these fit."""
+    manifest = Manifest.read(folder)
+    require_gpu(device, manifest.sm, manifest.nvcc)
+    load_tvm_cuda()
+    return _model(folder, manifest, open_library(folder / LIBRARY), weights, device, None)
+
+
+def gpu_of(device: Any) -> int:
+    """The GPU that runs a model whose PyTorch tensors are on `device`. Raises if there is none."""
+    require_gpu(index := (device.index or 0) if device.type == "cuda" else 0)
+    return index
+
+
+def _model(*arguments: Any) -> Model:
     try:
-        return Model(folder, manifest, library, arrays, device, file)
+        return Model(*arguments)
     except RuntimeError as error:
         raise_if_out_of_memory(error)
         raise

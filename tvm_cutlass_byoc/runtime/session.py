@@ -1,5 +1,7 @@
 """Speaks to native/session.cu. A model.so holds the session of the release that built it."""
 
+import copy
+import functools
 import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -17,6 +19,8 @@ from .manifest import SPECIAL_VALUES, Manifest, TensorSpec
 
 Shapes = tuple[tuple[int, ...], ...]
 Ranges = list[tuple[int, int]]
+# The weights as arrays by name or, for a build that borrows them, what gives its tensors in order.
+Held = Mapping[str, np.ndarray] | Callable[[], Sequence[Any]]
 
 _OPEN = "tvm_cutlass_open_session"
 
@@ -39,34 +43,39 @@ class CapturedGraph(NamedTuple):
 
 
 def open_session(
-    manifest: Manifest,
-    library: tvm.runtime.Module,
-    weights: Mapping[str, np.ndarray],
-    device: tvm.runtime.Device,
+    manifest: Manifest, library: tvm.runtime.Module, weights: Held, device: tvm.runtime.Device
 ) -> "Session":
-    # The naive allocator frees at once, so weights that were only merged do not stay.
-    vm = VirtualMachine(library, device, memory_cfg="naive")
-    originals = [tvm.runtime.tensor(weights[spec.name], device) for spec in manifest.weights]
-    prepared = vm["prepare_weights"](*originals)
-    device.sync(tvm_ffi.get_raw_stream(device))
-    kind = next(
-        each
-        for each in (Session, _SecondSession, _FirstSession)
-        if library.implements_function(each.symbol, query_imports=True)
-    )
-    opener = library.get_function(kind.symbol, query_imports=True)
-    return kind(manifest, lambda *rest: opener(vm["main"], device, prepared or [], *rest))
+    kinds = Session, _SecondSession, _FirstSession
+    kind = next(x for x in kinds if library.implements_function(x.symbol, query_imports=True))
+    return kind(manifest, library, weights, device)
 
 
 class Session:
     symbol = f"{_OPEN}_3"
 
-    def __init__(self, manifest: Manifest, opener: Callable[..., Any]) -> None:
-        self._manifest = manifest
+    def __init__(
+        self,
+        manifest: Manifest,
+        library: tvm.runtime.Module,
+        weights: Held,
+        device: tvm.runtime.Device,
+    ) -> None:
+        self._manifest, self._device = manifest, device
+        # The naive allocator frees at once, so weights that were only merged do not stay.
+        self._vm = VirtualMachine(library, device, memory_cfg="naive")
+        self._weights = self._prepared(weights)
+        opener = library.get_function(self.symbol, query_imports=True)
         inputs = list(map(self._input, manifest.inputs, manifest.largest_shapes()))
-        self._capture, self._overflowed = self._open(opener, inputs)
+        opened = self._open(functools.partial(opener, self._vm["main"], device), inputs)
+        self._capture, self._overflowed = opened
         # CUDA fails a thread that synchronizes the device during a capture. The GIL holds them off.
         self._capture.release_gil = False
+
+    def with_weights(self, weights: Held) -> "Session":
+        """The same native session and memory, whose new graphs read other weights."""
+        session = copy.copy(self)
+        session._weights = self._prepared(weights)
+        return session
 
     def capture(self, shapes: Shapes) -> CapturedGraph:
         sizes = arguments.check_shapes(self._manifest, shapes)
@@ -88,18 +97,28 @@ class Session:
         """
         return self._overflowed(is_queued) or ()
 
+    def _prepared(self, weights: Held) -> Callable[[], Sequence[Any]]:
+        if callable(weights):
+            return lambda: list(map(tvm_ffi.from_dlpack, weights()))
+        arrays = (weights[spec.name] for spec in self._manifest.weights)
+        originals = [tvm.runtime.tensor(array, self._device) for array in arrays]
+        prepared = self._vm["prepare_weights"](*originals) or []
+        self._device.sync(tvm_ffi.get_raw_stream(self._device))
+        return lambda: prepared
+
     def _input(self, spec: TensorSpec, shape: Sequence[int]) -> tuple[Any, ...]:
-        return spec.name, tvm_ffi.dtype(spec.dtype), math.prod(shape), bool(spec.index_range)
+        reserved = 0 if self._manifest.grows else math.prod(shape)
+        return spec.name, tvm_ffi.dtype(spec.dtype), reserved, bool(spec.index_range)
 
     def _open(self, opener: Callable[..., Any], inputs: Sequence[Any]) -> Sequence[Any]:
         watches = [(spec.limit or 0.0, 0) for spec in self._manifest.inputs]
         for spec in self._manifest.outputs:
             signs = sum(1 << SPECIAL_VALUES.index(value) for value in spec.overflow_shows_as)
             watches.append((float(ml_dtypes.finfo(spec.dtype).max) if signs else 0.0, signs))
-        return opener(inputs, watches)
+        return opener(self._manifest.grows, inputs, watches)
 
     def _record(self, shapes: Sequence[tvm_ffi.Shape], ranges: Ranges) -> Sequence[Any]:
-        return self._capture(shapes, ranges)
+        return self._capture(shapes, ranges, self._weights())
 
 
 class _SecondSession(Session):
@@ -125,7 +144,7 @@ class _SecondSession(Session):
     def _open(self, opener: Callable[..., Any], inputs: Sequence[Any]) -> Sequence[Any]:
         specs = (*self._manifest.inputs, *self._manifest.outputs, *self._manifest.weights)
         has_halves = any(spec.dtype == "float16" for spec in specs)
-        return opener(inputs, len(self._manifest.outputs) * has_halves)
+        return opener(self._weights(), inputs, len(self._manifest.outputs) * has_halves)
 
     def _record(self, shapes: Sequence[tvm_ffi.Shape], *ranges: Ranges) -> Sequence[Any]:
         launch, collect, output_shapes = self._capture(shapes, *ranges)
@@ -138,7 +157,7 @@ class _FirstSession(_SecondSession):
     symbol = _OPEN
 
     def _open(self, opener: Callable[..., Any], inputs: Sequence[Any]) -> Sequence[Any]:
-        return opener(inputs), None
+        return opener(self._weights(), inputs), None
 
     def synchronize(self) -> Sequence[int]:
         context.synchronize_device()

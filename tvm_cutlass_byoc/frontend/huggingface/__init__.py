@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -87,16 +86,16 @@ def import_module(
         has_range = embeds and (outputs == [embedding.OUTPUT] or module.base_model is module)
         batch = (1, usual_batch(seq)) if has_range else 1
     call = describe_call(module, Sizes(batch, seq, **others))
-    headroom = Headroom(module, _kept_in_fp32(module, "float16")) if dtype == AUTO else None
+    headroom = Headroom(module, kept_in_fp32(module, "float16")) if dtype == AUTO else None
     with headroom.watching() if headroom else contextlib.nullcontext():
         found = sample_of(call, hub, is_converted=dtype is not None)
     if headroom:
         headroom.lack = headroom.lack or (None if found else "it does not run on a sample")
-        dtype = "bfloat16" if headroom.lack else "float16"
+        dtype = headroom.choose()
     mod, params = import_call(
         call,
         dtype,
-        wide_weights=_kept_in_fp32(module, dtype),
+        wide_weights=kept_in_fp32(module, dtype),
         always_tuple=True,
         # transformers looks at a size of 1 only to take a shortcut to the same result.
         trusts_size_one=type(module).__module__.startswith("transformers."),
@@ -111,12 +110,6 @@ def import_module(
         files = head.files(cuts_at_seq=is_seq_chosen)
         files = {name: np.frombuffer(data, np.uint8) for name, data in files.items()}
         mod = mod.with_attr(embedding.FILES, {k: tvm.runtime.tensor(x) for k, x in files.items()})
-    if headroom and headroom.lack:
-        warnings.warn(
-            f"{type(module).__name__} computes in bfloat16, since float16 may lack room: "
-            f"{headroom.lack}. Pass a dtype to choose for yourself.",
-            stacklevel=4,
-        )
     return sample.attach(mod, params, found), params
 
 
@@ -133,10 +126,10 @@ def usual_batch(seq: Any) -> int:
     return int(np.clip(_TOKENS_A_BATCH // max(longest, 1), _FEWEST_TEXTS, _MOST_TEXTS))
 
 
-def _kept_in_fp32(module: torch.nn.Module, dtype: str | None) -> frozenset[str]:
+def kept_in_fp32(module: torch.nn.Module, dtype: str | None) -> frozenset[str]:
     """The weights that transformers would leave in fp32 when it loads `module` in `dtype`."""
-    globs = list(module._keep_in_fp32_modules_strict or ())
-    globs += (module._keep_in_fp32_modules or ()) if dtype == "float16" else ()
+    globs = list(getattr(module, "_keep_in_fp32_modules_strict", None) or ())
+    globs += (getattr(module, "_keep_in_fp32_modules", None) or ()) if dtype == "float16" else ()
     names = (name for name, _ in module.named_parameters(remove_duplicate=False))
     patterns = [glob.replace("*", ".*") for glob in globs]
     return frozenset(name for name in names if any(re.search(each, name) for each in patterns))

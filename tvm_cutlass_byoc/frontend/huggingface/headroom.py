@@ -1,6 +1,7 @@
 """Chooses between float16 and bfloat16, from the sizes that a model's tensors reach in a call."""
 
 import math
+import warnings
 from collections.abc import Iterator, Set
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -24,6 +25,15 @@ class Headroom:
         for name, weight in module.named_parameters():
             if (peak := _peak(weight)) > _HALF.max:
                 self.lack = self.lack or f"the weight {name} reaches {peak:.3g}"
+
+    def choose(self) -> str:
+        if self.lack:
+            warnings.warn(
+                f"{type(self._module).__name__} computes in bfloat16, since float16 may lack room: "
+                f"{self.lack}. Pass a dtype to choose for yourself.",
+                stacklevel=5,
+            )
+        return "bfloat16" if self.lack else "float16"
 
     @contextmanager
     def watching(self) -> Iterator[None]:

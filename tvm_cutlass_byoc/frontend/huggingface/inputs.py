@@ -66,7 +66,8 @@ def set_keywords(module: torch.nn.Module, **keywords: Any) -> None:
 def max_length(module: torch.nn.Module) -> int | None:
     """How many tokens the model has positions for."""
     config = getattr(module.config, "text_config", module.config)
-    positions = getattr(config, "max_position_embeddings", None)
+    names = "max_position_embeddings", "max_target_positions"
+    positions = next(filter(None, (getattr(config, name, None) for name in names)), None)
     if positions is None or positions <= 0:
         return None
     # RoBERTa and its kin count positions from just past the padding index.
@@ -138,7 +139,7 @@ def _image_size(module: torch.nn.Module, size: Any) -> tuple[Extent, ...]:
     if size is None:
         size = getattr(_vision_config(module), "image_size", None) or _USUAL_IMAGE
     pair = size if isinstance(size, tuple | list) and len(size) == 2 else (size, size)
-    return tuple(_size("image_size", side) for side in pair)
+    return tuple(checked_extent("image_size", side) for side in pair)
 
 
 def _extents(module: torch.nn.Module, given: Sizes) -> dict[Any, Extent]:
@@ -146,13 +147,15 @@ def _extents(module: torch.nn.Module, given: Sizes) -> dict[Any, Extent]:
     height, width = _image_size(module, given.image_size)
     defaults = {"batch": None, "seq": None, "decoder_seq": given.seq, "choices": 2}
     sizes = {
-        name: _size(name, default if getattr(given, name) is None else getattr(given, name))
+        name: checked_extent(
+            name, default if getattr(given, name) is None else getattr(given, name)
+        )
         for name, default in defaults.items()
     }
     return {**sizes, "images": sizes["batch"], "height": height, "width": width}
 
 
-def _size(name: str, extent: Any) -> Extent:
+def checked_extent(name: str, extent: Any) -> Extent:
     try:
         bounds = extent if isinstance(extent, tuple | list) else (extent, extent)
         low, high = map(operator.index, bounds)

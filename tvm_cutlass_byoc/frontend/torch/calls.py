@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
@@ -124,6 +125,11 @@ def parameter_names(module: torch.nn.Module) -> list[str]:
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    """Real numbers come as float32."""
+    return (tensor.float() if tensor.is_floating_point() else tensor).numpy(force=True)
 
 
 def _input_names(module: torch.nn.Module, args: tuple, keywords: dict[str, Any]) -> list[str]:

@@ -29,6 +29,10 @@ _WRAPPED = "model"  # Export starts each weight's name with this.
 class Unsupported(Exception):
     """What stops an import. The caller knows the remedy."""
 
+    def __init__(self, message: str, node: torch.fx.Node | None = None) -> None:
+        super().__init__(message)
+        self.node = node  # The op that does not import, if it is one op.
+
 
 class Stored(NamedTuple):
     """A parameter, a buffer or any other tensor that the module holds."""
@@ -56,7 +60,8 @@ def own_copy(module: torch.nn.Module, device: torch.device | str = "cpu") -> tor
             continue
         if tensor.is_meta:
             raise CutlassError("The module is on the meta device. Load its weights first.")
-        view = tensor.detach().to(device)
+        with torch._C.DisableTorchFunctionSubclass():  # The copy's tensors are plain ones.
+            view = tensor.detach().to(device)
         is_parameter = isinstance(tensor, torch.nn.Parameter)
         shared[id(tensor)] = torch.nn.Parameter(view, requires_grad=False) if is_parameter else view
     try:
@@ -102,7 +107,7 @@ def export(call: ModuleCall) -> Trace:
             if not all(map(converter_of, (node.target for node in trace.calls))) or any(
                 map(_has_effects, program.graph.nodes)
             ):
-                trace = _read(program.run_decompositions(_decompositions()), output_names)
+                trace = _read(program.run_decompositions(decompositions()), output_names)
     except (Unsupported, CutlassError):
         raise
     except Exception as error:  # Whatever the model's own code raises.
@@ -114,7 +119,7 @@ def export(call: ModuleCall) -> Trace:
     return trace
 
 
-def _decompositions() -> dict[Any, Any]:
+def decompositions() -> dict[Any, Any]:
     """PyTorch's own spelling, in simpler ops, of each op that has no converter."""
     table = {**decomposition_table, **torch.export.default_decompositions().materialize()}
     table |= DECOMPOSITIONS
@@ -126,7 +131,7 @@ def _decompositions() -> dict[Any, Any]:
     }
 
 
-def _is_statistic(buffer: torch.Tensor) -> bool:
+def is_statistic(buffer: torch.Tensor) -> bool:
     """Whether a buffer differs among checkpoints. Fusions need the values of scalars and masks."""
     if not buffer.is_floating_point() or buffer.itemsize == 1 or buffer.ndim == 0:
         return False
@@ -161,7 +166,7 @@ def _read(program: ExportedProgram, output_names: Sequence[str]) -> Trace:
                 tensors[spec.target],
                 spec.kind == InputKind.BUFFER and spec.persistent,
             )
-            is_weight = spec.kind == InputKind.PARAMETER or (is_saved and _is_statistic(tensor))
+            is_weight = spec.kind == InputKind.PARAMETER or (is_saved and is_statistic(tensor))
             stored[node] = Stored(tensor, name, is_weight)
     calls = [node for node in graph.nodes if node in needed and node.op == "call_function"]
     return Trace(inputs, stored, calls, outputs, output_names)

@@ -9,7 +9,7 @@ import torch
 from ..builder.dimensions import SameSize, is_static
 from ..builder.elementwise import cast
 from ..builder.source import MALFORMED
-from ..builder.values import Constant, Tensor, Value
+from ..builder.values import Constant, Value
 from . import arguments
 from .calls import dtype_name
 from .exporting import Stored, Trace, Unsupported
@@ -17,7 +17,7 @@ from .ops import converter_of
 from .sites import Site
 
 
-def translate(trace: Trace, inputs: Mapping[str, Tensor]) -> tuple[list[Value], list[Value]]:
+def translate(trace: Trace, inputs: Mapping[str, Any]) -> tuple[list[Value], list[Value]]:
     """The outputs, and the weights. Other stored tensors, such as masks, become constants."""
     if unsupported := {_name(node) for node in trace.calls if not converter_of(node.target)}:
         raise Unsupported(
@@ -25,10 +25,10 @@ def translate(trace: Trace, inputs: Mapping[str, Tensor]) -> tuple[list[Value], 
         )
     values: dict[torch.fx.Node, Any] = dict(zip(trace.inputs, inputs.values(), strict=True))
     samples = {
-        dim: _sampled(size)
-        for node, tensor in values.items()
-        for dim, size in zip(tensor.shape, node.meta["val"].shape, strict=True)
-        if not is_static(dim)
+        dim: sampled
+        for node, value in values.items()
+        for dim, size in zip(_sizes_of(value), _sizes_of(node.meta["val"]), strict=True)
+        if not is_static(dim) and (sampled := _sampled(size)) is not None
     }
     for node in (*trace.stored, *trace.calls):
         try:
@@ -40,7 +40,9 @@ def translate(trace: Trace, inputs: Mapping[str, Tensor]) -> tuple[list[Value], 
             cause = (
                 "it needs two dynamic sizes to be equal" if isinstance(error, SameSize) else error
             )
-            raise Unsupported(f"Cannot import {_name(node)}{_place(node)}: {cause}.") from error
+            raise Unsupported(
+                f"Cannot import {_name(node)}{_place(node)}: {cause}.", node
+            ) from error
     return [values[node] for node in trace.outputs], [values[node] for node in trace.stored]
 
 
@@ -61,6 +63,11 @@ def _check(value: Any, traced: Any, samples: Mapping[Any, int | None]) -> None:
             raise ValueError(f"it gives the shape {found} where PyTorch gives {wanted}")
 
 
+def _sizes_of(value: Any) -> Any:
+    """An input is a tensor, or one size."""
+    return getattr(value, "shape", (value,))
+
+
 def _sampled(size: Any) -> int | None:
     """None for a size that export could not work out."""
     return size if isinstance(size, int) else size.node.hint
@@ -70,7 +77,7 @@ def constant_of(stored: Stored) -> Constant:
     tensor, name = stored.tensor, stored.name if stored.is_weight else None
     dtype = dtype_name(tensor.dtype)
     # NumPy knows bfloat16 and fp8 by name, but PyTorch hands over only their bytes.
-    data = tensor.detach().contiguous().view(-1).view(torch.uint8).numpy()
+    data = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
     array = data.view(np.dtype(dtype)).reshape(tensor.shape)
     return Constant(array, dtype, name, keeps_type=name is not None)
 

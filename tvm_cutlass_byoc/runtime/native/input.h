@@ -1,4 +1,4 @@
-// One input of a model: the fixed buffer that its graphs read, and the way of a tensor into it.
+// One input of a model: the buffer that its graphs read, and the way of a tensor into it.
 #pragma once
 
 #include <tvm/ffi/container/tensor.h>
@@ -42,7 +42,7 @@ inline Copy describe_copy(const DLTensor& source, const char* data, char* target
 
 class Input {
  public:
-  // The name, the dtype, the most elements, and whether it indexes.
+  // The name, the dtype, the elements to reserve, and whether it indexes.
   using Spec = ffi::Tuple<ffi::String, DLDataType, int64_t, bool>;
 
   using Range = std::pair<int64_t, int64_t>;
@@ -53,17 +53,16 @@ class Input {
         capacity_(spec.get<2>()),
         indexes_(spec.get<3>()),
         device_(device),
-        buffer_(allocate(ffi::GetDataSize(capacity_, dtype_))),
         relay_(allocate_mapped(kRelayBytes)) {}
 
-  // The buffer as the VM's argument.
-  ffi::Tensor view(const ffi::Shape& shape) const {
-    TVM_FFI_ICHECK_LE(shape.Product(), capacity_);
-    return view_of(buffer_.get(), shape, dtype_, device_, nullptr);
+  // A buffer from the pool, as the VM's argument.
+  ffi::Tensor buffer(const ffi::Shape& shape, Pool& pool) const {
+    const auto block = pool.lend(ffi::GetDataSize(std::max(capacity_, shape.Product()), dtype_));
+    return view_of(block.get(), shape, dtype_, device_, block);
   }
 
-  // The copy that fills the buffer. A tensor on the host must be dense, and is uploaded as it is.
-  Copy stage(const DLTensor& tensor, Range range, cudaStream_t stream) {
+  // The copy that fills `buffer`. A tensor on the host must be dense, and is uploaded as it is.
+  Copy stage(const DLTensor& tensor, char* buffer, Range range, cudaStream_t stream) {
     const bool converts = tensor.dtype != dtype_;
     if (converts && !(is_number(tensor.dtype) && is_number(dtype_))) {
       TVM_FFI_THROW(CutlassError) << "Input " << name_ << " is of a dtype that does not convert. "
@@ -71,8 +70,7 @@ class Input {
     }
     const bool is_integer = dtype_.code == kDLInt || dtype_.code == kDLUInt;
     const bool checked = indexes_ || (converts && is_integer && !always_fits(tensor.dtype));
-    Copy copy = describe_copy(tensor, reach(tensor, stream), static_cast<char*>(buffer_.get()),
-                              dtype_, checked);
+    Copy copy = describe_copy(tensor, reach(tensor, stream), buffer, dtype_, checked);
     std::tie(copy.low, copy.high) = range;
     return copy;
   }
@@ -92,9 +90,10 @@ class Input {
       if (const size_t bytes = ffi::GetDataSize(tensor); bytes <= kRelayBytes) {
         return static_cast<char*>(std::memcpy(relay_.get(), address_of(tensor), bytes));
       }
-      if (tensor.dtype.bits > upload_bits_) {
-        upload_ = allocate(ffi::GetDataSize(capacity_, tensor.dtype));
-        upload_bits_ = tensor.dtype.bits;
+      if (const size_t bytes = ffi::GetDataSize(tensor); bytes > upload_bytes_) {
+        const size_t room = capacity_ ? ffi::GetDataSize(capacity_, tensor.dtype) : 2 * bytes;
+        upload_ = allocate(room);
+        upload_bytes_ = room;
       }
       check(cudaMemcpyAsync(upload_.get(), address_of(tensor), ffi::GetDataSize(tensor),
                             cudaMemcpyHostToDevice, stream));
@@ -115,9 +114,9 @@ class Input {
   int64_t capacity_;
   bool indexes_;
   DLDevice device_;
-  DeviceMemory buffer_, upload_;
+  DeviceMemory upload_;
   MappedMemory relay_;
-  int upload_bits_ = 0;
+  size_t upload_bytes_ = 0;
 };
 
 }  // namespace serving

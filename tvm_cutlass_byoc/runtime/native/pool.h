@@ -9,11 +9,18 @@
 
 namespace serving {
 
+inline size_t power_of_two_from(size_t least) {
+  size_t power = 1;
+  while (power < least) power *= 2;
+  return power;
+}
+
 // A graph holds raw addresses, so a block is never freed while the model lives. The graphs of all
 // shapes share the blocks, because only one runs at a time.
 class Pool : public std::enable_shared_from_this<Pool> {
  public:
-  explicit Pool(DLDevice device) : device(device) {}
+  // A pool that `grows` meets ever larger shapes, so it rounds its blocks up to powers of two.
+  Pool(DLDevice device, bool grows) : device(device), grows_(grows) {}
   const DLDevice device;
 
   // While one exists, the VM allocates from the pool on this thread.
@@ -29,7 +36,10 @@ class Pool : public std::enable_shared_from_this<Pool> {
       bool fits = !block.taken && block.bytes >= bytes;
       if (fits && (!best || block.bytes < best->bytes)) best = &block;
     }
-    if (!best) best = &blocks_.emplace_back(Block{allocate(bytes), bytes, false});
+    if (!best) {
+      bytes = grows_ ? power_of_two_from(bytes) : bytes;
+      best = &blocks_.emplace_back(Block{allocate(bytes), bytes, false});
+    }
     best->taken = true;
     return best->memory.get();
   }
@@ -40,7 +50,13 @@ class Pool : public std::enable_shared_from_this<Pool> {
     }
   }
 
+  // A block that goes back when its last owner does.
+  std::shared_ptr<void> lend(size_t bytes) {
+    return {take(bytes), [pool = shared_from_this()](void* data) { pool->give_back(data); }};
+  }
+
  private:
+  const bool grows_;
   struct Block {
     DeviceMemory memory;
     size_t bytes;

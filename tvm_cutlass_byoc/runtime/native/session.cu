@@ -23,6 +23,7 @@ struct Replay {
   GraphExec graph;
   Batch staged{};  // What `staging` does now.
   std::vector<ffi::Shape> input_shapes;
+  std::vector<char*> input_buffers;
   std::vector<Input::Range> input_ranges;
   std::vector<ffi::Shape> output_shapes;
   std::vector<DLTensor> outputs;
@@ -51,9 +52,9 @@ using Watches = ffi::Array<ffi::Tuple<double, int>>;
 
 class Session {
  public:
-  Session(ffi::Function main, DLDevice device, ffi::Array<ffi::Any> weights,
-          ffi::Array<Input::Spec> inputs, const Watches& watches)
-      : main_(main), device_(device), weights_(weights), pool_(std::make_shared<Pool>(device)) {
+  Session(ffi::Function main, DLDevice device, bool grows, ffi::Array<Input::Spec> inputs,
+          const Watches& watches)
+      : main_(main), device_(device), pool_(std::make_shared<Pool>(device, grows)) {
     for (const auto& watch : watches) {
       watches_.push_back({watch.get<0>(), watch.get<1>(), int(watches_.size())});
       is_watched_ |= bool(watches_.back());
@@ -73,15 +74,21 @@ class Session {
 
   ~Session() { cudaEventSynchronize(finished_.get()); }
 
-  // `ranges` has the values that each input may hold at these shapes.
-  Replay capture(const ffi::Array<ffi::Shape>& shapes, const Ranges& ranges) {
+  // `ranges` has the values that each input may hold at these shapes. The graph keeps
+  // only the addresses of `weights`.
+  Replay capture(const ffi::Array<ffi::Shape>& shapes, const Ranges& ranges,
+                 const ffi::Array<ffi::Any>& weights) {
     ffi::CUDADeviceGuard guard(device_.device_id);
     std::vector<ffi::Any> arguments;
-    for (size_t i = 0; i < inputs_.size(); ++i) arguments.push_back(inputs_[i].view(shapes[i]));
-    arguments.insert(arguments.end(), weights_.begin(), weights_.end());
+    Replay replay;
+    for (size_t i = 0; i < inputs_.size(); ++i) {
+      const ffi::Tensor buffer = inputs_[i].buffer(shapes[i], *pool_);
+      replay.input_buffers.push_back(static_cast<char*>(buffer.data_ptr()));
+      arguments.push_back(buffer);
+    }
+    arguments.insert(arguments.end(), weights.begin(), weights.end());
 
     ffi::Any result;
-    Replay replay;
     replay.captured = record([&](cudaStream_t stream) {
       launch_batch(batch_from({}, 0, reports()), stream);
       check(cudaEventRecordWithFlags(staged_.get(), stream, cudaEventRecordExternal));
@@ -113,7 +120,8 @@ class Session {
     checks_ = uploads_ = false;
     for (size_t i = 0; i < inputs_.size(); ++i) {
       const DLTensor& tensor = *tensors[i].cast<DLTensor*>();
-      staging_.push_back(inputs_[i].stage(tensor, replay.input_ranges[i], stream));
+      staging_.push_back(
+          inputs_[i].stage(tensor, replay.input_buffers[i], replay.input_ranges[i], stream));
       staging_.back().watch = watches_[i];
       checks_ |= staging_.back().checked;
       uploads_ |= tensor.device.device_type == kDLCPU;
@@ -256,7 +264,6 @@ class Session {
 
   ffi::Function main_;
   DLDevice device_;
-  ffi::Array<ffi::Any> weights_;
   std::shared_ptr<Pool> pool_;
   std::vector<Watch> watches_;
   bool is_watched_ = false;
@@ -276,8 +283,8 @@ class Session {
 
 // Returns (launch, collect, the outputs' shapes).
 ffi::Array<ffi::Any> capture(std::shared_ptr<Session> session, ffi::Array<ffi::Shape> shapes,
-                             Ranges ranges) {
-  auto replay = std::make_shared<Replay>(session->capture(shapes, ranges));
+                             Ranges ranges, ffi::Array<ffi::Any> weights) {
+  auto replay = std::make_shared<Replay>(session->capture(shapes, ranges, weights));
   auto launch = [=](ffi::PackedArgs inputs, ffi::Any* declined) {
     const bool takes = replay->takes(inputs);
     if (takes) session->launch(*replay, inputs);
@@ -291,13 +298,13 @@ ffi::Array<ffi::Any> capture(std::shared_ptr<Session> session, ffi::Array<ffi::S
 }
 
 // Returns (capture, overflowed).
-ffi::Array<ffi::Function> open_session(ffi::Function main, DLDevice device,
-                                       ffi::Array<ffi::Any> weights, ffi::Array<Input::Spec> inputs,
-                                       Watches watches) {
-  auto session = std::make_shared<Session>(main, device, weights, inputs, watches);
-  return {ffi::Function::FromTyped([=](ffi::Array<ffi::Shape> shapes, Ranges ranges) {
-            return capture(session, shapes, ranges);
-          }),
+ffi::Array<ffi::Function> open_session(ffi::Function main, DLDevice device, bool grows,
+                                       ffi::Array<Input::Spec> inputs, Watches watches) {
+  auto session = std::make_shared<Session>(main, device, grows, inputs, watches);
+  return {ffi::Function::FromTyped(
+              [=](ffi::Array<ffi::Shape> shapes, Ranges ranges, ffi::Array<ffi::Any> weights) {
+                return capture(session, shapes, ranges, weights);
+              }),
           ffi::Function::FromTyped([=](bool is_queued) { return session->overflowed(is_queued); })};
 }
 

@@ -40,9 +40,8 @@ inline void alloc_storage(ffi::PackedArgs arguments, ffi::Any* storage) {
   if (!pool || arguments[2].cast<int>() != 0) return tvms_own.CallPacked(arguments, storage);
   const auto shape = arguments[1].cast<ffi::Shape>();
   const auto dtype = arguments[3].cast<DLDataType>();
-  void* block = pool->take(ffi::GetDataSize(shape.Product(), dtype));
-  auto give_back = [pool = pool->shared_from_this()](void* data) { pool->give_back(data); };
-  *storage = view_of(block, shape, dtype, pool->device, std::shared_ptr<void>(block, give_back));
+  const auto block = pool->lend(ffi::GetDataSize(shape.Product(), dtype));
+  *storage = view_of(block.get(), shape, dtype, pool->device, block);
 }
 
 // The arguments are a storage, an offset in bytes, a shape and a dtype.

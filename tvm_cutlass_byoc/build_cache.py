@@ -1,0 +1,84 @@
+"""Keeps whole builds in the cache, so that a model is compiled once on a machine."""
+
+import functools
+import hashlib
+import weakref
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tvm
+import tvm_ffi
+from filelock import FileLock
+
+from .compiling import Params
+from .deploy.samples import require_use
+from .errors import CutlassError
+from .graph.relax_ir import GROWS
+from .options import Options
+from .pipeline import compile_model
+from .runtime.library import check_library
+from .runtime.manifest import LIBRARY, Manifest
+from .runtime.model import Model, load_with
+from .runtime.session import Held
+from .toolchain import cache
+from .toolchain.locate import PACKAGE_ROOT
+
+# The arguments of `compile_model` that are no `Options`.
+_FLAGS = ("drop_padding", "calibration", "check")
+_LOADED = weakref.WeakValueDictionary[tuple[Path, int], Model]()
+
+
+def check_options(options: Mapping[str, Any]) -> Options:
+    parsed = Options.parse({name: value for name, value in options.items() if name not in _FLAGS})
+    require_use(options.get("calibration"), parsed)
+    return parsed
+
+
+def cached_model(
+    mod: tvm.IRModule, params: Params, weights: Held, gpu: int, options: Mapping[str, Any]
+) -> Model:
+    """The key is the imported graph, so a build serves any weights, and no changed code.
+
+    Scales in fp8 suit one set of weights and inputs, so those are then part of it. The models of
+    one build share their memory.
+    """
+    options = {"tune": False, **options, "check": False}
+    mod["main"] = mod["main"].with_attr(GROWS, True)
+    facts = [
+        _package_digest(),
+        tvm_ffi.structural_hash(mod["main"]),
+        [var.name for var in mod["main"].params],
+        check_options(options),
+        options.get("drop_padding"),
+        options.get("quantize") and _digest([params, *(options.get("calibration") or ())]),
+    ]
+    folder = cache.entry_for(["model", repr(facts)])
+    if (loaded := _LOADED.get((folder, gpu))) is not None:
+        return loaded._with_weights(weights)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with cache.using(folder), FileLock(folder.with_suffix(".lock")):
+        if not _is_whole(folder):
+            compile_model(mod, params, folder, _stores_weights=False, **options)
+        return _LOADED.setdefault((folder, gpu), load_with(folder, weights, gpu))
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        check_library(folder / LIBRARY, Manifest.read(folder).library_sha256)
+    except CutlassError:
+        return False
+    return True
+
+
+def _digest(named_arrays: Sequence[Params]) -> str:
+    digest = hashlib.sha256()
+    for name, array in (pair for each in named_arrays for pair in each.items()):
+        digest.update(repr((name, array.shape)).encode() + array.tobytes())
+    return digest.hexdigest()
+
+
+@functools.cache
+def _package_digest() -> str:
+    files = (p for p in PACKAGE_ROOT.rglob("*") if p.is_file() and "__pycache__" not in p.parts)
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(files)))).hexdigest()
