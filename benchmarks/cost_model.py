@@ -140,7 +140,7 @@ def fit_family(family, samples):
     def predictions(logarithms):
         family.fitted = dict(zip(family.fitted, np.exp(logarithms), strict=True))
         for workload, configs, times in samples:
-            predicted = [config.clocks(workload, OPTIONS.gpu) for config in configs]
+            predicted = family.clocks_of(configs, workload, OPTIONS.gpu)
             yield np.log(predicted) - np.log(CLOCKS_A_MICROSECOND), times
 
     def errors(logarithms):

@@ -1,5 +1,6 @@
 """The options of tuning and code generation, under the names of TVM's own CUTLASS backend."""
 
+import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields, replace
@@ -72,7 +73,7 @@ class Options:
             raise CutlassError("Only compile_model and optimize take the option quantize.")
         return options
 
-    @property
+    @functools.cached_property
     def gpu(self) -> Gpu:
         typical = GPUS[self.sm]
         return replace(typical, multiprocessors=self.multiprocessors or typical.multiprocessors)

@@ -1,7 +1,7 @@
 """What every config has."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
@@ -42,6 +42,11 @@ class Config(ABC, Generic[W]):
     @abstractmethod
     def __str__(self) -> str:
         """A short name for people."""
+
+    @classmethod
+    def clocks_of(cls, configs: Sequence[Self], workload: W, gpu: Gpu) -> Sequence[float]:
+        """The `clocks` of each. A family with many configs works them out together."""
+        return [config.clocks(workload, gpu) for config in configs]
 
     @classmethod
     def plainest(cls, workload: W, options: Options) -> Self:
@@ -92,10 +97,10 @@ class Config(ABC, Generic[W]):
         return {key: name for name, key in keys.items() if key}
 
 
-def ceil_div(a: int, b: int) -> int:
+def ceil_div(a: Any, b: Any) -> Any:
     return -(-a // b)
 
 
-def longest(*clocks: float) -> float:
+def longest(*clocks: Any) -> Any:
     """The time under several limits. Those that are close together also delay each other."""
     return sum(each**5 for each in clocks) ** 0.2

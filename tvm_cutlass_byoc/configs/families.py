@@ -1,6 +1,7 @@
 """The table of kernel families, and their ranking for a workload with no timing."""
 
 import functools
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -59,9 +60,12 @@ def fallback(workload: Workload, options: Options) -> Config:
 @functools.lru_cache(maxsize=1024)
 def estimates(workload: Workload, options: Options) -> dict[Config, float]:
     """How many times slower than the best each config should be, best first. Sizes are static."""
-    clocks = {c: c.clocks(workload, options.gpu) for c in candidates(workload, options)}
-    least = min(clocks.values())
-    return {config: clocks[config] / least for config in sorted(clocks, key=clocks.__getitem__)}
+    costs: list[tuple[Config, float]] = []
+    for family in families_for(workload):
+        if configs := list(family.candidates(workload, options)):
+            costs += zip(configs, family.clocks_of(configs, workload, options.gpu), strict=True)
+    costs.sort(key=operator.itemgetter(1))
+    return {config: clocks / costs[0][1] for config, clocks in costs}
 
 
 def require_fused_kernel(workload: Workload, options: Options) -> None:

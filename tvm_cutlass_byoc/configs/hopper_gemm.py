@@ -2,9 +2,11 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Self
+
+import numpy as np
 
 from ..gpus import GPUS, Gpu
 from ..options import Options
@@ -13,9 +15,9 @@ from ..workloads.dtypes import DTYPES, FLOAT8
 from ..workloads.gemm import contiguous_axis
 from ..workloads.views import COLUMN, ROW
 from . import hopper_gemm_cost
-from .base import Config, Members, ceil_div
+from .base import Config, Members
 from .convolution import tma_depth
-from .hopper_gemm_cost import ROW_BYTES
+from .hopper_gemm_cost import ROW_BYTES, Tilings
 from .tiled_gemm import operand_members
 
 _MIN_STAGES, _MAX_STAGES = 3, 16  # Fewer stages cannot hide TMA's latency.
@@ -108,10 +110,19 @@ class HopperGemm(Config[Gemm]):
             or not _has_tma_operands(gemm)
         ):
             return
-        promotes = promotes_sums(gemm, options)
+        promotes, rows = promotes_sums(gemm, options), gemm.m.coefficient
+        sees_rows = bool(gemm.moments) and contiguous_axis(gemm.a) == COLUMN
         for config in cls._legal(_Layout.of(gemm), promotes, _has_tma_output(gemm)):
             if config.split_k in (options.split_k_slices or (config.split_k,)):
-                yield from config._variants(gemm)
+                is_tall = rows > 2 * config.swizzle_size * config.tile_m * config.cluster_m
+                yield config
+                if is_tall:
+                    yield config._row_major
+                if sees_rows and config.split_k == 1:
+                    yield config._with_moments
+                    # In row-major order, a block finds the moments once for a run of tiles.
+                    if rows > 2 * config.tile_m:
+                        yield config._with_moments._row_major
 
     @classmethod
     @functools.cache
@@ -126,7 +137,12 @@ class HopperGemm(Config[Gemm]):
         return [config for config in deepest if config._is_legal(layout)]
 
     def clocks(self, gemm: Gemm, gpu: Gpu) -> float:
-        return hopper_gemm_cost.clocks(self, hopper_gemm_cost.Problem.of(gemm), gpu)
+        return self.clocks_of([self], gemm, gpu)[0]
+
+    @classmethod
+    def clocks_of(cls, configs: Sequence[Self], gemm: Gemm, gpu: Gpu) -> Sequence[float]:
+        tilings = Tilings(*np.array([config._tiling for config in configs]).T)
+        return hopper_gemm_cost.clocks(tilings, cls.fitted, gemm, gpu).tolist()
 
     def launch_count(self, gemm: Gemm) -> int:
         return 1 + bool(gemm.moments and not self.fuses_moments)
@@ -248,18 +264,18 @@ class HopperGemm(Config[Gemm]):
             and (not self.staged or self._slots(layout)[1] >= 16)
         )
 
-    def _variants(self, gemm: Gemm) -> Iterator[Self]:
-        is_tall = ceil_div(gemm.m.coefficient, self.tile_m * self.cluster_m) > 2 * self.swizzle_size
-        sees_rows = self.split_k == 1 and contiguous_axis(gemm.a) == COLUMN
-        # In row-major order, a block finds the moments once for a run of tiles.
-        has_runs = gemm.m.coefficient > 2 * self.tile_m
-        yield self
-        if is_tall:
-            yield replace(self, swizzle_size=1)
-        if gemm.moments and sees_rows:
-            yield replace(self, fuses_moments=True)
-            if has_runs:
-                yield replace(self, fuses_moments=True, swizzle_size=1)
+    @functools.cached_property
+    def _row_major(self) -> Self:
+        return replace(self, swizzle_size=1)
+
+    @functools.cached_property
+    def _with_moments(self) -> Self:
+        return replace(self, fuses_moments=True)
+
+    @functools.cached_property
+    def _tiling(self) -> np.ndarray:
+        fields = (getattr(self, name) for name in Tilings._fields[:-2])
+        return np.array([*fields, self.schedule == "shared", self.schedule == "pingpong"])
 
 
 def promotes_sums(gemm: Gemm, options: Options) -> bool:

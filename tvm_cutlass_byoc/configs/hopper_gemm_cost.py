@@ -1,18 +1,16 @@
-"""The clocks that Hopper's GEMM should take."""
+"""The clocks that Hopper's GEMM should take, for hundreds of configs at once."""
 
-import functools
-from dataclasses import dataclass
+from collections.abc import Mapping
 from types import SimpleNamespace
-from typing import TYPE_CHECKING
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from ..gpus import Gpu
 from ..workloads import Gemm
 from ..workloads.dtypes import DTYPES
 from .base import ceil_div, longest
 from .convolution import tma_depth
-
-if TYPE_CHECKING:
-    from .hopper_gemm import HopperGemm
 
 ROW_BYTES = 128  # The depth of a pipeline stage.
 # A cluster cannot span two GPCs, so those of four or eight blocks leave one in eleven idle.
@@ -51,89 +49,81 @@ FITTED = {
 }
 
 
-@dataclass(frozen=True)
-class Problem:
-    m: int
-    n: int
-    k_bytes: int
-    batch: int
-    is_heavy: bool
-    has_moments: bool
-    has_bytes: bool
+class Tilings(NamedTuple):
+    """The fields of some configs, with an array for each."""
 
-    @staticmethod
-    @functools.lru_cache(maxsize=256)
-    def of(gemm: Gemm) -> "Problem":
-        m, n, batch = (max(size.coefficient, 1) for size in (gemm.m, gemm.n, gemm.batch))
-        is_heavy = any(op not in _LIGHT_OPS for op in gemm.epilogue.ops)
-        depth, has_bytes = tma_depth(gemm, ROW_BYTES) or 1, DTYPES[gemm.a.dtype].bytes == 1
-        return Problem(m, n, depth, batch, is_heavy, bool(gemm.moments), has_bytes)
+    tile_m: Any
+    tile_n: Any
+    cluster_m: Any
+    cluster_n: Any
+    split_k: Any
+    blocks_per_sm: Any
+    stages: Any
+    atoms: Any
+    swizzle_size: Any
+    fuses_moments: Any
+    shares_tiles: Any
+    takes_turns: Any
 
 
-def clocks(config: "HopperGemm", p: Problem, gpu: Gpu) -> float:
-    c = SimpleNamespace(**config.fitted)
-    cluster = config.cluster_m * config.cluster_n * config.split_k
-    down = ceil_div(p.m, config.tile_m * config.cluster_m)
-    blocks = p.batch * down * ceil_div(p.n, config.tile_n * config.cluster_n) * cluster
-    multiprocessors = round(gpu.multiprocessors * (_FILLED_BY_LARGE_CLUSTERS if cluster > 2 else 1))
+def clocks(t: Tilings, fitted: Mapping[str, float], gemm: Gemm, gpu: Gpu) -> np.ndarray:
+    c, k_bytes = SimpleNamespace(**fitted), tma_depth(gemm, ROW_BYTES) or 1
+    m, n, batch = (max(size.coefficient, 1) for size in (gemm.m, gemm.n, gemm.batch))
+    cluster = t.cluster_m * t.cluster_n * t.split_k
+    across = ceil_div(n, t.tile_n * t.cluster_n)
+    blocks = batch * 1.0 * ceil_div(m, t.tile_m * t.cluster_m) * across * cluster
+    filled_share = np.where(cluster > 2, _FILLED_BY_LARGE_CLUSTERS, 1)
+    multiprocessors = np.round(gpu.multiprocessors * filled_share)
     waves = ceil_div(blocks, multiprocessors)
-    together = min(waves, config.blocks_per_sm)
-    steps = ceil_div(p.k_bytes, ROW_BYTES * config.split_k)
-    starts_early = 2 * blocks <= multiprocessors * config.blocks_per_sm
+    together = np.minimum(waves, t.blocks_per_sm)
+    steps = ceil_div(k_bytes, ROW_BYTES * t.split_k)
+    starts_early = 2 * blocks <= multiprocessors * t.blocks_per_sm
 
-    rows = min(config.tile_m, p.m)
-    filled = (config.tile_m + config.tile_n) * ROW_BYTES
-    through_l2 = (rows / config.cluster_n + config.tile_n / config.cluster_m) * ROW_BYTES
+    filled = (t.tile_m + t.tile_n) * ROW_BYTES
+    through_l2 = (np.minimum(t.tile_m, m) / t.cluster_n + t.tile_n / t.cluster_m) * ROW_BYTES
     # A wgmma waits for shared memory where its tile is under 64 wide.
-    products = config.tile_m / 16 * max(config.tile_n / 2, 16 + config.tile_n / 4)
-    summing = _share_with_moments(config, p, waves) * (c.moments_of_bytes if p.has_bytes else 1)
+    products = t.tile_m / 16 * np.maximum(t.tile_n / 2, 16 + t.tile_n / 4)
+    in_runs = t.fuses_moments * (t.swizzle_size == 1)
+    summing = np.where(in_runs * (batch == 1), _share_of_runs(t, waves, across), t.fuses_moments)
+    summing *= c.moments_of_bytes if DTYPES[gemm.a.dtype].bytes == 1 else 1
     step = longest(
-        products + c.step + summing * config.tile_m * c.moments_row,
-        (c.shortest_step + summing * config.atoms * c.moments_step) / together,
+        products + c.step + summing * t.tile_m * c.moments_row,
+        (c.shortest_step + summing * t.atoms * c.moments_step) / together,
         filled / c.sm_bandwidth,
         through_l2 * blocks / waves / c.l2_bandwidth,
-        c.load_latency / (config.stages - 1) / together,
+        c.load_latency / (t.stages - 1) / together,
     )
-    step += (cluster > config.split_k) * c.multicast_step
-    is_ragged = ceil_div(p.m, config.tile_m) % config.cluster_m or (
-        ceil_div(p.n, config.tile_n) % config.cluster_n
-    )
-    step *= 1 + c.ragged * bool(is_ragged)
-    if config.fuses_moments and config.swizzle_size == 1 and waves > 1:
-        step *= c.runs
-    main_loop = waves * steps * step
+    step += (cluster > t.split_k) * c.multicast_step
+    past_the_edge = ceil_div(m, t.tile_m) % t.cluster_m + ceil_div(n, t.tile_n) % t.cluster_n
+    step *= 1 + c.ragged * (past_the_edge > 0)
+    step *= np.where(in_runs * (waves > 1), c.runs, 1)
 
-    values = config.tile_m * config.tile_n / config.split_k
-    epilogue = values * (c.epilogue + c.activation * p.is_heavy)
-    epilogue *= 1 if config.schedule == "shared" else c.lone
-    shown = epilogue
-    if config.schedule == "pingpong" or together > 1:
-        shown = max(c.unhidden * epilogue, (epilogue - steps * step) / 2)
-    busy = main_loop + epilogue + (waves - 1) * shown
-    if config.split_k > 1:
-        busy += waves * (c.exchange + c.exchange_value * values * (config.split_k - 1))
-        busy += (ceil_div(waves, together) - 1) * c.start
-    busy *= 1 + c.crowding * (config.blocks_per_sm > 1)
+    values = t.tile_m * t.tile_n / t.split_k
+    is_heavy = any(op not in _LIGHT_OPS for op in gemm.epilogue.ops)
+    epilogue = values * (c.epilogue + c.activation * is_heavy) * np.where(t.shares_tiles, 1, c.lone)
+    overlapped = np.maximum(c.unhidden * epilogue, (epilogue - steps * step) / 2)
+    shown = np.where(t.takes_turns | (together > 1), overlapped, epilogue)
+    busy = waves * steps * step + epilogue + (waves - 1) * shown
+    busy += (t.split_k > 1) * waves * (c.exchange + c.exchange_value * values * (t.split_k - 1))
+    busy += (t.split_k > 1) * (ceil_div(waves, together) - 1) * c.start
+    busy *= 1 + c.crowding * (t.blocks_per_sm > 1)
 
-    start = (not starts_early) * (c.start + (cluster > 1) * c.cluster_start)
-    busy += c.no_overlap * (config.blocks_per_sm == 1)
-    filling = min(max(6 * blocks / multiprocessors - 3, 0), 1)  # From a half to two thirds.
-    busy += filling * (c.fills if config.blocks_per_sm == 1 else c.fills_paired)
-    if p.has_moments and not config.fuses_moments:
-        busy += c.moments_launch + p.batch * p.m * p.k_bytes / c.moments_bandwidth
-    weights = p.batch * p.n * p.k_bytes / c.dram_bandwidth
-    if starts_early:
-        return longest(c.launch + busy, weights)
-    return c.launch + start + longest(busy, weights)
+    busy += c.no_overlap * (t.blocks_per_sm == 1)
+    filling = np.clip(6 * blocks / multiprocessors - 3, 0, 1)  # From a half to two thirds.
+    busy += filling * np.where(t.blocks_per_sm == 1, c.fills, c.fills_paired)
+    if gemm.moments:
+        busy += (1 - t.fuses_moments) * (
+            c.moments_launch + batch * m * k_bytes / c.moments_bandwidth
+        )
+    weights = batch * n * k_bytes / c.dram_bandwidth
+    late = c.launch + (c.start + (cluster > 1) * c.cluster_start) + longest(busy, weights)
+    return np.where(starts_early, longest(c.launch + busy, weights), late)
 
 
-def _share_with_moments(config: "HopperGemm", p: Problem, waves: int) -> float:
-    """The share of a block's tiles whose main loop sums their rows."""
-    if not config.fuses_moments or config.swizzle_size > 1 or p.batch > 1:
-        return config.fuses_moments
-    tiles = ceil_div(waves, config.blocks_per_sm)
-    turns = 2 if config.schedule == "pingpong" else 1
-    run, across = min(tiles, _MOMENTS_RUN * turns), ceil_div(p.n, config.tile_n * config.cluster_n)
+def _share_of_runs(t: Tilings, waves: Any, across: Any) -> Any:
+    """The share of a block's tiles whose main loop sums their rows, where it takes them in runs."""
+    tiles, turns = ceil_div(waves, t.blocks_per_sm), 1 + t.takes_turns
+    run = np.minimum(tiles, _MOMENTS_RUN * turns)
     # The slowest block counts, and some block's run then reaches into further rows.
-    rows = ceil_div(run, across) + bool(across % run and run % across)
-    return min(ceil_div(tiles, run) * rows * turns / tiles, 1)
+    rows = ceil_div(run, across) + (across % run > 0) * (run % across > 0)
+    return np.minimum(ceil_div(tiles, run) * rows * turns / tiles, 1)

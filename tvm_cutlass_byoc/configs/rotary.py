@@ -1,13 +1,12 @@
 """Configs of kernels/rotary/."""
 
-import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 from ..gpus import Gpu
 from ..options import Options
-from ..workloads import Gemm, Rotary, RotaryProjection, Workload
+from ..workloads import Rotary, RotaryProjection, Workload
 from ..workloads.dtypes import DTYPES, FLOAT8
 from ..workloads.views import COLUMN
 from .base import Config, Members
@@ -77,10 +76,12 @@ class HopperRotaryGemm(HopperGemm):
         }
         return first_unmet(needs)
 
-    def clocks(self, workload: Any, gpu: Gpu) -> float:
+    @classmethod
+    def clocks_of(cls, configs: Sequence[Self], workload: Any, gpu: Gpu) -> Sequence[float]:
         gemm, rotary = workload.pair
-        apart = _fastest(gemm, gpu) + WarpRotary().clocks(rotary, gpu)
-        return super().clocks(gemm, gpu) / apart
+        plain = list(HopperGemm.candidates(gemm, Options(gpu.sm)))
+        apart = min(HopperGemm.clocks_of(plain, gemm, gpu)) + WarpRotary().clocks(rotary, gpu)
+        return [each / apart for each in super().clocks_of(configs, gemm, gpu)]
 
     @property
     def template(self) -> tuple[str, ...]:
@@ -97,11 +98,6 @@ class HopperRotaryGemm(HopperGemm):
 
     def __str__(self) -> str:
         return f"{super().__str__()} rotary"
-
-
-@functools.lru_cache(maxsize=256)
-def _fastest(gemm: Gemm, gpu: Gpu) -> float:
-    return min(config.clocks(gemm, gpu) for config in HopperGemm.candidates(gemm, Options(gpu.sm)))
 
 
 def _members(rotary: Rotary, call: Workload) -> Members:

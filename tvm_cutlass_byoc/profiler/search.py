@@ -57,7 +57,7 @@ def plan_all(workloads: Sequence[Workload], options: Options) -> dict[Workload, 
 class Search:
     def __init__(self, workloads: Sequence[Workload], options: Options) -> None:
         _check_names(workloads, options)
-        self._options = options
+        self._options, self._unsized = options, replace(options, sizes=())
         self._sizes = {w: dispatch.sample_sizes(w, options.sizes) for w in _with_parts(workloads)}
         self._log = TuningLog(path_of(options))
         self._shipped = TuningLog(SHIPPED)
@@ -141,7 +141,7 @@ class Search:
         return dispatch.named_sizes(workload, self._options.sizes)
 
     def _estimates(self, workload: Workload, values: Values) -> Slowdowns:
-        return estimates(self._static(workload, values), replace(self._options, sizes=()))
+        return estimates(self._static(workload, values), self._unsized)
 
     def _entry(self, workload: Workload, values: Values) -> Entry | None:
         """The user's timings of today's kernels."""
@@ -166,8 +166,10 @@ class Search:
     def _timings(self, workload: Workload, values: Values) -> list[Timing]:
         """The legal configs that have been timed."""
         static, entry = self._static(workload, values), self._any_entry(workload, values)
+        if entry is None:
+            return []
         legal = {*self._estimates(workload, values), fallback(static, self._options)}
-        return [timing for timing in (entry.timings if entry else ()) if timing.config in legal]
+        return [timing for timing in entry.timings if timing.config in legal]
 
     def _slowdowns(self, workload: Workload, values: Values) -> Slowdowns:
         estimated = self._estimates(workload, values)

@@ -1,5 +1,6 @@
 """What every workload has: a signature, operands, and a NumPy reference."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
@@ -219,6 +220,11 @@ def mapped(part: Any, kind: type[T], change: Callable[[T], T]) -> Any:
     if isinstance(part, tuple):
         return tuple(mapped(item, kind, change) for item in part)
     if is_dataclass(part) and not isinstance(part, type):
-        names = (each.name for each in fields(part))
-        return replace(part, **{name: mapped(getattr(part, name), kind, change) for name in names})
+        names = _names(type(part))
+        return type(part)(**{name: mapped(getattr(part, name), kind, change) for name in names})
     return part
+
+
+@functools.cache
+def _names(kind: Any) -> list[str]:
+    return [each.name for each in fields(kind)]
