@@ -134,7 +134,8 @@ class TermReader:
     def _add_by_distance(self, node: Node, path: _Path) -> None:
         vector = self._scaled(self.distances.vector(self._placed(node, path)), path.factor)
         if (small := compact(self._graph, vector)).op == "const":
-            values = np.broadcast_to(small.array, (*small.array.shape[:-1], vector.shape[-1]))
+            width = int(vector.expr.ty.shape[-1])
+            values = np.broadcast_to(small.array, (*small.array.shape[:-1], width))
             hides_own_key = (values[..., self.distances.reach] <= MASKED).any()
             if hides_own_key or outweighs_scores(values.min(), self._dtype):
                 raise Declined("one constant holds both a mask and a relative bias")

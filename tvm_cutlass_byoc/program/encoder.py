@@ -37,7 +37,7 @@ class Encoder:
         sequence = product(workload.signature.buffers[number].shape).divided_by(self.batch)
         if sequence is None or not (width := sequence.divided_by(self.length)):
             return None
-        ends = []
+        ends: list[int] = []
         for view in (view for view in workload.operands if view.buffer == number):
             first = last = view.offset.coefficient % sequence.coefficient
             for size, stride in zip(view.shape, view.strides, strict=True):
