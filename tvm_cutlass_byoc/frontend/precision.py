@@ -106,11 +106,13 @@ def _with_signature_in(
 
     def cast(value: relax.Expr) -> relax.Expr:
         if isinstance(value.ty, relax.TupleType):
-            builder = relax.BlockBuilder()
-            fields = (relax.TupleGetItem(value, i) for i in range(len(value.ty.fields)))
-            return relax.Tuple([cast(builder.normalize(each)) for each in fields])
+            # Each item of a tuple costs TVM time in proportion to the tuple's length.
+            items = (relax.TupleGetItem(value, i) for i in range(len(value.ty.fields)))
+            fields = getattr(bound.get(value, value), "fields", map(builder.normalize, items))
+            return relax.Tuple(list(map(cast, fields)))
         return relax.op.astype(value, dtype) if _dtype_of(value) in DTYPES else value
 
+    bound = {each.var: each.value for block in function.body.blocks for each in block.bindings}
     builder = relax.BlockBuilder()
     with builder.function("main", params, dict(function.attrs), pure=function.is_pure):
         for binding in before:
@@ -118,7 +120,7 @@ def _with_signature_in(
         for block in function.body.blocks:
             for binding in block.bindings:
                 builder.emit_normalized(binding)
-        builder.emit_func_output(builder.emit(cast(builder.emit(function.body.body))))
+        builder.emit_func_output(builder.emit(cast(function.body.body)))
     return builder.get()["main"]
 
 

@@ -5,6 +5,7 @@ region is one graph. Anything else (`match_cast`, `if`, a call with effects) sta
 between two regions.
 """
 
+import functools
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -86,8 +87,12 @@ class Function:
         )
 
     def _read_block(self, block: relax.BindingBlock, reads: Counter) -> Iterator[_Writer]:
+        # Each item of a long tuple would otherwise read the types of all the others.
+        is_known = functools.cache(lambda value: relax_ir.is_known(value.ty))
+
         def is_open(binding: relax.Binding) -> bool:
-            return (self._only is None or self._only(binding.value)) and _is_plain(binding)
+            is_wanted = self._only is None or self._only(binding.value)
+            return is_wanted and _is_plain(binding, is_known)
 
         new_var = relax.DataflowVar if isinstance(block, relax.DataflowBlock) else relax.Var
         for is_region, group in itertools.groupby(block.bindings, is_open):
@@ -172,14 +177,14 @@ def _count_reads(values: list[relax.Expr]) -> Counter:
     return Counter(var for value in values for var in relax.analysis.free_vars(value))
 
 
-def _is_plain(binding: relax.Binding) -> bool:
+def _is_plain(binding: relax.Binding, is_known: Callable[[relax.Expr], bool]) -> bool:
     value = binding.value
     if not isinstance(binding, relax.VarBinding) or not relax_ir.is_known(value.ty):
         return False
     if isinstance(value, relax.Call):
         return _is_pure(value.op) and all(map(_is_operand, value.args))
     if isinstance(value, relax.TupleGetItem):
-        return relax_ir.is_known(value.tuple_value.ty)
+        return is_known(value.tuple_value)
     return isinstance(value, relax.Var | relax.Tuple | relax.ShapeExpr | tvm.ir.GenericConst)
 
 
