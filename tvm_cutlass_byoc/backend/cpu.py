@@ -1,5 +1,6 @@
 """Runs a module or a program with no GPU."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -83,15 +84,21 @@ def _conv2d(layouts: Sequence[str], windows: Windows, groups: int, *arrays: np.n
     result[...] = product.swapaxes(0, 1).reshape(result.shape)
 
 
-def _lower_cast(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
-    """TVM's stand-in for fp8 on a CPU knows neither zero nor saturation."""
+def _lower_float8(
+    function: Callable[..., None], builder: relax.BlockBuilder, call: relax.Call
+) -> relax.Expr:
+    """TVM's stand-in for fp8 on a CPU knows neither zero, infinity nor saturation."""
     if any(str(each.ty.dtype) in FLOAT8 for each in (call, *call.args)):
-        return _by_numpy(call, _cast)
+        return _by_numpy(call, function)
     return call.op.get_attr("FLegalize")(builder, call)
 
 
 def _cast(source: np.ndarray, result: np.ndarray) -> None:
     result[...] = rounded(source.astype("float32"), result.dtype.name)
+
+
+def _where(condition: np.ndarray, a: np.ndarray, b: np.ndarray, result: np.ndarray) -> None:
+    result[...] = np.where(condition, a, b)
 
 
 class _InParallel(dlight.ScheduleRule):
@@ -110,7 +117,12 @@ class _InParallel(dlight.ScheduleRule):
 
 
 def _machine(mod: tvm.IRModule, params: Mapping[str, np.ndarray]) -> relax.VirtualMachine:
-    lowerings = {"matmul": _lower_matmul, "nn.conv2d": _lower_conv2d, "astype": _lower_cast}
+    lowerings = {
+        "matmul": _lower_matmul,
+        "nn.conv2d": _lower_conv2d,
+        "astype": functools.partial(_lower_float8, _cast),
+        "where": functools.partial(_lower_float8, _where),
+    }
     transform, target = relax.transform, tvm.target.Target("llvm")
     legalize = transform.LegalizeOps({f"relax.{op}": each for op, each in lowerings.items()})
     passes = [keeping_types(legalize)]

@@ -7,7 +7,7 @@ stores their source. Where there is no driver, a stand-in that fails every call 
 import ctypes
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,9 @@ from ..toolchain import cache
 from ..toolchain.nvcc import compile_fatbin, run_host_tool
 
 _FACTORY = "ffi.Module.create.cuda"
+# TVM's stand-in for fp8 below sm 89 knows neither zero nor infinity. CUDA's own runs on any GPU.
+_HAS_FP8 = "tvm.support.nvcc.supports_fp8"
+_FP8_GUARD = "(__CUDA_ARCH__ >= 890)\n#include <cuda_fp8.h>"
 _DRIVER_IMPORTS = (
     "cuDeviceGetName",
     "cuFuncSetAttribute",
@@ -44,25 +47,35 @@ def as_machine_code(sm: int) -> Iterator[None]:
         def create(code: bytes, form: str, functions: Any, sources: Any) -> Any:
             if form == "cuda":
                 try:
-                    code, form = compile_fatbin(bytes(code).decode(), sm), "cubin"
+                    source = (
+                        bytes(code).decode().replace(_FP8_GUARD, _FP8_GUARD.replace("89", "80"))
+                    )
+                    code, form = compile_fatbin(source, sm), "cubin"
                 except KeyboardInterrupt as interrupt:
                     interrupts.append(interrupt)
                     raise
             return create_module(code, form, functions, sources)
 
-        previous = tvm_ffi.get_global_func(_FACTORY, allow_missing=True)
-        tvm_ffi.register_global_func(_FACTORY, create, override=True)
         try:
-            yield
+            with _registered(_FACTORY, create), _registered(_HAS_FP8, lambda _: True):
+                yield
         except RuntimeError:  # TVM passes an interrupt on as a RuntimeError.
             if interrupts:
                 raise interrupts[0] from None
             raise
-        finally:
-            if previous is None:
-                tvm_ffi.remove_global_func(_FACTORY)
-            else:
-                tvm_ffi.register_global_func(_FACTORY, previous, override=True)
+
+
+@contextmanager
+def _registered(name: str, function: Callable[..., Any]) -> Iterator[None]:
+    previous = tvm_ffi.get_global_func(name, allow_missing=True)
+    tvm_ffi.register_global_func(name, function, override=True)
+    try:
+        yield
+    finally:
+        if previous is None:
+            tvm_ffi.remove_global_func(name)
+        else:
+            tvm_ffi.register_global_func(name, previous, override=True)
 
 
 @functools.cache

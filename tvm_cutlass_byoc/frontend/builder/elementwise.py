@@ -72,6 +72,7 @@ _ON_SIZES: dict[str, Callable[..., Dim]] = {
     "greater_equal": sympy.Ge,
 }
 _ARITHMETIC = ("add", "subtract", "multiply", "divide", "power")
+_E5M2_OVERFLOW = 61440  # The least value that rounds past the largest, 57344.
 _ON_BOOLEANS = {
     **dict.fromkeys(("add", "maximum"), "logical_or"),
     **dict.fromkeys(("multiply", "minimum"), "logical_and"),
@@ -186,6 +187,19 @@ def saturating_cast(x: Value, dtype: str, may_saturate: bool = True) -> Value:
         largest = float(ml_dtypes.finfo(dtype).max)
         x = clip(cast(x, "float32"), constant(-largest, "float32"), constant(largest, "float32"))
     return cast(x, dtype)
+
+
+def overflowing_cast(x: Value, dtype: str) -> Value:
+    """A cast that gives infinity for a value past e5m2's range, where a GPU's own saturates."""
+    y = cast(x, dtype)
+    if dtype != "float8_e5m2" or x.dtype == dtype or foldable(y):
+        return y
+    wide = cast(x, "float32")
+    # The infinities are read from memory, since a literal would go through that same cast.
+    infinities = constant([np.inf, -np.inf], dtype)
+    signs = cast(apply("less", wide, 0), "int64")
+    infinity = Tensor("take", (infinities, signs), signs.shape, dtype, {"axis": 0, "mode": "clip"})
+    return where(apply("greater_equal", apply("abs", wide), _E5M2_OVERFLOW), infinity, y)
 
 
 def clip(x: Value, low: Value | None, high: Value | None) -> Value:

@@ -76,8 +76,8 @@ def _embedding_bag(
     """Each bag looks at every index, which needs no atomics. The other results serve gradients."""
     bags = (offsets[:, None] <= torch.arange(indices.shape[0])).sum(0) - 1
     holds = bags == torch.arange(offsets.shape[0] - int(has_last_offset))[:, None]
-    if padding is not None and padding >= 0:
-        holds = holds & (indices != padding)
+    if padding is not None:
+        holds = holds & (indices != padding % table.shape[0])
     rows = functional.embedding(indices, table)
     return _reduce_bags(rows, holds, mode, weights), offsets, offsets, offsets
 
@@ -87,9 +87,21 @@ def _reduce_bags(rows: Tensor, holds: Tensor, mode: int, weights: Tensor | None)
     if mode == _MAX:
         largest = torch.where(holds[..., None], rows, -torch.inf).amax(1)
         return torch.where(holds.any(1, keepdim=True), largest, 0)
-    shares = holds.to(rows.dtype) if weights is None else holds * weights
-    total = shares @ rows if rows.ndim == 2 else (shares[..., None] * rows).sum(1)
+    terms = rows if weights is None else rows * weights[..., None]
+    if rows.ndim == 2:
+        total = _sum_by_matmul(terms, holds.to(rows.dtype))
+    else:
+        total = torch.where(holds[..., None], terms, 0).sum(1)
     return total / holds.sum(1, keepdim=True).clamp(min=1) if mode == _MEAN else total
+
+
+def _sum_by_matmul(rows: Tensor, holds: Tensor) -> Tensor:
+    """Infinities are counted apart, since zero times one would put NaN in every other bag."""
+    total = holds @ torch.where(rows.abs() < torch.inf, rows, 0)
+    for infinity in (torch.inf, -torch.inf):
+        count = holds @ ((rows == infinity) | rows.isnan()).to(rows.dtype)
+        total = torch.where(count > 0, total + infinity, total)
+    return total
 
 
 class EvenBags(torch.overrides.TorchFunctionMode):

@@ -103,6 +103,7 @@ def export(call: ModuleCall) -> Trace:
         ):
             program = torch.export.export(flattened, (call.samples(),), dynamic_shapes=(shapes,))
             trace = _read(program, output_names)
+            _require_known_storage(program, trace, call)
             # This costs a second trace, so the ops of common models have converters of their own.
             if not all(map(converter_of, (node.target for node in trace.calls))) or any(
                 map(_has_effects, program.graph.nodes)
@@ -117,6 +118,20 @@ def export(call: ModuleCall) -> Trace:
     if not trace.outputs:
         raise CutlassError("The model returns no tensor. Pass a module that returns one or more.")
     return trace
+
+
+def _require_known_storage(program: ExportedProgram, trace: Trace, call: ModuleCall) -> None:
+    """A trace's inputs are contiguous, and what is computed from one inherits its layout."""
+    examples = zip(trace.inputs, call.inputs, call.examples, strict=True)
+    sources = {n: name for n, name, x in examples if not x.is_contiguous() or x.storage_offset()}
+    for node in program.graph.nodes if sources else ():
+        if name := next(filter(None, map(sources.get, node.all_input_nodes)), None):
+            if "as_strided" in str(node.target):
+                raise Unsupported(
+                    f"as_strided depends on the layout of the input {name!r}, whose example is a "
+                    "strided view. A compiled model's inputs are contiguous."
+                )
+            sources[node] = name
 
 
 def decompositions() -> dict[Any, Any]:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ..builder.dimensions import SameSize, is_static
-from ..builder.elementwise import cast
+from ..builder.elementwise import overflowing_cast
 from ..builder.source import MALFORMED
 from ..builder.values import Constant, Value
 from . import arguments
@@ -51,7 +51,8 @@ def _convert(node: torch.fx.Node, values: Mapping[torch.fx.Node, Any]) -> Any:
     site, convert = Site(node), converter_of(node.target)
     assert convert
     result = arguments.call(convert, site, args, keywords)
-    return cast(result, site.dtype) if isinstance(node.meta["val"], torch.Tensor) else result
+    is_tensor = isinstance(node.meta["val"], torch.Tensor)
+    return overflowing_cast(result, site.dtype) if is_tensor else result
 
 
 def _check(value: Any, traced: Any, samples: Mapping[Any, int | None]) -> None:
