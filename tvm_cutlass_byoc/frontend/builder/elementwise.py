@@ -42,6 +42,11 @@ def _on_naturals(function: Callable[[Dim, Dim], Dim]) -> Callable[[Dim, Dim], Di
     return checked
 
 
+def _settled(compare: Callable[[Dim, Dim], Dim]) -> Callable[[Dim, Dim], Dim]:
+    """A comparison that has one answer at every size in range is a constant."""
+    return lambda a, b: dimensions.simplest(dimensions.plain(compare(a, b)))
+
+
 def _choose(condition: Dim, a: Dim, b: Dim) -> Dim:
     if isinstance(condition, int):
         return a if condition else b
@@ -66,10 +71,10 @@ _ON_SIZES: dict[str, Callable[..., Dim]] = {
     "where": _choose,
     "equal": sympy.Eq,
     "not_equal": sympy.Ne,
-    "less": sympy.Lt,
-    "less_equal": sympy.Le,
-    "greater": sympy.Gt,
-    "greater_equal": sympy.Ge,
+    "less": _settled(sympy.Lt),
+    "less_equal": _settled(sympy.Le),
+    "greater": _settled(sympy.Gt),
+    "greater_equal": _settled(sympy.Ge),
 }
 _ARITHMETIC = ("add", "subtract", "multiply", "divide", "power")
 _E5M2_OVERFLOW = 61440  # The least value that rounds past the largest, 57344.

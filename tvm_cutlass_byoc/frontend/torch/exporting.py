@@ -22,6 +22,7 @@ from ..builder.dimensions import is_static
 from .calls import ModuleCall
 from .composites import DECOMPOSITIONS, EvenBags
 from .ops import converter_of
+from .positions import KnownPositions, stateless_rope
 
 _WRAPPED = "model"  # Export starts each weight's name with this.
 
@@ -81,7 +82,7 @@ def export(call: ModuleCall) -> Trace:
             for declared, tensor in zip(call.inputs.values(), tensors, strict=True):
                 for dim, size in zip(declared.shape, tensor.shape, strict=True):
                     torch._check(sizes.setdefault(dim, size) == size)
-            with EvenBags():
+            with EvenBags(), KnownPositions():
                 outputs = call.run(tensors)
             output_names[:] = outputs
             return tuple(outputs.values())
@@ -100,6 +101,7 @@ def export(call: ModuleCall) -> Trace:
             contextlib.redirect_stderr(io.StringIO()),  # A failed export prints its whole graph.
             # Until PyTorch 2.13, the size of a pool's result asked whether its stride divides.
             mock.patch.object(torch._meta_registrations, "div_rtn", operator.floordiv),
+            stateless_rope(call.module),
         ):
             program = torch.export.export(flattened, (call.samples(),), dynamic_shapes=(shapes,))
             trace = _read(program, output_names)
