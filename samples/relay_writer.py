@@ -8,7 +8,7 @@ import numpy as np
 
 # Integer attributes that Relay declares as Integer objects. The others are stored in place.
 _BOXED = {
-    **dict.fromkeys(("stack", "reverse", "gather", "scatter_elements"), ("axis",)),
+    **dict.fromkeys(("stack", "reverse", "gather", "scatter", "scatter_elements"), ("axis",)),
     "take": ("axis", "batch_dims"),
     "gather_nd": ("batch_dims",),
     "repeat": ("repeats", "axis"),

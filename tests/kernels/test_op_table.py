@@ -3,6 +3,7 @@
 import functools
 
 import numpy as np
+import pytest
 from tvm import relax
 from tvm.relax import op
 
@@ -46,3 +47,10 @@ def test_an_activation_is_carried_through_a_folded_norm(serve):
     normed = (y - y.mean(-1, keepdims=True)) / np.sqrt(y.var(-1, keepdims=True) + 1e-5)
     (found,) = serve(mod, params)(x0=x.astype("half"))
     assert_close(found.astype(float), exact((normed * gain + shift) @ second.T), "float16")
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_round_goes_to_even_in_16_bits(serve, dtype):
+    x = np.array([0.5, 1.5, 2.5, -0.75], dtype)
+    (found,) = serve(program(op.round, (4, dtype), num_input=1), {})(x0=x)
+    assert found.astype(float).tolist() == [0, 2, 2, -1]

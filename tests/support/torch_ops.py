@@ -63,6 +63,8 @@ ARITHMETIC = {
     "soft": lambda x, n: (F.softplus(x * 9), F.softplus(x, 2, 1), F.mish(x * 9), F.softsign(x)),
     "hard": lambda x, n: (F.hardswish(x), F.hardsigmoid(x), F.relu6(x * 4), F.softshrink(x)),
     "leaky": lambda x, n: (F.leaky_relu(x, 0.1), F.prelu(x, weight(x, 4)), F.threshold(x, 0.5, 2)),
+    "others": lambda x, n: (x.cosh(), x.erf(), x.tanh(), (x / 8).tan(), x.square(), x.sgn()),
+    "roots": lambda x, n: (x.abs().sqrt(), (x.abs() + 2).acosh(), x.clamp_max(1), F.hardtanh(x)),
     "blends": lambda x, n: (x.lerp(x.flip(0), 0.3), x.addcmul(x, x, value=0.1)),
 }
 
@@ -125,6 +127,8 @@ LAYERS = {
     "scaled_product": lambda x, n: torch.baddbmm(
         x[..., :1], x * 200, x.mT * 200, alpha=1e-4, beta=3
     ),
+    "products": lambda x, n: (x[0].mv(x[1, 0]), x[0, 0].dot(x[1, 0]), x[0].mm(x[1].T), x.bmm(x.mT)),
+    "bilinear": lambda x, n: F.bilinear(x[..., 0], x[..., 1], weight(x, 2, 4, 4)),
     "einsum": lambda x, n: (torch.einsum("bcs,bds->cd", x, x), torch.einsum("bcs->sb", x)),
     "general_einsum": lambda x, n: (
         torch.einsum("...cs,...ds,bc->b...d", x, x[:1], weight(x, 2, 4)),
@@ -177,6 +181,11 @@ IMAGES = {
     "linear": lambda x, n: (
         F.interpolate(x[None], (7, 5), mode="bilinear"),
         F.interpolate(x, 11, mode="linear", align_corners=True),
+    ),
+    "volumes": lambda x, n: (
+        F.max_pool3d(x[None], 2),
+        F.avg_pool3d(x[None].float(), 2),
+        F.interpolate(x[None, None], (3, 5, 4), mode="trilinear"),
     ),
     "cubic": lambda x, n: F.interpolate(x[None], (6, 9), mode="bicubic"),
     "antialias": lambda x, n: F.interpolate(

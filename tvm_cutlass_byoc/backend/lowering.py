@@ -10,6 +10,7 @@ from tvm.s_tir import dlight
 
 from ..errors import CutlassError
 from ..graph import relax_ir
+from .inlining import bound_inlining
 from .kernels import has_kernels
 
 _EXTERNAL_CALL = "call_dps_packed"
@@ -26,6 +27,7 @@ def without_gemv(target: tvm.target.Target) -> tvm.transform.Pass:
     return tvm.transform.Sequential(
         [
             *pipeline.library_dispatch_passes(target),
+            bound_inlining,
             keeping_types(legalize),
             *fusion,
             dlight.ApplyDefaultSchedule(*rules),
@@ -55,7 +57,8 @@ def tvm_launches(mod: tvm.IRModule) -> list[str]:
     target = tvm.target.Target("llvm")
     *fusion, _ = pipeline.legalize_passes(target)
     with target:
-        mod = tvm.transform.Sequential([*fusion, relax.transform.RewriteDataflowReshape()])(mod)
+        passes = [bound_inlining, *fusion, relax.transform.RewriteDataflowReshape()]
+        mod = tvm.transform.Sequential(passes)(mod)
     bodies = (function.body for _, function in relax_ir.functions(mod))
     values = (binding.value for body in bodies for binding in relax_ir.bindings(body))
     callees = (v.args[0] for v in values if relax_ir.op_name(v) in ("call_tir", _EXTERNAL_CALL))

@@ -14,6 +14,7 @@ _IN_FP32 = (
     *ops.NORMS,
     *ops.REDUCTIONS,
     *ops.SEVERAL_STEPS,
+    "round",  # TVM calls it hnearbyint in 16 bits, which CUDA lacks.
     *("mod", "isnan", "isinf", "isfinite", "log_add_exp", "nn.softmax", "nn.log_softmax"),
     *("nn.group_norm", "nn.instance_norm", "nn.avg_pool1d", "nn.avg_pool2d", "nn.avg_pool3d"),
     *("nn.adaptive_avg_pool1d", "nn.adaptive_avg_pool2d", "nn.adaptive_avg_pool3d", "nn.selu"),

@@ -148,7 +148,7 @@ def _on_dequantized(function: Converter, count: int = 1) -> Converter:
     def convert(node: SourceOp, *operands: Value) -> Value:
         scale, *zero = operands[3 * count :]
         y = function(node, *_each_dequantized(operands[: 3 * count]))
-        return _requantized(y, scale, *zero or [None], operands[0].dtype)
+        return _requantized(y, scale, next(iter(zero), None), operands[0].dtype)
 
     return convert
 
