@@ -11,6 +11,7 @@ from torch import nn
 
 from tests.support import models
 from tvm_cutlass_byoc import build_cache, call_stats
+from tvm_cutlass_byoc.runtime.manifest import Manifest
 
 
 @pytest.fixture(autouse=True)
@@ -75,7 +76,7 @@ def test_a_size_past_the_range_builds_again_unless_the_range_was_given(device):
 
 @torch.inference_mode()
 @pytest.mark.parametrize("norm_first", [False, True])
-def test_pytorchs_own_encoder(device, norm_first):
+def test_pytorchs_own_encoder(device, libraries, norm_first):
     layer = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True, norm_first=norm_first)
     model = models.perturb(nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)).to(device)
     x = torch.randn(3, 10, 32, device=device)
@@ -83,6 +84,8 @@ def test_pytorchs_own_encoder(device, norm_first):
     fast = compiled(model, options={"freezing": norm_first})
     assert_close(*(run(x, src_key_padding_mask=hidden) for run in (fast, model)), 1e-3)
     assert_all_compiled(fast, 1)
+    (folder,) = libraries  # The three slices of one matrix are one layer, even if borrowed.
+    assert "n=96" in Manifest.read(folder).explanation
 
 
 @torch.no_grad()

@@ -31,6 +31,8 @@ class Settings:
 
 
 class CallBuild:
+    _last_shapes: Any = None
+
     def __init__(
         self, module: Any, call: LiveCall, tensors: Sequence[Any], settings: Settings, earlier: Any
     ) -> None:
@@ -54,16 +56,21 @@ class CallBuild:
         if options.get("check", True) and self.takes(tensors):
             expected = list(filter(torch.is_tensor, leaves))
             with declining(), contextlib.suppress(Overflow):
-                require_close(manifest, mod, self._outputs(tensors), expected)
+                found = self._outputs(tensors)
+                self._model.synchronize()
+                require_close(manifest, mod, found, expected)
 
     def takes(self, tensors: Sequence[torch.Tensor]) -> bool:
         shapes: list[Any] = [x.shape for x in tensors]
         if self._most and len({shape[0] for shape in shapes}) == 1:
             shapes = [(min(shape[0], self._most), *shape[1:]) for shape in shapes]
-        with contextlib.suppress(CutlassError):
-            check_shapes(self._model.manifest, shapes)
-            return True
-        return False
+        if shapes != self._last_shapes:
+            try:
+                check_shapes(self._model.manifest, shapes)
+            except CutlassError:
+                return False
+        self._last_shapes = shapes
+        return True
 
     def run(self, args: Any, keywords: Any, tensors: Sequence[torch.Tensor]) -> Any:
         outputs = iter(self._outputs(tensors))
@@ -77,10 +84,11 @@ class CallBuild:
         if self._most and len(tensors[0]) > self._most:
             pieces = zip(*(tensor.split(self._most) for tensor in tensors), strict=True)
             return list(map(torch.cat, zip(*map(self._outputs, pieces), strict=True)))
-        outputs = self._model(*tensors)
+        return self._model(*tensors)
+
+    def wait(self) -> None:
         if self._waits:
             self._model.synchronize()
-        return outputs
 
 
 class _LateCache(transformers.Cache):

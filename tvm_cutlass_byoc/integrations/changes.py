@@ -18,7 +18,8 @@ unwatched = torch._C.DisableTorchFunctionSubclass
 _MEMBERS = ("_modules", "_parameters", "_buffers")  # The public iterators are too slow for a call.
 _BOOKKEEPING = vars(torch.nn.Module()).keys() - set(HOOKS)
 # The usual reads skip the search for writes and views.
-_READS = {"device", "dtype", "shape", "is_floating_point", "linear", "layer_norm", "embedding"}
+_GETTERS = {getattr(torch.Tensor, x).__get__ for x in ("device", "dtype", "shape", "requires_grad")}
+_READS = {"is_floating_point", "linear", "layer_norm", "embedding"}
 # These functions hand out the memory itself, which can then be written at any time.
 _LENDS = {"numpy", "__array__", "__dlpack__", "__cuda_array_interface__"}
 _WRITES = {"data_ptr", "untyped_storage", "storage", "__setitem__", "__set__"}
@@ -52,6 +53,8 @@ class Watched(torch.Tensor):
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), keywords: Any = None) -> Any:
         with unwatched():
+            if function in _GETTERS:
+                return function(*args)
             keywords, name = keywords or {}, getattr(function, "__name__", "")
             name = function.__self__.__name__ if name == "__get__" else name
             is_idle = name == "__set__" and args[1] is args[0]  # A `to` has moved nothing.

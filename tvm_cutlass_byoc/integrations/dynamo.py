@@ -3,12 +3,12 @@
 AOTAutograd makes Dynamo's graph functional ATen, and restores its aliases, mutations and effects.
 """
 
+import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from functorch.compile import make_boxed_func
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._inductor import config as inductor  # Inductor's `freezing` has no other name.
@@ -49,7 +49,9 @@ def backend(
 
     def compile_aten(aten: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
         _mark_weights(aten.graph)
-        return make_boxed_func(in_pieces(aten, settings))
+        run: Any = functools.partial(in_pieces(aten, settings))
+        run._boxed_call = True  # `make_boxed_func` sets this, but unpacks the list again.
+        return run
 
     whole = {op.default: lambda *_, **__: NotImplemented for op in _KEPT_WHOLE}
     compiler = aot_autograd(fw_compiler=compile_aten, decompositions=decompositions())

@@ -1,5 +1,6 @@
 """Stands in for the `forward` of a model or a tower, and hands back what it cannot run."""
 
+import contextlib
 import contextvars
 import inspect
 import warnings
@@ -48,18 +49,17 @@ class CompiledForward:
             _is_nested.reset(token)
 
     def _run(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        """The module is looked at while the GPU works. If it has changed, the call runs again."""
-        try:
-            result = self._state and self._call(args, keywords, may_build=False)
-        except Declined:
-            result = None
+        """A known build starts at once. If the module has changed, the call then runs anew."""
+        with contextlib.suppress(Declined):
+            if self._state and (result := self._call(args, keywords, is_sure=False)) is not None:
+                return result
         if self._state is None or self._state.has_changed():
             self._builds: dict[Hashable, list[CallBuild]] = defaultdict(list)
             self._failures: dict[Hashable, str] = {}
-            result, self._state = None, State(self._module, self._settings.ledger, CompiledForward)
-        return self._call(args, keywords, may_build=True) if result is None else result
+            self._state = State(self._module, self._settings.ledger, CompiledForward)
+        return self._call(args, keywords, is_sure=True)
 
-    def _call(self, args: tuple[Any, ...], keywords: dict[str, Any], may_build: bool) -> Any:
+    def _call(self, args: tuple[Any, ...], keywords: dict[str, Any], is_sure: bool) -> Any:
         names, values = (*range(len(args)), *keywords), (*args, *keywords.values())
         tensors = [each for each in values if isinstance(each, torch.Tensor)]
         kind = names, tuple(map(_kind_of, names, values))
@@ -67,7 +67,7 @@ class CompiledForward:
             raise Declined(reason)
         builds = self._builds[kind]
         if (build := next((each for each in builds if each.takes(tensors)), None)) is None:
-            if not may_build:
+            if not is_sure:
                 return None
             if kind in self._failures or len(builds) >= _MOST_BUILDS:
                 raise Declined(self._failures.get(kind, "it has met too many shapes"))
@@ -80,13 +80,18 @@ class CompiledForward:
             builds.insert(0, build)
             self._tally.built(self._module)
         try:
-            return build.run(args, keywords, tensors)
+            result = build.run(args, keywords, tensors)
+            is_stale = not is_sure and self._state.has_changed()  # The GPU works meanwhile.
+            build.wait()
+            return None if is_stale else result
         except Overflow:
+            if not is_sure and self._state.has_changed():
+                return None
             if not build.has_chosen_type:
                 raise
         warnings.warn("A value outgrew float16. The model now computes in bfloat16.", stacklevel=1)
         self._settings.dtype, self._builds[kind] = "bfloat16", []
-        return self._call(args, keywords, may_build)
+        return self._call(args, keywords, is_sure)
 
     def _obstacle(self, tensors: list[torch.Tensor], keywords: dict[str, Any]) -> str | None:
         state, seq = self._state, self._settings.limits.seq

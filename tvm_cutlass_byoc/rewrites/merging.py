@@ -84,6 +84,8 @@ def merge_dense_layers(graph: Graph) -> None:
             groups[layer.rows, node.args[1].dtype, node.dtype, layer.result.dtype].append(layer)
     replacements: dict[Node, Node] = {}
     for group in (group for group in groups.values() if len(group) > 1):
+        if graph.borrows_weights and not _lie_side_by_side(graph, group):
+            continue  # Every call would copy them.
         replacements |= zip((layer.result for layer in group), _merged(graph, group), strict=True)
     graph.substitute(replacements)
 
@@ -126,17 +128,43 @@ def _merged(graph: Graph, group: Sequence[Projection]) -> list[Node]:
     weights, concat = [layer.matmul.args[1] for layer in group], relax.op.concat
     if all(weight.op == "permute_dims" for weight in weights):
         rows = [layer.weight_rows(graph) for layer in group]
-        weight = graph.permute(graph.call(concat, rows, axis=0), (1, 0))
+        weight = graph.permute(_whole_of(rows) or graph.call(concat, rows, axis=0), (1, 0))
     else:
         weight = graph.call(concat, weights, axis=1)
     bias = None
     if any(layer.bias for layer in group):
-        bias = graph.call(concat, [layer.bias_vector(graph) for layer in group], axis=0)
+        vectors = [layer.bias_vector(graph) for layer in group]
+        bias = _whole_of(vectors) or graph.call(concat, vectors, axis=0)
     result = group[0].with_weights(graph, weight, bias)
     parts = split_columns(graph, result, [layer.width for layer in group])
     return [
         graph.reshape(part, layer.result.shape) for part, layer in zip(parts, group, strict=True)
     ]
+
+
+def _lie_side_by_side(graph: Graph, group: Sequence[Projection]) -> bool:
+    has_biases = any(layer.bias for layer in group)
+    return bool(
+        _whole_of([layer.weight_rows(graph) for layer in group])
+        and (not has_biases or _whole_of([layer.bias_vector(graph) for layer in group]))
+    )
+
+
+def _whole_of(parts: Sequence[Node]) -> Node | None:
+    """The tensor whose slices along its first axis are `parts`, in order and with none missing."""
+    whole, start = next(iter(parts[0].args), parts[0]), 0
+    for part in parts:
+        if (
+            part.op != "strided_slice"
+            or part.args[0] is not whole
+            or not isinstance(part.shape[0], int)
+        ):
+            return None
+        axes, begins, _, *steps = ([each.number for each in arg.args] for arg in part.args[1:])
+        if (axes, begins) != ([0], [start]) or steps not in ([], [[1]]):
+            return None
+        start += part.shape[0]
+    return whole if start == whole.shape[0] else None
 
 
 def _is_quantized_layer(node: Node) -> bool:
@@ -195,4 +223,4 @@ def _is_bias(vector: Node, total: Node) -> bool:
 
 def _is_given(node: Node) -> bool:
     """Whether no other layer can be needed to compute this."""
-    return node.is_fixed or not ops.under(node, "astype", *ops.VIEWS).args
+    return node.is_fixed or not ops.under(node, "astype", "strided_slice", *ops.VIEWS).args

@@ -88,8 +88,6 @@ def merge_layers(graph: Graph) -> None:
     before: attention(x @ wq + bq, x @ wk + bk, x @ wv + bv)
     after:  attention(*split(x @ concat(wq, wk, wv) + concat(bq, bk, bv)))
     """
-    if graph.borrows_weights:  # Every call would copy them.
-        return
     merging.merge_dense_layers(graph)
     merging.merge_quantized_layers(graph)
     graph.apply(TIDY)

@@ -3,6 +3,7 @@
 Its sizes are PyTorch's symbols, and Dynamo's guards keep every call within what the trace assumed.
 """
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -84,9 +85,12 @@ class ImportedGraph:
         self._inputs = [(place[node], _unless_plain(order)) for node, order in declared]
         self._outputs = [_unless_plain(_inverse(order)) for order in orders]
         self._highs = [(place[node], axis, high) for (node, axis), high in sizes.highs.items()]
+        self._lent = picker([place[node] for node in self.borrowed])
+        self._addresses = [arguments[node].data_ptr() for node in self.borrowed]
 
     def takes(self, args: Sequence[Any]) -> bool:
-        return all(
+        """Whether the borrowed weights have not moved, and the sizes are in range."""
+        return list(map(torch.Tensor.data_ptr, self._lent(args))) == self._addresses and all(
             0 < (args[place] if axis is None else args[place].shape[axis]) <= high
             for place, axis, high in self._highs
         )
@@ -102,6 +106,12 @@ class ImportedGraph:
 
     def results(self, outputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         return list(map(_permuted, outputs, self._outputs))
+
+
+def picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """A function that takes these places from a sequence, with no loop in Python."""
+    start = next(iter(places), 0)
+    return operator.itemgetter(*places if len(places) > 1 else [slice(start, start + len(places))])
 
 
 def _sorted_operands(

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import operator
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch.fx.passes.operator_support import create_op_support
 from torch.utils import _pytree as pytree
 
 from ..builder.values import DTYPES
+from .aten_graphs import IS_CONSTANT, picker
 from .calls import dtype_name
 from .ops import converter_of
 
@@ -48,6 +49,42 @@ def cut(module: fx.GraphModule, refused: Set[Any]) -> set[str]:
         node.kwargs = {name: value for name, value in node.kwargs.items() if name != _AFTER}
     module.recompile()
     return {_name(node) for node in left if _tensors(node) and node.target is not operator.getitem}
+
+
+def boxed(module: fx.GraphModule, runner: Callable[[Any], Any]) -> Callable[[list[Any]], Any]:
+    """A cut graph as a function of one list. `runner` gives such a function for each submodule.
+
+    Python never unpacks the weights that only a piece reads, since the GPU idles meanwhile.
+    """
+    graph = fx.Graph()
+    given = graph.placeholder("given")
+    places = {node: place for place, node in enumerate(module.graph.find_nodes(op="placeholder"))}
+
+    @functools.cache
+    def copy(node: fx.Node) -> fx.Node:
+        if node in places:
+            return graph.call_function(operator.getitem, (given, places[node]))
+        if node.op != "call_module":
+            return graph.node_copy(node, copy)
+        part, sources = module.get_submodule(node.target), node.args
+        for placeholder, source in zip(
+            part.graph.find_nodes(op="placeholder"), sources, strict=True
+        ):
+            if source.op == "get_attr" or IS_CONSTANT in source.meta:
+                placeholder.meta[IS_CONSTANT] = True
+        others = [each for each in sources if each not in places]
+        order = places | {each: len(places) + number for number, each in enumerate(others)}
+        pick, run = picker([order[each] for each in sources]), runner(part)
+
+        def piece(given: list[Any], others: list[Any]) -> Any:
+            return run(pick(given + others))
+
+        return graph.call_function(piece, (given, list(map(copy, others))))
+
+    for node in module.graph.nodes:
+        if node not in places:
+            copy(node)
+    return fx.GraphModule(module, graph).forward
 
 
 def split_views(graph: fx.Graph) -> tuple[list[fx.Node], fx.GraphModule]:
