@@ -1,10 +1,12 @@
 """The ways into the compiler. stages.py has what they run."""
 
+import contextlib
 import dataclasses
+import functools
 import os
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +18,10 @@ from tvm.relax.analysis import BaseCheckResult
 from . import profiler
 from .backend import hook, library
 from .backend.calls import with_external_calls
-from .backend.cpu import on_cpu
+from .backend.cpu import Runner, on_cpu
 from .backend.kernels import compile_kernels
 from .checking import own_graph
-from .checking.comparison import CheckFailed, compare
+from .checking.comparison import CheckFailed, compare, runs_here
 from .compiling import Calibration, Params, as_compiled, calibrated
 from .deploy import signature
 from .deploy.folder import replacing
@@ -150,6 +152,10 @@ def compile_model(
         session = background.submit(library.compile_session, parsed.sm)
         recipe, input_limits = calibrated(mod, params, parsed, calibration)
         program = as_compiled(mod, params, parsed, drop_padding, recipe=recipe)
+        simulation = functools.cache(lambda: on_cpu(program, params))
+        if check and not runs_here(parsed.sm):
+            with contextlib.suppress(CutlassError):  # The build gives the clearer error.
+                simulation()  # Its weights are prepared while the build runs.
         executable = _build(program)
         _require_capturable(executable)
         library.export(executable, draft / LIBRARY, [session.result()], parsed.sm)
@@ -167,11 +173,11 @@ def compile_model(
         )
         manifest.write(draft)
         if check:
-            dataclasses.replace(manifest, check=_check(draft, mod, params, program)).write(draft)
+            dataclasses.replace(manifest, check=_check(draft, mod, params, simulation)).write(draft)
     return folder
 
 
-def _check(draft: Path, mod: tvm.IRModule, params: Params, program: Program) -> str:
+def _check(draft: Path, mod: tvm.IRModule, params: Params, simulation: Callable[[], Runner]) -> str:
     """What the check found, if the build passes it."""
     manifest = Manifest.read(draft)
     try:
@@ -179,7 +185,7 @@ def _check(draft: Path, mod: tvm.IRModule, params: Params, program: Program) -> 
     except own_graph.CannotRun as cause:
         warnings.warn(message := f"The build is not checked, as {cause}.", stacklevel=3)
         return message
-    findings = compare(draft, mod, params, sample, lambda: on_cpu(program, params))
+    findings = compare(draft, mod, params, sample, simulation)
     if not findings.passed:
         raise CheckFailed(
             f"The build fails its check, so nothing was written. {findings}\n"

@@ -1,5 +1,6 @@
 """Models that are more than one encoder, and the choice of their outputs and sizes."""
 
+import numpy as np
 import pytest
 import torch
 import transformers as hf
@@ -7,8 +8,10 @@ from torch import nn
 
 from tests.support import models
 from tvm_cutlass_byoc import CutlassError
+from tvm_cutlass_byoc.backend import reference
 from tvm_cutlass_byoc.frontend import from_huggingface, from_torch
 from tvm_cutlass_byoc.frontend.torch.calls import named_outputs
+from tvm_cutlass_byoc.workloads import Gemm
 
 TOWER = {
     "hidden_size": 16,
@@ -129,3 +132,15 @@ def test_a_dlrm_with_empty_and_padded_bags(mode):
         "offsets": torch.tensor([0, 0])
     }
     assert_right(imported, inputs, dict(reversed(model(**inputs).items())))
+
+
+def test_copies_of_a_sequence_are_computed_once_and_alike(monkeypatch):
+    model, rows = models.tiny_model(layers=1), []
+    run = models.serve_on_cpu(*from_huggingface(model, 6, 8))
+    inputs = {name: np.tile(x, (3, 1)) for name, x in models.sample_inputs(model, 2, 8).items()}
+    expected, compute = run(**inputs), Gemm.compute
+    monkeypatch.setattr(reference, "_MANY_FLOPS", 0)
+    monkeypatch.setattr(Gemm, "compute", lambda x, *rest: rows.append(x.m) or compute(x, *rest))
+    for found, wanted in zip(run(**inputs), expected, strict=True):
+        np.testing.assert_allclose(found, wanted, atol=2e-3)
+    assert max(each.coefficient for each in rows) == 2 * 8

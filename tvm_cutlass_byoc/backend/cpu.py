@@ -1,7 +1,9 @@
 """Runs a module or a program with no GPU."""
 
 import functools
+import os
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ import tvm
 import tvm_ffi
 from tvm import relax
 from tvm.s_tir import dlight
+from tvm_ffi import StructuralKey
 
 from ..graph import relax_ir
 from ..program import Program
@@ -24,22 +27,31 @@ from .size_checks import with_size_checks
 Runner = Callable[..., list[np.ndarray]]  # From inputs by name to outputs in order.
 # With fewer weights than this, fusing and scheduling TVM's loops takes longer than it saves.
 _MANY_WEIGHTS = 1 << 24
+_SHARING_ALL_CORES = -3  # A value of TVM's AffinityMode.
+# The ops that prepare each layer's weights.
+_REPEATED = ("add", "subtract", "multiply", "divide", "abs", "equal", "sum", "mean", "argmin")
 
 
 def on_cpu(program: Program, params: Mapping[str, np.ndarray]) -> Runner:
-    """Each kernel's NumPy reference stands in its place."""
+    """Each kernel's NumPy reference stands in its place. A thread prepares the weights."""
     main = program.source["main"]
     inputs, weights = main.params[: main.attrs["num_input"]], relax_ir.weights(main)
-    machine = _machine(serve_with_numpy(program), params)
-    prepared = machine[PREPARE](*_tensors(weights, params)) or ()
-    return lambda **arrays: _arrays(machine["main"](*_tensors(inputs, arrays), *prepared))
+    executable = _compiled(serve_with_numpy(program), params)
+
+    def prepare() -> Runner:
+        machine = relax.VirtualMachine(executable, tvm.cpu())
+        prepared = machine[PREPARE](*_tensors(weights, params)) or ()
+        return lambda **arrays: _run(machine, *_tensors(inputs, arrays), *prepared)
+
+    runner = _on_all_cores(prepare)
+    return lambda **arrays: runner.result()(**arrays)
 
 
 def interpret(mod: tvm.IRModule, params: Mapping[str, np.ndarray]) -> Runner:
     """The graph op by op, with no rewrite and no partition."""
-    machine = _machine(widen(mod), params)
+    machine = relax.VirtualMachine(_compiled(widen(mod), params), tvm.cpu())
     variables = mod["main"].params
-    return lambda **arrays: _arrays(machine["main"](*_tensors(variables, {**params, **arrays})))
+    return lambda **arrays: _run(machine, *_tensors(variables, {**params, **arrays}))
 
 
 def _by_numpy(call: relax.Call, function: Callable[..., None], *attributes: Any) -> relax.Expr:
@@ -56,6 +68,30 @@ def _by_numpy(call: relax.Call, function: Callable[..., None], *attributes: Any)
     return relax.call_dps_packed(name, relax.Tuple(call.args), call.ty)
 
 
+def _lower_as_usual(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+    return call.op.get_attr("FLegalize")(builder, call)
+
+
+def _once(lower: Callable[..., relax.Expr]) -> Callable[..., relax.Expr]:
+    """Equal layers share the TIR function of each op, which TVM would build anew for each."""
+    known: dict[StructuralKey, relax.GlobalVar] = {}
+
+    def lower_once(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+        tensors = [x for x in call.args if isinstance(x, relax.Var)]
+        key = StructuralKey(
+            [call.attrs, [x.ty if isinstance(x, relax.Var) else x for x in call.args]]
+        )
+        if key in known:
+            return relax.call_tir(known[key], tensors, call.ty)
+        lowered = lower(builder, call)
+        is_plain = relax_ir.op_name(lowered) == "call_tir" and len(lowered.args) == 2
+        if is_plain and tvm_ffi.structural_equal(list(lowered.args[1].fields), tensors):
+            known[key] = lowered.args[0]
+        return lowered
+
+    return lower_once
+
+
 def _lower_matmul(_: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
     """TVM's loops for a CPU are not tiled, and would take minutes over a real model."""
     return _by_numpy(call, _matmul)
@@ -70,7 +106,7 @@ def _lower_conv2d(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
     layouts = tuple(map(str, (attrs.data_layout, attrs.kernel_layout, attrs.out_layout)))
     is_static = all(isinstance(size, tvm.tirx.IntImm) for size in filters)
     if set(map(len, (*layouts, filters))) != {4} or not is_static:
-        return call.op.get_attr("FLegalize")(builder, call)
+        return _lower_as_usual(builder, call)
     sizes = [filters[layouts[1].index(axis)] for axis in "HW"]
     fields = sizes, attrs.strides, attrs.padding[:2], attrs.padding[2:], attrs.dilation
     windows = tuple(Sliding(*map(int, each)) for each in zip(*fields, strict=True))
@@ -90,7 +126,7 @@ def _lower_float8(
     """TVM's stand-in for fp8 on a CPU knows neither zero, infinity nor saturation."""
     if any(str(each.ty.dtype) in FLOAT8 for each in (call, *call.args)):
         return _by_numpy(call, function)
-    return call.op.get_attr("FLegalize")(builder, call)
+    return _lower_as_usual(builder, call)
 
 
 def _cast(source: np.ndarray, result: np.ndarray) -> None:
@@ -116,34 +152,48 @@ class _InParallel(dlight.ScheduleRule):
         return schedule
 
 
-def _machine(mod: tvm.IRModule, params: Mapping[str, np.ndarray]) -> relax.VirtualMachine:
-    lowerings = {
+def _compiled(mod: tvm.IRModule, params: Mapping[str, np.ndarray]) -> relax.VMExecutable:
+    lowerings: dict[str, Callable[..., relax.Expr]] = {
         "matmul": _lower_matmul,
         "nn.conv2d": _lower_conv2d,
         "astype": functools.partial(_lower_float8, _cast),
         "where": functools.partial(_lower_float8, _where),
     }
     transform, target = relax.transform, tvm.target.Target("llvm")
-    legalize = transform.LegalizeOps({f"relax.{op}": each for op, each in lowerings.items()})
+    lowerings = dict.fromkeys(_REPEATED, _lower_as_usual) | lowerings
+    legalize = transform.LegalizeOps({f"relax.{op}": _once(each) for op, each in lowerings.items()})
     passes = [keeping_types(legalize)]
     if sum(array.size for array in params.values()) >= _MANY_WEIGHTS:
         # The generic x86 CPU has no instruction that converts float16.
         flags = {"avx2", "f16c"}.intersection(Path("/proc/cpuinfo").read_text().split())
-        target = tvm.target.Target({"kind": "llvm", "mattr": [f"+{flag}" for flag in flags]})
+        target = tvm.target.Target(
+            {"kind": "llvm", "mattr": [f"+{flag}" for flag in flags], "fast-math-reassoc": True}
+        )
         passes += [transform.AnnotateTIROpPattern(), transform.FuseOps(), transform.FuseTIR()]
         passes.append(dlight.ApplyDefaultSchedule(_InParallel()))
     with target:
         mod = tvm.transform.Sequential(passes)(mod)
-    # TVM's pool would hold on to every temporary of `prepare_weights`.
-    return relax.VirtualMachine(
-        tvm.compile(with_size_checks(mod), target), tvm.cpu(), memory_cfg="naive"
-    )
+    return tvm.compile(with_size_checks(mod), target)
+
+
+def _on_all_cores(work: Callable[[], Any]) -> Future[Any]:
+    """TVM gives a thread half of the cores, unless that thread asks for more."""
+    cores = list(map(str, os.sched_getaffinity(0)))
+    configure = tvm_ffi.get_global_func("runtime.config_threadpool")
+    thread = ThreadPoolExecutor(1, "", configure, (_SHARING_ALL_CORES, len(cores), cores))
+    future = thread.submit(work)
+    thread.shutdown(wait=False)
+    return future
+
+
+def _run(machine: relax.VirtualMachine, *tensors: tvm_ffi.Tensor) -> list[np.ndarray]:
+    result = machine["main"](*tensors)
+    arrays = [each.numpy() for each in ([result] if isinstance(result, tvm_ffi.Tensor) else result)]
+    # TVM's pool is the process's, and would hold on to every temporary.
+    tvm_ffi.get_global_func("vm.builtin.memory_manager.clear")()
+    return arrays
 
 
 def _tensors(variables: Sequence[relax.Var], arrays: Mapping[str, Any]) -> list[tvm_ffi.Tensor]:
     dense = (np.asarray(arrays[var.name], str(var.ty.dtype), order="C") for var in variables)
     return list(map(tvm.runtime.tensor, dense))
-
-
-def _arrays(result: Any) -> list[np.ndarray]:
-    return [each.numpy() for each in ([result] if isinstance(result, tvm_ffi.Tensor) else result)]

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,14 @@ import tvm
 import tvm_ffi
 
 from ..program import Program
-from ..workloads import Workload
+from ..workloads import Attention, Size, View, Workload
+from ..workloads.base import mapped
 from ..workloads.dtypes import DTYPES
+from ..workloads.sizes import ZERO
+from ..workloads.views import OUTER, ROW
 from .calls import with_external_calls
+
+_MANY_FLOPS = 1 << 28
 
 
 def serve_with_numpy(program: Program) -> tvm.IRModule:
@@ -36,7 +41,34 @@ def _serve(workload: Workload, *arguments: Any) -> None:
         shared_array(given, buffer.dtype) if buffer.dtype else np.empty(0)
         for given, buffer in pairs
     ]
-    workload.reference(arrays, workload.signature.bind(shapes))
+    values = workload.signature.bind(shapes)
+    for part in workload.placed_parts or [workload]:
+        _compute_distinct_rows(part.at(values), arrays)
+
+
+def _compute_distinct_rows(workload: Workload, arrays: Sequence[np.ndarray]) -> None:
+    """A sample fills a static batch with copies of a sequence or two, which are computed once."""
+    (varying, shared), axis = workload.by_token(), OUTER if isinstance(workload, Attention) else ROW
+    count = workload.outputs[0].shape[axis]
+    period = count.coefficient
+    # An operand that all rows share may have as many of its own, as a GEMM's B does.
+    others = {view for view in shared if axis == ROW and view.strides[ROW] != ZERO}
+    cut = [view for view in workload.operands if view.shape[axis] == count and view not in others]
+    is_large = varying and others.isdisjoint(varying) and workload.flops >= _MANY_FLOPS
+    if is_large and workload.signature.packing is None:
+        read = [
+            view.of(arrays, ()).swapaxes(0, axis) for view in cut if view not in workload.written
+        ]
+        read = [each.view(f"u{each.itemsize}") for each in read if each.strides[0]]
+        periods = (n for n in range(1, period // 2 + 1) if period % n == 0)
+        likely = (n for n in periods if all((x[n] == x[0]).all() for x in read))
+        period = next((n for n in likely if all((x[n:] == x[:-n]).all() for x in read)), period)
+    if period == count.coefficient:
+        return workload.reference(arrays, ())
+    first = {view: view.slice(axis, ZERO, Size(period)) for view in cut}
+    mapped(workload, View, lambda view: first.get(view, view)).reference(arrays, ())
+    for rows in (view.of(arrays, ()).swapaxes(0, axis) for view in workload.written):
+        rows[period:] = np.concatenate([rows[:period]] * (len(rows) // period - 1))
 
 
 def shared_array(tensor: tvm_ffi.Tensor, dtype: str) -> np.ndarray:

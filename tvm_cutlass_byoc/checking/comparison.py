@@ -114,11 +114,18 @@ def coarsest_dtype(manifest: Manifest) -> str:
     return next((dtype for dtype in LIMITS if dtype in dtypes), "float32")
 
 
+def runs_here(sm: int) -> bool:
+    """Whether this machine has a GPU that runs a build for `sm`."""
+    try:
+        require_gpu(0, sm)
+    except CutlassError:
+        return False
+    return True
+
+
 def _on_gpu(folder: Path, manifest: Manifest, inputs: Arrays) -> list[np.ndarray] | None:
     """None if no GPU here runs the build, or has room for it."""
-    try:
-        require_gpu(0, manifest.sm)
-    except CutlassError:
+    if not runs_here(manifest.sm):
         return None
     try:
         outputs = load(folder)(**inputs)
