@@ -6,8 +6,8 @@ READY := $(VENV)/.ready
 # Without a CUDA toolkit on PATH, nvcc comes from pip.
 NVCC_EXTRA := ,nvcc
 EXTRAS := huggingface,onnx,ray,dev$(if $(shell command -v nvcc),,$(NVCC_EXTRA))
-QUICK := tests/cpu/test_huggingface.py tests/nvcc/test_readme.py::test_the_shell_example \
-	tests/cpu/test_families.py::test_a_layer_in_float16_is_five_kernels
+QUICK := tests/cpu/frontend/test_huggingface.py tests/nvcc/test_readme.py::test_the_shell_example \
+	tests/cpu/passes/test_families.py::test_a_layer_in_float16_is_five_kernels
 
 .PHONY: demo test test-newest lint check-wheel
 

@@ -14,8 +14,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from tvm import relax
 
 from benchmarks.gemm import microseconds, through_tvm
-from samples import programs
 from tvm_cutlass_byoc import partition_for_cutlass
+from zoo import programs
 
 TOKENS, WIDTH = 16384, 2048
 CASES = list(itertools.product((64, 128), (False, True), (256, 512, 1024, 2048, 4096, 8192)))

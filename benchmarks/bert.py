@@ -14,7 +14,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.reports import run_jobs
-from tvm_cutlass_byoc.bench.plot import draw_latencies
+from tvm_cutlass_byoc.cli.bench.plot import draw_latencies
 
 ROWS = {
     "torch-compile": "speed over torch.compile",

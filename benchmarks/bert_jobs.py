@@ -15,8 +15,8 @@ from benchmarks.hand_fused import hand_fused
 from benchmarks.random_bert import random_bert, request
 from benchmarks.reports import MIB, gpu_bytes_in_use, guarded, row
 from tvm_cutlass_byoc import compile_model, load
-from tvm_cutlass_byoc.bench import engines, floor, kernels, stock, tuned
-from tvm_cutlass_byoc.bench.measure import relative_errors, time_interleaved, time_once
+from tvm_cutlass_byoc.cli.bench import engines, floor, kernels, stock, tuned
+from tvm_cutlass_byoc.cli.bench.measure import relative_errors, time_interleaved, time_once
 from tvm_cutlass_byoc.compiling import as_compiled
 from tvm_cutlass_byoc.frontend import from_huggingface
 from tvm_cutlass_byoc.options import Options

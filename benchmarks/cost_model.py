@@ -17,15 +17,15 @@ from scipy import optimize, special
 from tvm.relax import op
 
 from benchmarks.models import extents
-from samples.encoders import random_encoder
-from samples.programs import program, workloads_of
 from tvm_cutlass_byoc.compiling import as_compiled
-from tvm_cutlass_byoc.configs import estimates, kernel_versions
-from tvm_cutlass_byoc.configs.families import FAMILIES
 from tvm_cutlass_byoc.frontend import from_huggingface
+from tvm_cutlass_byoc.kernels import estimates, kernel_versions
+from tvm_cutlass_byoc.kernels.families import FAMILIES
 from tvm_cutlass_byoc.options import Options
 from tvm_cutlass_byoc.profiler.log import TuningLog, key_of
 from tvm_cutlass_byoc.profiler.search import plan_all
+from zoo.encoders import random_encoder
+from zoo.programs import program, workloads_of
 
 OPTIONS = Options(sm=90)
 CLOCKS_A_MICROSECOND = 1700

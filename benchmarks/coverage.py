@@ -20,12 +20,12 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto as auto
 
-from samples.models import perturb, relative_error
 from tvm_cutlass_byoc import CutlassError
 from tvm_cutlass_byoc.checking.cpu import simulate
 from tvm_cutlass_byoc.frontend import from_huggingface
 from tvm_cutlass_byoc.frontend.torch.calls import named_outputs
 from tvm_cutlass_byoc.options import Options
+from zoo.models import perturb, relative_error
 
 MAX_ERROR, BATCH, SEQ = 1e-4, 2, 12
 MOST_BYTES = 10 << 30

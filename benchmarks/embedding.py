@@ -27,12 +27,12 @@ from sentence_transformers.sentence_transformer import modules
 from benchmarks.random_bert import random_bert
 from benchmarks.reports import MIB, row, run_jobs
 from tvm_cutlass_byoc import compile_model, load, optimize
-from tvm_cutlass_byoc.bench.measure import time_interleaved
+from tvm_cutlass_byoc.backend.manifest import signature
 from tvm_cutlass_byoc.checking.cpu import simulate
-from tvm_cutlass_byoc.deploy import signature
+from tvm_cutlass_byoc.cli.bench.measure import time_interleaved
 from tvm_cutlass_byoc.frontend import from_huggingface
 from tvm_cutlass_byoc.options import Options
-from tvm_cutlass_byoc.runtime import embedding
+from tvm_cutlass_byoc.runtime.text import embedding
 
 COUNT, BATCH_SIZES, LEAST_COSINE = 20000, (64, 256, 1024), 0.9999
 ON_THE_CPU = (

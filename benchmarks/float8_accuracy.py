@@ -18,12 +18,12 @@ from pathlib import Path
 import numpy as np
 import transformers
 
-from samples import models
 from tvm_cutlass_byoc import compile_model, load
 from tvm_cutlass_byoc.checking.cpu import simulate
 from tvm_cutlass_byoc.compiling import calibrated
 from tvm_cutlass_byoc.frontend.huggingface import import_module
 from tvm_cutlass_byoc.options import Options
+from zoo import models
 
 COUNT, CALIBRATION_COUNT, BATCH, LONGEST = 500, 64, 25, 128
 LEAST_MEAN_COSINE, LEAST_COSINE, LEAST_AGREEMENT = 0.997, 0.99, 0.98

@@ -16,10 +16,10 @@ from pathlib import Path
 import torch
 
 from benchmarks.random_bert import SIZES, random_bert, request
-from samples.saved_models import import_by
 from tvm_cutlass_byoc import compile_model, load
-from tvm_cutlass_byoc.bench.engines import on_gpu
-from tvm_cutlass_byoc.bench.measure import relative_errors, time_interleaved
+from tvm_cutlass_byoc.cli.bench.engines import on_gpu
+from tvm_cutlass_byoc.cli.bench.measure import relative_errors, time_interleaved
+from zoo.saved_models import import_by
 
 WAYS = ("huggingface", "onnx-torchscript", "relay-pytorch")
 MAX_SPREAD = 0.05

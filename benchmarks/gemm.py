@@ -18,9 +18,9 @@ import tvm_ffi
 from tvm import relax
 
 from benchmarks.gemm_cases import DYNAMIC_ROWS, E4M3, E5M2, all_cases
-from samples import programs
 from tvm_cutlass_byoc import partition_for_cutlass, tune_cutlass_kernels
-from tvm_cutlass_byoc.bench.engines import in_cuda_graph
+from tvm_cutlass_byoc.cli.bench.engines import in_cuda_graph
+from zoo import programs
 
 COLD_BYTES, MOST_SETS = 256 << 20, 96
 ROUNDS, SAMPLE_MS = 9, 2

@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from tvm_cutlass_byoc.bench.engines import in_cuda_graph
+from tvm_cutlass_byoc.cli.bench.engines import in_cuda_graph
 
 
 def add_and_norm(x, residual, gain, shift, epsilon):

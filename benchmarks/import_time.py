@@ -4,9 +4,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from samples import models, relay_bert, saved_models
 from tvm_cutlass_byoc import num_cutlass_partitions, partition_for_cutlass
 from tvm_cutlass_byoc.frontend import from_huggingface, from_onnx, from_relay
+from zoo import models, relay_bert, saved_models
 
 DEPTHS = (24, 240)
 RANGES = (1, 8), (1, 128)

@@ -21,12 +21,12 @@ import torch
 
 from benchmarks.reports import MIB, gpu_bytes_in_use, guarded, row, run_jobs
 from benchmarks.scaled_mm import with_scaled_mm
-from samples.encoders import CHECKPOINTS, random_encoder
-from samples.models import sample_inputs
 from tvm_cutlass_byoc import compile_model, load
-from tvm_cutlass_byoc.bench import engines, kernels
-from tvm_cutlass_byoc.bench.measure import relative_errors, time_interleaved
+from tvm_cutlass_byoc.cli.bench import engines, kernels
+from tvm_cutlass_byoc.cli.bench.measure import relative_errors, time_interleaved
 from tvm_cutlass_byoc.frontend import from_huggingface
+from zoo.encoders import CHECKPOINTS, random_encoder
+from zoo.models import sample_inputs
 
 LONG = {"modernbert": 512, "nomic": 512, "qwen3": 512, "gemma": 512, "deberta": 256}
 ROWS = [

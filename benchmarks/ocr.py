@@ -14,11 +14,11 @@ import onnxruntime
 import tvm
 from PIL import Image, ImageDraw, ImageFont
 
-from samples.saved_models import relative_error
 from tvm_cutlass_byoc import compile_model, load
 from tvm_cutlass_byoc.checking.cpu import simulate
 from tvm_cutlass_byoc.frontend import from_onnx
 from tvm_cutlass_byoc.options import Options
+from zoo.saved_models import relative_error
 
 MAX_ERROR = 2e-2
 LINES = [

@@ -16,11 +16,11 @@ import torch
 from benchmarks.models import extents, profile
 from benchmarks.random_bert import SIZES, random_bert, request
 from benchmarks.reports import MIB, row, run_jobs
-from samples import saved_models
 from tvm_cutlass_byoc import compile_model, load
-from tvm_cutlass_byoc.bench import engines
-from tvm_cutlass_byoc.bench.measure import relative_errors, time_interleaved
+from tvm_cutlass_byoc.cli.bench import engines
+from tvm_cutlass_byoc.cli.bench.measure import relative_errors, time_interleaved
 from tvm_cutlass_byoc.frontend import from_onnx
+from zoo import saved_models
 
 KINDS = ("fp16", "int8")
 CHECKED_ROWS = 2  # onnxruntime runs these on the CPU.

@@ -11,16 +11,16 @@ import onnxruntime
 import torch
 import transformers
 
-from samples import models
+from tvm_cutlass_byoc.backend.manifest import signature
+from tvm_cutlass_byoc.backend.manifest.samples import random_inputs
 from tvm_cutlass_byoc.checking.cpu import simulate
 from tvm_cutlass_byoc.compiling import as_compiled
-from tvm_cutlass_byoc.deploy import signature
-from tvm_cutlass_byoc.deploy.samples import random_inputs
 from tvm_cutlass_byoc.frontend import from_huggingface, from_onnx
 from tvm_cutlass_byoc.frontend.huggingface import load_model
 from tvm_cutlass_byoc.frontend.torch.calls import named_outputs
 from tvm_cutlass_byoc.options import Options
 from tvm_cutlass_byoc.report import report_on
+from zoo import models
 
 MAX_ERROR = 1e-4
 OPTIONS = Options(90, tune=False)

@@ -14,11 +14,11 @@ import numpy as np
 
 from benchmarks.models import request
 from benchmarks.reports import row, run_jobs
-from samples.encoders import CHECKPOINTS, random_encoder
 from tvm_cutlass_byoc import compile_model, load
-from tvm_cutlass_byoc.bench import engines
-from tvm_cutlass_byoc.bench.measure import relative_errors, time_interleaved
+from tvm_cutlass_byoc.cli.bench import engines
+from tvm_cutlass_byoc.cli.bench.measure import relative_errors, time_interleaved
 from tvm_cutlass_byoc.frontend import from_huggingface
+from zoo.encoders import CHECKPOINTS, random_encoder
 
 RANGES = (1, 64), (16, 512)
 MAX_ERROR, LEAST_SPEED, MEAN_SPEED = 3.5e-3, 1.22, 1.35

@@ -10,10 +10,10 @@ import torch
 
 from benchmarks.random_bert import random_bert, request
 from benchmarks.reports import row, run_jobs
-from samples.models import perturb
 from tvm_cutlass_byoc import call_stats
-from tvm_cutlass_byoc.bench import engines
-from tvm_cutlass_byoc.bench.measure import relative_errors, time_interleaved
+from tvm_cutlass_byoc.cli.bench import engines
+from tvm_cutlass_byoc.cli.bench.measure import relative_errors, time_interleaved
+from zoo.models import perturb
 
 KINDS = {"ours": {"backend": "tvm_cutlass"}, "inductor": {"mode": "reduce-overhead"}}
 

@@ -17,8 +17,9 @@ from benchmarks import gemm
 from benchmarks.gemm_cases import all_cases
 from benchmarks.random_bert import random_bert, request
 from tvm_cutlass_byoc import compile_model, load, partition_for_cutlass
-from tvm_cutlass_byoc.bench.engines import on_gpu
-from tvm_cutlass_byoc.bench.measure import time_interleaved
+from tvm_cutlass_byoc.backend.outlining import from_partitions
+from tvm_cutlass_byoc.cli.bench.engines import on_gpu
+from tvm_cutlass_byoc.cli.bench.measure import time_interleaved
 from tvm_cutlass_byoc.codegen.units import unit_for
 from tvm_cutlass_byoc.compiling import as_compiled
 from tvm_cutlass_byoc.frontend import from_huggingface
@@ -27,7 +28,6 @@ from tvm_cutlass_byoc.profiler import choose_kernels, search
 from tvm_cutlass_byoc.profiler.libraries import Libraries
 from tvm_cutlass_byoc.profiler.log import SHIPPED
 from tvm_cutlass_byoc.profiler.timer import KernelTimer
-from tvm_cutlass_byoc.program.outlining import from_partitions
 
 DEPLOYED = ("fp64 128x128x16384", "8x4096x4096", "128 x 128x128x64", "4096^3")
 LOADS = 6

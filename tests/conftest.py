@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import tvm
 
-from tvm_cutlass_byoc.toolchain import cache
+from tvm_cutlass_byoc.codegen.toolchain import cache
 
 TESTS = Path(__file__).parent
 

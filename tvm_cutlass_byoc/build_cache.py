@@ -11,8 +11,10 @@ import tvm
 import tvm_ffi
 from filelock import FileLock
 
+from .backend.manifest.samples import require_use
+from .codegen.toolchain import cache
+from .codegen.toolchain.locate import PACKAGE_ROOT
 from .compiling import Params
-from .deploy.samples import require_use
 from .errors import CutlassError
 from .graph.relax_ir import GROWS
 from .options import Options
@@ -21,8 +23,6 @@ from .runtime.library import check_library
 from .runtime.manifest import LIBRARY, Manifest
 from .runtime.model import Model, load_with
 from .runtime.session import Held
-from .toolchain import cache
-from .toolchain.locate import PACKAGE_ROOT
 
 # The arguments of `compile_model` that are no `Options`.
 _FLAGS = ("drop_padding", "calibration", "check")

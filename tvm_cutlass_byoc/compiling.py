@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import tvm
 
-from .deploy import samples, signature
+from .backend.manifest import samples, signature
 from .errors import CutlassError
 from .frontend.sample import without_sample
 from .options import Options
-from .program import Program
-from .quantization.calibration import Scales, calibrate
-from .runtime import embedding
+from .passes import Program
+from .passes.quantize.calibration import Scales, calibrate
 from .runtime.manifest import Recipe
+from .runtime.text import embedding
 from .stages import run_stages
 
 Params = Mapping[str, np.ndarray]

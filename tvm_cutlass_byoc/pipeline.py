@@ -20,28 +20,27 @@ from .backend import hook, library
 from .backend.calls import with_external_calls
 from .backend.cpu import Runner, on_cpu
 from .backend.kernels import compile_kernels
+from .backend.manifest import signature
+from .backend.manifest.overflow import watched
+from .backend.outlining import from_partitions, num_cutlass_partitions, with_partitions
+from .backend.partitions import CONFIG, partitions, read_workload
 from .checking import own_graph
 from .checking.comparison import CheckFailed, compare, runs_here
+from .codegen.toolchain import cache, locate, processes
 from .compiling import Calibration, Params, as_compiled, calibrated
-from .deploy import signature
-from .deploy.folder import replacing
-from .deploy.overflow import watched
 from .errors import CutlassError
 from .files import replacing_file
 from .frontend.sample import attached, without_sample
 from .graph.relax_ir import require_module
 from .options import Options
-from .patterns import partitions, read_workload
-from .patterns.partitions import CONFIG
-from .program import Program
-from .program.outlining import from_partitions, num_cutlass_partitions, with_partitions
+from .passes import Program
 from .report import report_on
-from .runtime import embedding
+from .runtime.folder import replacing
 from .runtime.library import open_library, sha256_of
 from .runtime.manifest import LIBRARY, WEIGHTS, Manifest
+from .runtime.text import embedding
 from .runtime.weights import write_weights
 from .stages import run_stages
-from .toolchain import cache, locate, processes
 
 # Calls that bring a tensor's values to the host, which a CUDA graph cannot do.
 _READS_ON_HOST = re.compile(

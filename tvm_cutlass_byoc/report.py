@@ -9,14 +9,14 @@ from tvm import relax
 
 from .backend.calls import with_external_calls
 from .backend.lowering import tvm_launches
+from .backend.outlining import from_partitions
 from .graph import Node, relax_ir
 from .options import Options
+from .passes import Program
+from .passes.lifting import PREPARE
 from .patterns.anchors import ANCHORS
 from .patterns.partitioner import OFFLOAD
 from .profiler import plan_all
-from .program import Program
-from .program.lifting import PREPARE
-from .program.outlining import from_partitions
 
 # Stands for the upper bound of a dynamic dimension that has none.
 _LARGE = 1024

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from . import profiler, rewrites
+from . import profiler
 from .files import replacing_file
-from .fusions import batch_norms, folding, gating, masking, pooling, rotary
 from .graph import Graph
-from .program import Program, joining, lifting, padding
-from .quantization import float8, integers
-from .rewrites import merging, quantized
+from .passes import Program, lifting, simplify
+from .passes.fuse import batch_norms, folding, gating, joining, masking, merging, pooling, rotary
+from .passes.quantize import float8, integers, packed_weights
+from .passes.unpad import padding
 
 
 @dataclass(frozen=True)
@@ -40,11 +40,11 @@ def _compute_only_pooled_tokens(program: Program) -> None:
 
 STAGES = (
     # One spelling for each thing that a kernel computes. Each pass gives the reason for its place.
-    *map(_on_each_graph, rewrites.PASSES),
+    *map(_on_each_graph, simplify.PASSES),
     # Before the stages that make ops of our own, which it need not know.
     Stage("compute_only_pooled_tokens", _compute_only_pooled_tokens, needs_load=True),
     # After layers are merged, and before any fold could turn their integers into floats.
-    _on_each_graph(quantized.find_quantized_layers),
+    _on_each_graph(packed_weights.find_quantized_layers),
     _on_each_graph(batch_norms.fold_batch_norms, needs_load=True),
     # These two read a dense layer as a matmul and a bias, so they come before the fold.
     _on_each_graph(rotary.fuse_rotary, needs_load=True),

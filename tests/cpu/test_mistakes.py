@@ -5,7 +5,6 @@ import pytest
 from tvm import relax
 from tvm.relax import op
 
-from samples.programs import program
 from tests.support import models
 from tvm_cutlass_byoc import (
     CutlassError,
@@ -16,6 +15,7 @@ from tvm_cutlass_byoc import (
     tune_cutlass_kernels,
 )
 from tvm_cutlass_byoc.frontend import from_huggingface
+from zoo.programs import program
 
 DENSE = program(op.linear, (4, 8), (8, 8), num_input=1)
 

@@ -4,12 +4,12 @@ import pytest
 from tvm import relax
 from tvm.relax import op
 
-from samples.programs import program
 from tests.support import models
 from tvm_cutlass_byoc import explain, num_cutlass_partitions, partition_for_cutlass
 from tvm_cutlass_byoc.frontend import from_huggingface
 from tvm_cutlass_byoc.report import report_on
 from tvm_cutlass_byoc.stages import STAGES
+from zoo.programs import program
 
 
 @pytest.fixture(scope="module")

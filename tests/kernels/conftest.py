@@ -2,9 +2,9 @@ import functools
 
 import pytest
 
-from samples import programs
 from tests.support import models
 from tvm_cutlass_byoc import compile_model, explain, load, partition_for_cutlass
+from zoo import programs
 
 # An sm_80 build runs on every later GPU.
 BACKENDS = [

@@ -6,9 +6,9 @@ from scipy import special
 from tvm import relax, tirx
 from tvm.relax import op
 
-from samples.programs import assert_close, program, random_array
 from tests.support.models import run_llvm
 from tvm_cutlass_byoc import explain, partition_for_cutlass
+from zoo.programs import assert_close, program, random_array
 
 # The dtype, queries, keys, heads of the keys, head size, shape of the bias, and causal corner.
 CASES = [

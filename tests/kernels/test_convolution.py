@@ -7,10 +7,10 @@ import transformers as hf
 from torch.nn import functional as F
 from tvm.relax import op
 
-from samples.encoders import random_encoder
-from samples.programs import assert_close, program, random_array
 from tests.support import models
 from tvm_cutlass_byoc.frontend import from_huggingface
+from zoo.encoders import random_encoder
+from zoo.programs import assert_close, program, random_array
 
 # An image and its filters, channels first, then the stride, the padding, the dilation and groups.
 CASES = {

@@ -6,7 +6,7 @@ from scipy import special
 from tvm import relax
 from tvm.relax import op
 
-from samples.programs import assert_close, program, random_array
+from zoo.programs import assert_close, program, random_array
 
 SIZES = (1, 2, 7, 8, 24, 64, 72, 130, 256, 328)
 # Each is a Relax expression and its meaning.

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from tvm.relax import op
 
-from samples.programs import assert_close, program, random_array
 from tests.support import models
+from zoo.programs import assert_close, program, random_array
 
 
 def normalized(x, gain, shift):

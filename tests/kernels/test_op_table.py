@@ -7,8 +7,8 @@ import pytest
 from tvm import relax
 from tvm.relax import op
 
-from samples.programs import assert_close, program, random_array
 from tests.support import models
+from zoo.programs import assert_close, program, random_array
 
 softplus = functools.partial(op.nn.softplus, beta=2.0, threshold=10.0)
 

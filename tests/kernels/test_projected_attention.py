@@ -5,12 +5,12 @@ import itertools
 import pytest
 from tvm.relax import op
 
-from samples.programs import program
-from samples.saved_models import import_by
 from tests.support import models
 from tvm_cutlass_byoc import compile_model, load
-from tvm_cutlass_byoc.configs import HopperProjectedAttention
+from tvm_cutlass_byoc.kernels import HopperProjectedAttention
 from tvm_cutlass_byoc.report import report_on
+from zoo.programs import program
+from zoo.saved_models import import_by
 
 RANGES = (1, 130), (1, 160)
 # A wave of whole tiles, two of ragged ones, short tiles, and two sizes that take two kernels.

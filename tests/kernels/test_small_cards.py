@@ -7,15 +7,15 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 from tvm.relax import op
 
-from samples.programs import program, workloads_of
 from tests.support import models
 from tvm_cutlass_byoc import compile_model, load
+from tvm_cutlass_byoc.codegen.toolchain.nvcc import compile_objects
 from tvm_cutlass_byoc.codegen.units import unit_for
-from tvm_cutlass_byoc.configs import AmpereGemm, TiledAttention, candidates
 from tvm_cutlass_byoc.errors import CutlassError
 from tvm_cutlass_byoc.frontend import from_huggingface
+from tvm_cutlass_byoc.kernels import AmpereGemm, TiledAttention, candidates
 from tvm_cutlass_byoc.options import Options
-from tvm_cutlass_byoc.toolchain.nvcc import compile_objects
+from zoo.programs import program, workloads_of
 
 LIMIT = 101_376
 

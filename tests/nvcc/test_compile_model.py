@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 from tvm import relax
 
-from samples.programs import program
 from tests.support import models, serving
 from tvm_cutlass_byoc import CutlassError, compile_model, has_cutlass
 from tvm_cutlass_byoc.backend import tvm_kernels
@@ -17,6 +16,7 @@ from tvm_cutlass_byoc.frontend import from_huggingface
 from tvm_cutlass_byoc.runtime.library import open_library
 from tvm_cutlass_byoc.runtime.session import Session
 from tvm_cutlass_byoc.runtime.weights import read_weights
+from zoo.programs import program
 
 SYMBOLS, INPUTS = ("class", 'a"; #error\n'), ("int", "$(exit 1)/../é")
 

@@ -6,9 +6,9 @@
 import numpy as np
 import onnx
 
-from samples.relay_writer import RelayWriter
 from tests.support.onnx_graphs import Case
-from tvm_cutlass_byoc.ops import OPS
+from tvm_cutlass_byoc.workloads.elementwise import OPS
+from zoo.relay_writer import RelayWriter
 
 SHAPE = (2, 4, 7)
 

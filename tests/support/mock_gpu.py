@@ -10,8 +10,8 @@ import tvm
 from tvm_cutlass_byoc import pipeline
 from tvm_cutlass_byoc.backend import library
 from tvm_cutlass_byoc.backend.reference import serve_with_numpy
+from tvm_cutlass_byoc.codegen.toolchain import cache, locate, nvcc
 from tvm_cutlass_byoc.runtime import context, model, session
-from tvm_cutlass_byoc.toolchain import cache, locate, nvcc
 
 SOURCE = Path(__file__).with_name("mock_cuda.cc")
 

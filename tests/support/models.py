@@ -8,7 +8,13 @@ import torch
 import tvm
 from tvm import relax
 
-from samples.models import (  # noqa: F401
+from tvm_cutlass_byoc.backend.calls import with_external_calls
+from tvm_cutlass_byoc.backend.lowering import tvm_launches
+from tvm_cutlass_byoc.backend.widening import widen
+from tvm_cutlass_byoc.checking.cpu import simulate
+from tvm_cutlass_byoc.compiling import as_compiled
+from tvm_cutlass_byoc.options import Options
+from zoo.models import (  # noqa: F401
     FAMILIES,
     OTHER_FAMILIES,
     PAD,
@@ -19,12 +25,6 @@ from samples.models import (  # noqa: F401
     sample_inputs,
     tiny_model,
 )
-from tvm_cutlass_byoc.backend.calls import with_external_calls
-from tvm_cutlass_byoc.backend.lowering import tvm_launches
-from tvm_cutlass_byoc.checking.cpu import simulate
-from tvm_cutlass_byoc.compiling import as_compiled
-from tvm_cutlass_byoc.options import Options
-from tvm_cutlass_byoc.rewrites import widen
 
 
 def build_llvm(mod):

@@ -12,7 +12,7 @@ from scipy import special
 from tvm import relax
 from tvm.relax import op
 
-from samples.programs import program
+from zoo.programs import program
 
 BATCH, TOKENS, HEADS, HEAD = 2, 16, 2, 16
 WIDTH = HEADS * HEAD

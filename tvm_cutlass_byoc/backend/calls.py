@@ -5,18 +5,21 @@ import hashlib
 import tvm
 from tvm import relax
 
-from ..fusions import folding, gating, rotary
 from ..graph import Graph, Node, relax_ir, rule
-from ..program import Program
-from ..rewrites import constants, quantized, widen, within_bounds
+from ..passes import Program
+from ..passes.fuse import folding, gating, rotary
+from ..passes.quantize import packed_weights
+from ..passes.simplify import constants
 from ..workloads import Workload
+from .bounds import within_bounds
+from .widening import widen
 
 # For the ops of our own that no kernel took.
 _EXPANSIONS = (
     folding.expand_moments,
     gating.expand_paired_matmul,
     rotary.expand_rotary,
-    quantized.expand_quantized_matmul,
+    packed_weights.expand_quantized_matmul,
     constants.fold_item,
 )
 

@@ -15,14 +15,14 @@ from tvm.s_tir import dlight
 from tvm_ffi import StructuralKey
 
 from ..graph import relax_ir
-from ..program import Program
-from ..program.lifting import PREPARE
-from ..rewrites import widen
+from ..passes import Program
+from ..passes.lifting import PREPARE
 from ..workloads.convolution import Sliding, Windows, convolve
 from ..workloads.dtypes import FLOAT8, rounded
 from .lowering import keeping_types
 from .reference import serve_with_numpy, shared_array
 from .size_checks import with_size_checks
+from .widening import widen
 
 Runner = Callable[..., list[np.ndarray]]  # From inputs by name to outputs in order.
 # With fewer weights than this, fusing and scheduling TVM's loops takes longer than it saves.

@@ -10,14 +10,14 @@ import tvm
 import tvm_ffi
 from tvm import relax
 
-from ..configs import Plan
 from ..errors import CutlassError
+from ..kernels import Plan
 from ..options import Options
-from ..patterns.partitions import CONFIG, read_workload
 from ..profiler.search import plan_all
 from ..workloads import Declined, Norm, Workload
 from .kernels import compile_kernels
 from .lowering import guard_default_pipeline
+from .partitions import CONFIG, read_workload
 
 NAME = "relax.ext.cutlass"
 # TVM's options that replace a norm's own epsilon, as TVM spells them: whether each is LayerNorm's.

@@ -10,7 +10,7 @@ import tvm
 from tvm import relax
 
 from ..graph import map_functions, relax_ir
-from ..rewrites.ops import ELEMENTWISE, VIEWS
+from ..graph.ops import ELEMENTWISE, VIEWS
 
 _INLINED = (*ELEMENTWISE, *VIEWS, "broadcast_to", "strided_slice", "flip", "take", "concat")
 _MOST_TERMS = 100  # The simplifier takes minutes over 500 terms of nested selects.

@@ -7,12 +7,12 @@ from pathlib import Path
 import tvm
 
 from ..codegen.entries import entry_for, host_source
-from ..configs import Plan
+from ..codegen.toolchain import cache
+from ..codegen.toolchain.nvcc import bundled, compile_objects, link_object
 from ..errors import CutlassError
 from ..files import replacing_file
+from ..kernels import Plan
 from ..options import Options
-from ..toolchain import cache
-from ..toolchain.nvcc import bundled, compile_objects, link_object
 from ..workloads import Workload
 
 # Each library claims a function of this name, by which `has_kernels` knows it.

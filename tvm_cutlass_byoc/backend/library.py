@@ -7,8 +7,8 @@ from pathlib import Path
 import tvm
 from tvm import relax
 
-from ..toolchain import cache
-from ..toolchain.nvcc import compile_objects, link_object, run_host_tool
+from ..codegen.toolchain import cache
+from ..codegen.toolchain.nvcc import compile_objects, link_object, run_host_tool
 from .lowering import without_gemv
 from .names import with_plain_names
 from .size_checks import with_size_checks

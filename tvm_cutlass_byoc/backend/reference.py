@@ -10,7 +10,7 @@ import numpy as np
 import tvm
 import tvm_ffi
 
-from ..program import Program
+from ..passes import Program
 from ..workloads import Attention, Size, View, Workload
 from ..workloads.base import mapped
 from ..workloads.dtypes import DTYPES

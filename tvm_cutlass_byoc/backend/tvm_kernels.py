@@ -14,9 +14,9 @@ from typing import Any
 
 import tvm_ffi
 
+from ..codegen.toolchain import cache
+from ..codegen.toolchain.nvcc import compile_fatbin, run_host_tool
 from ..runtime import device
-from ..toolchain import cache
-from ..toolchain.nvcc import compile_fatbin, run_host_tool
 
 _FACTORY = "ffi.Module.create.cuda"
 # TVM's stand-in for fp8 below sm 89 knows neither zero nor infinity. CUDA's own runs on any GPU.

@@ -10,8 +10,8 @@ import tvm
 from tvm import relax
 
 from ..graph import relax_ir
-from ..patterns import partitions, read_workload
 from ..workloads import Declined
+from .partitions import partitions, read_workload
 from .prim_funcs import with_relax_ops
 
 _WORKSPACE = "WorkspaceSize"

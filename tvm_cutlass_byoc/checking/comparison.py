@@ -11,8 +11,8 @@ import numpy as np
 import tvm
 
 from ..backend.cpu import Runner
+from ..backend.manifest.samples import conforming
 from ..compiling import Params
-from ..deploy.samples import conforming
 from ..errors import CutlassError, Overflow, printable
 from ..frontend.sample import Arrays, Sample
 from ..graph import BYTES, relax_ir

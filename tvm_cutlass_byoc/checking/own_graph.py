@@ -5,8 +5,8 @@ import numpy as np
 import tvm
 
 from ..backend.cpu import Runner, interpret
+from ..backend.manifest.samples import ever_larger_inputs
 from ..compiling import Params
-from ..deploy.samples import ever_larger_inputs
 from ..errors import CutlassError
 from ..frontend import precision
 from ..frontend.sample import MAX_ELEMENTS, Arrays, Sample, fits_a_cpu

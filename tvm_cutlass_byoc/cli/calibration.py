@@ -23,7 +23,7 @@ def add_argument(parser: argparse.ArgumentParser) -> None:
 
 def read(arguments: argparse.Namespace) -> dict[str, Any] | list[str] | None:
     """Before the model is imported, so that a slip costs no time."""
-    from ..deploy.samples import require_use
+    from ..backend.manifest.samples import require_use
     from ..options import Options
 
     require_use(path := arguments.calibration, Options.parse(source.build_options(arguments)))
@@ -42,7 +42,7 @@ def batches(
     arguments: argparse.Namespace,
     model: source.ImportedModel,
 ) -> list[dict[str, Any]] | None:
-    from ..deploy import signature
+    from ..backend.manifest import signature
 
     if not isinstance(given, list):
         return None if given is None else [given]

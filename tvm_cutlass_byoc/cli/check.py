@@ -42,8 +42,8 @@ def _sample(
     model: source.ImportedModel, manifest: Manifest, inputs: Any, texts: Sequence[str]
 ) -> Any:
     """The source's outputs for these inputs or, with none, the sample that its import brought."""
+    from ..backend.manifest.samples import conforming
     from ..checking import own_graph
-    from ..deploy.samples import conforming
     from ..frontend.sample import attached
 
     inputs, found = inputs and conforming(manifest, inputs), None

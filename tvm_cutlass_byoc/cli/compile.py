@@ -56,8 +56,8 @@ def compile_into(
     folder: Path, arguments: argparse.Namespace, drop_padding: bool = False, check: bool = True
 ) -> Path:
     """Also saves the tokenizer, where the model has one."""
+    from ..codegen.toolchain.locate import find_nvcc
     from ..pipeline import compile_model
-    from ..toolchain.locate import find_nvcc
 
     options, typical = source.build_options(arguments), calibration.read(arguments)
     find_nvcc()

@@ -81,7 +81,7 @@ def _tvm() -> str:
 
 
 def _nvcc() -> str:
-    from ..toolchain import cache, locate, nvcc
+    from ..codegen.toolchain import cache, locate, nvcc
 
     gpu = device.gpu_info()
     sm = gpu.sm if gpu and gpu.sm in GPUS else 90

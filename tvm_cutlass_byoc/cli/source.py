@@ -131,7 +131,7 @@ def import_model(arguments: argparse.Namespace) -> ImportedModel:
 
 def _require_weights(main: Any, declared: Mapping[str, Any]) -> None:
     """Relay makes no difference between an input and a weight that --params does not supply."""
-    from ..deploy.signature import inputs_read_as_weights
+    from ..backend.manifest.signature import inputs_read_as_weights
 
     if names := [name for name in inputs_read_as_weights(main) if name not in declared]:
         more = f" and {len(names) - 1} more" if names[1:] else ""
@@ -149,7 +149,7 @@ def hub_options(arguments: argparse.Namespace) -> dict[str, str]:
 def tokenizer_of(model: ImportedModel, arguments: argparse.Namespace) -> Any:
     """A HuggingFace model's tokenizer, or None if it has none."""
     from ..frontend.huggingface import tokenizing
-    from ..runtime.embedding import HEAD
+    from ..runtime.text.embedding import HEAD
 
     if head := getattr(model.module, HEAD, None):
         return head.tokenizer()

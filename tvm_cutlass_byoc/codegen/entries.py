@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import tvm_ffi
 
-from ..configs import Config, Plan, RunParts, fallback, measures
+from ..kernels import Config, Plan, RunParts, fallback, measures
 from ..options import Options
 from ..workloads import Buffer, Signature, Size, View, Workload
 from ..workloads.dtypes import DTYPES

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ..ops import OPS
 from ..workloads import Source, Step, Tree, View
 from ..workloads.dtypes import BYTES, DTYPES, HALVES
+from ..workloads.elementwise import OPS
 
 
 def tree_struct(

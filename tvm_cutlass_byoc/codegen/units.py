@@ -3,8 +3,8 @@
 import hashlib
 from dataclasses import dataclass
 
-from ..configs import Config
-from ..configs.base import Members
+from ..kernels import Config
+from ..kernels.config import Members
 from ..options import Options
 from ..workloads import Workload
 from .trees import tree_struct

@@ -18,9 +18,9 @@ if TYPE_CHECKING:
     import numpy as np
     from tvm import IRModule
 
-    from .builder.files import PathLike
-    from .builder.inputs import Shapes
-    from .builder.source import SourceModel
+    from .tracing.files import PathLike
+    from .tracing.inputs import Shapes
+    from .tracing.source import SourceModel
 
 __all__ = ["from_huggingface", "from_onnx", "from_relay", "from_torch"]
 
@@ -88,9 +88,9 @@ def from_relay(
 def _imported(
     model: SourceModel, converters: Any, shapes: Shapes | None, dtype: str | None
 ) -> tuple[IRModule, dict[str, np.ndarray]]:
-    from .builder.limits import RANK
-    from .builder.source import import_model
     from .constants import recorded
+    from .tracing.limits import RANK
+    from .tracing.source import import_model
 
     constants = {
         name: x.array

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import tvm
 
-from ..deploy.signature import COMPILED_IN
+from ..backend.manifest.signature import COMPILED_IN
 from ..runtime.weights import Params, digest_of
 
 

@@ -18,10 +18,9 @@ import tvm
 from tvm import relax
 
 from ..errors import CutlassError
-from ..graph import BYTES, HALVES, Graph, Node, map_regions, sizes
-from ..rewrites import ops
-from ..rewrites.casts import unwidened
-from ..rewrites.passes import TIDY, rewrite_function
+from ..graph import BYTES, HALVES, Graph, Node, map_regions, ops, sizes
+from ..passes.simplify.casts import unwidened
+from ..passes.simplify.order import TIDY, rewrite_function
 from ..workloads.dtypes import FLOAT8
 from ..workloads.mask import MASKED, is_mask
 from .scales import PRODUCTS, Scales

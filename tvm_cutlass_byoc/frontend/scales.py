@@ -11,9 +11,8 @@ from dataclasses import dataclass, field
 import ml_dtypes
 import numpy as np
 
-from ..fusions.batch_norms import fold_batch_norms_after
-from ..graph import BYTES, Graph, Node, sizes
-from ..rewrites import ops
+from ..graph import BYTES, Graph, Node, ops, sizes
+from ..passes.fuse.batch_norms import fold_batch_norms_after
 from ..workloads.dtypes import FLOAT8
 
 _MOVES = (*ops.VIEWS, "broadcast_to", "strided_slice", "flip", "take", "tuple", "concat")

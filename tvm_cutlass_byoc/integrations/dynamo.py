@@ -18,9 +18,9 @@ from torch.export.exported_program import _override_composite_implicit_decomp
 
 from ..build_cache import check_options
 from ..errors import CutlassError
-from ..frontend.builder.inputs import checked
 from ..frontend.torch.aten_graphs import IS_WEIGHT
 from ..frontend.torch.exporting import decompositions
+from ..frontend.tracing.inputs import checked
 from .pieces import Settings, first_parameter, in_pieces
 from .stats import Tally
 

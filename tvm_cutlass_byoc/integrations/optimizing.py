@@ -7,8 +7,8 @@ from typing import Any
 import torch
 import transformers
 
+from ..backend.manifest.samples import batches_of
 from ..build_cache import check_options
-from ..deploy.samples import batches_of
 from ..errors import CutlassError
 from ..frontend import precision
 from ..frontend.huggingface.inputs import Extent, checked_extent

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..frontend.huggingface.sentences import PROBES, tokenizes_alike
-from ..runtime.tokens import Tokenizer, TokenizerSettings
+from ..runtime.text.tokens import Tokenizer, TokenizerSettings
 
 # With any of these, a task or a setting changes how texts are tokenized.
 _SETTINGS = ("processing_kwargs", "query_length", "document_length", "query_expansion")

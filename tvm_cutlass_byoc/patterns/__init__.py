@@ -1,4 +1,3 @@
 """Finds what to offload, and reads each region or partition as a Workload."""
 
 from .partitioner import partition
-from .partitions import partitions, read_workload

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ..graph import Node
-from ..rewrites import quantized
-from ..rewrites.ops import ATTENTIONS, VAR_LEN_ATTENTION, is_last_axis, under
+from ..graph.ops import ATTENTIONS, VAR_LEN_ATTENTION, is_last_axis, under
+from ..passes.quantize import packed_weights
 from ..workloads import (
     Attention,
     Declined,
@@ -116,7 +116,7 @@ def _read_rotary(operands: Operands, node: Node, results: Sequence[Node]) -> Rot
 MATMULS = ("matmul", "paired_matmul")
 ANCHORS = {
     **dict.fromkeys(MATMULS, Anchor(read_matmul)),
-    quantized.OP: Anchor(read_quantized_matmul),
+    packed_weights.OP: Anchor(read_quantized_matmul),
     "nn.conv2d": Anchor(read_convolution),
     **dict.fromkeys(POOLS, Anchor(read_pool)),
     "rotary": Anchor(_read_rotary, has_epilogue=False),

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from ..graph import HALVES, Node
-from ..rewrites.ops import VAR_LEN_ATTENTION, window_of
+from ..graph.ops import VAR_LEN_ATTENTION, window_of
 from ..workloads import Attention, Declined, Lookup, Mask, Signature, View, Window
 from ..workloads.attention import MAX_HEAD_SIZE
 from ..workloads.mask import CORNERS

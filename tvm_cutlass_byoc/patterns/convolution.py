@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..graph import Node
-from ..rewrites.layouts import is_depthwise
+from ..passes.simplify.layouts import is_depthwise
 from ..workloads import Convolution, Declined, Depthwise, Signature, Size, Sliding, Step, View
 from ..workloads.sizes import ONE, ZERO, product
 from ..workloads.views import COLUMN

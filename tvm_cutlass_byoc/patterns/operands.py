@@ -8,10 +8,10 @@ from tvm import relax
 from tvm_ffi import StructuralKey
 
 from ..graph import Extent, Node, sizes
-from ..ops import OPS
-from ..rewrites.ops import axes_of
+from ..graph.ops import axes_of
 from ..workloads import Buffer, Declined, Size, Source, Step, Symbol, Tree, View
 from ..workloads.dtypes import DTYPES, is_exact_cast
+from ..workloads.elementwise import OPS
 from ..workloads.sizes import ONE, ZERO, Shape
 
 

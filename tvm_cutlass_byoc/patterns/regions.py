@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from ..graph import Graph, Node, sizes
-from ..rewrites.layouts import SLIDING_OPS
-from ..rewrites.ops import under
+from ..graph.ops import under
+from ..passes.simplify.layouts import SLIDING_OPS
 from ..workloads.dtypes import FLOAT8
 from .anchors import ANCHORS, MATMULS
 from .narrowing import narrowing_of

@@ -1,6 +1,6 @@
 """Chooses each call's kernels: from a log, by timing, or by the cost model."""
 
-from ..program import Program
+from ..passes import Program
 from .search import Outcome, Search, plan_all
 
 

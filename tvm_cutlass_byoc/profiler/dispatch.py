@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..configs import Config, Values, measures
+from ..kernels import Config, Values, measures
 from ..workloads import Size, Workload
 
 # How many times slower than the best each config is, at one size.

@@ -3,10 +3,16 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from ..codegen.toolchain import cache
+from ..codegen.toolchain.nvcc import (
+    KERNELS_A_FILE,
+    bundled,
+    compile_objects,
+    link_shared,
+    thread_count,
+)
 from ..codegen.units import Unit
 from ..options import Options
-from ..toolchain import cache
-from ..toolchain.nvcc import KERNELS_A_FILE, bundled, compile_objects, link_shared, thread_count
 
 
 class Libraries:

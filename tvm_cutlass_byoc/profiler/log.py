@@ -11,10 +11,10 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from ..configs import FAMILIES, Config, config_from_json
+from ..codegen.toolchain.cache import cache_dir
 from ..errors import CutlassError
+from ..kernels import FAMILIES, Config, config_from_json
 from ..options import Options
-from ..toolchain.cache import cache_dir
 from ..workloads import Workload
 from ..workloads.dtypes import FLOAT8
 

@@ -14,13 +14,13 @@ from dataclasses import dataclass, replace
 
 from tqdm import tqdm
 
+from ..codegen.toolchain import cache
 from ..codegen.units import Unit, unit_for
-from ..configs import Config, Plan, RunParts, Values, estimates, fallback, kernel_versions, measures
 from ..errors import CutlassError
+from ..kernels import Config, Plan, RunParts, Values, estimates, fallback, kernel_versions, measures
 from ..options import Options
-from ..program import Call
+from ..passes import Call
 from ..runtime.device import gpu_info
-from ..toolchain import cache
 from ..workloads import Workload
 from . import dispatch
 from .connections import HarnessError

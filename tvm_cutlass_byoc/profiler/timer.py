@@ -11,10 +11,10 @@ from time import sleep
 from typing import Any
 
 from ..codegen.units import unit_for
-from ..configs import Config, RunParts, Values
 from ..errors import CutlassError
+from ..kernels import Config, RunParts, Values
 from ..options import Options
-from ..program import Call
+from ..passes import Call
 from ..workloads import Buffer, Workload
 from ..workloads.dtypes import DTYPES
 from ..workloads.sizes import product

@@ -13,7 +13,7 @@ import tvm
 import tvm_ffi
 
 from ..errors import CutlassError
-from . import arguments, embedding, tensors
+from . import arguments, tensors
 from .context import Context, is_capturing
 from .device import load_tvm_cuda, raise_if_out_of_memory, require_gpu
 from .library import check_library, open_library
@@ -21,6 +21,7 @@ from .manifest import LIBRARY, WEIGHTS, Manifest
 from .other_weights import Weights, fit_weights, other_weights
 from .outputs import outputs_type
 from .session import CapturedGraph, Held, Shapes, open_session
+from .text import embedding
 from .weights import read_weights
 
 MAX_GRAPHS = 128

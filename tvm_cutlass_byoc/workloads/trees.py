@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..ops import OPS
 from .dtypes import HALVES, rounded, widened
+from .elementwise import OPS
 from .sizes import ONE, ZERO
 from .views import COLUMN, ROW, View
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import tvm
 
-from ...runtime import embedding
+from ...runtime.text import embedding
 from .. import precision, sample
 from ..torch import Imported, import_call
 from ..torch.calls import choose_outputs

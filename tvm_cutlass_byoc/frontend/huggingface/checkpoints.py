@@ -15,7 +15,7 @@ import httpx
 import huggingface_hub as hub
 
 from ...errors import CutlassError
-from ..builder import files
+from ..tracing import files
 
 MODULES = "modules.json"  # It marks a folder that sentence-transformers saved.
 _ABSENT = (HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND)

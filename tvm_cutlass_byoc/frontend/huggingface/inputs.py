@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from ...errors import CutlassError
-from ...runtime import embedding
-from ..builder import limits
-from ..builder.inputs import InputSpec, declare
+from ...runtime.text import embedding
 from ..torch.calls import ModuleCall, dtype_name, parameter_names
+from ..tracing import limits
+from ..tracing.inputs import InputSpec, declare
 from . import token_types
 
 Extent = int | tuple[int, int]

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from ...errors import CutlassError
-from ...runtime import embedding
+from ...runtime.text import embedding
 from ..torch.exporting import own_copy
 from .adapters import merge_adapter, refusal
 from .checkpoints import Checkpoint

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...runtime import embedding
-from ...runtime.tokens import Tokenizer
-from ..builder.dimensions import is_static
+from ...runtime.text import embedding
+from ...runtime.text.tokens import Tokenizer
 from ..sample import Arrays, Sample
 from ..torch import sampling
 from ..torch.calls import ModuleCall, named_outputs
+from ..tracing.dimensions import is_static
 from .tokenizing import tokenizer_of
 
 # Trained models keep their largest values at the first token and at punctuation.

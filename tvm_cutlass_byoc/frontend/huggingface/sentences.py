@@ -12,9 +12,9 @@ import tokenizers
 import torch
 import transformers
 
-from ...runtime import embedding
-from ...runtime.embedding import EmbeddingConfig
-from ...runtime.tokens import Tokenizer, TokenizerSettings
+from ...runtime.text import embedding
+from ...runtime.text.embedding import EmbeddingConfig
+from ...runtime.text.tokens import Tokenizer, TokenizerSettings
 from ..settings import Settings
 from ..torch.exporting import own_copy
 

@@ -3,11 +3,11 @@
 import functools
 from collections.abc import Sequence
 
-from ..builder import functions, indexing, layers, layout
-from ..builder.dimensions import Dim, exact_quotient
-from ..builder.elementwise import apply, cast, where
-from ..builder.source import Converter, SourceOp
-from ..builder.values import Value, constant
+from ..tracing import functions, indexing, layers, layout
+from ..tracing.dimensions import Dim, exact_quotient
+from ..tracing.elementwise import apply, cast, where
+from ..tracing.source import Converter, SourceOp
+from ..tracing.values import Value, constant
 from .layers import join_heads, rotate, split_heads
 
 _EPSILON = 1e-12

@@ -3,10 +3,10 @@
 import functools
 from collections.abc import Sequence
 
-from ..builder import layers, layout, windows
-from ..builder.dimensions import is_static, plain
-from ..builder.source import Converter, SourceOp
-from ..builder.values import Value
+from ..tracing import layers, layout, windows
+from ..tracing.dimensions import is_static, plain
+from ..tracing.source import Converter, SourceOp
+from ..tracing.values import Value
 from . import resizing
 
 

@@ -3,13 +3,13 @@
 import functools
 import math
 
-from ..builder import functions, indexing, layers, layout
-from ..builder.dimensions import Dim, axis_in, exact_quotient
-from ..builder.einsum import einsum
-from ..builder.elementwise import apply, cast, fill, in_fp32, where
-from ..builder.functions import scaled
-from ..builder.source import Converter, SourceOp
-from ..builder.values import Value, constant
+from ..tracing import functions, indexing, layers, layout
+from ..tracing.dimensions import Dim, axis_in, exact_quotient
+from ..tracing.einsum import einsum
+from ..tracing.elementwise import apply, cast, fill, in_fp32, where
+from ..tracing.functions import scaled
+from ..tracing.source import Converter, SourceOp
+from ..tracing.values import Value, constant
 from . import quantized
 from .reader import dtype_name
 

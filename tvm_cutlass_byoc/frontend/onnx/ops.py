@@ -3,11 +3,11 @@
 import functools
 from typing import Any
 
-from ..builder import functions, indexing, layers, layout, limits, resizing, scatter
-from ..builder.dimensions import Dim, at_most, is_static, maximum, plain, product
-from ..builder.elementwise import apply, cast, clip, fill, in_fp32, saturating_cast, where, widened
-from ..builder.source import Converter, SourceOp
-from ..builder.values import Value, constant, is_float, known, scalar, sizes
+from ..tracing import functions, indexing, layers, layout, limits, resizing, scatter
+from ..tracing.dimensions import Dim, at_most, is_static, maximum, plain, product
+from ..tracing.elementwise import apply, cast, clip, fill, in_fp32, saturating_cast, where, widened
+from ..tracing.source import Converter, SourceOp
+from ..tracing.values import Value, constant, is_float, known, scalar, sizes
 from . import contrib, images, qlinear, quantized
 from . import layers as onnx_layers
 from .reader import dtype_name

@@ -8,11 +8,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..builder import layers, layout, windows
-from ..builder.elementwise import apply, cast, fill, where
-from ..builder.functions import scaled
-from ..builder.source import Converter, SourceOp
-from ..builder.values import Value, constant, is_float
+from ..tracing import layers, layout, windows
+from ..tracing.elementwise import apply, cast, fill, where
+from ..tracing.functions import scaled
+from ..tracing.source import Converter, SourceOp
+from ..tracing.values import Value, constant, is_float
 from . import contrib, images
 from . import layers as onnx_layers
 from .quantized import (

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..builder import layers, layout
-from ..builder.dimensions import axis_in
-from ..builder.elementwise import apply, cast, clip, saturating_cast, where
-from ..builder.source import Converter, SourceOp
-from ..builder.values import Constant, Tensor, Value, constant, is_float
+from ..tracing import layers, layout
+from ..tracing.dimensions import axis_in
+from ..tracing.elementwise import apply, cast, clip, saturating_cast, where
+from ..tracing.source import Converter, SourceOp
+from ..tracing.values import Constant, Tensor, Value, constant, is_float
 from .reader import dtype_name
 
 

@@ -13,10 +13,10 @@ import onnx.inliner
 from google.protobuf.message import DecodeError
 
 from ...errors import CutlassError
-from ..builder import files, limits
-from ..builder.inputs import InputSpec
-from ..builder.source import MALFORMED, Block, SourceModel, SourceOp, listing
-from ..builder.values import DTYPES, Constant, constant, stored
+from ..tracing import files, limits
+from ..tracing.inputs import InputSpec
+from ..tracing.source import MALFORMED, Block, SourceModel, SourceOp, listing
+from ..tracing.values import DTYPES, Constant, constant, stored
 from .attributes import read_attributes
 
 OPSETS = range(11, 30)

@@ -3,11 +3,11 @@
 import numpy as np
 import sympy
 
-from ..builder import resizing
-from ..builder.dimensions import Dim, maximum, plain
-from ..builder.elementwise import apply, cast
-from ..builder.source import Converter, SourceOp
-from ..builder.values import Value, constant, is_float, known
+from ..tracing import resizing
+from ..tracing.dimensions import Dim, maximum, plain
+from ..tracing.elementwise import apply, cast
+from ..tracing.source import Converter, SourceOp
+from ..tracing.values import Value, constant, is_float, known
 
 _COORDINATES = (
     b"half_pixel pytorch_half_pixel asymmetric align_corners tf_half_pixel_for_nn".split()

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import tvm
 
-from ...deploy import samples, signature
+from ...backend.manifest import samples, signature
 from ...errors import CutlassError
 from .. import sample
-from ..builder.files import PathLike
 from ..sample import Arrays, Sample
+from ..tracing.files import PathLike
 
 _TYPES = {"tensor(float)": "float32", "tensor(float16)": "float16"}
 

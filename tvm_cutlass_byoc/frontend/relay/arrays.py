@@ -6,7 +6,7 @@ import struct
 import numpy as np
 
 from ...errors import CutlassError
-from ..builder import files, limits
+from ..tracing import files, limits
 
 _ARRAY_MAGIC = 0xDD5E40F096B4A13F
 _PARAMS_MAGIC = struct.pack("<Q", 0xF7E58D4F05049CB7)

@@ -3,11 +3,11 @@
 import functools
 from collections.abc import Callable, Sequence
 
-from ..builder import layers, layout, resizing, windows
-from ..builder.dimensions import plain
-from ..builder.elementwise import apply, cast
-from ..builder.source import Converter, SourceOp
-from ..builder.values import Value
+from ..tracing import layers, layout, resizing, windows
+from ..tracing.dimensions import plain
+from ..tracing.elementwise import apply, cast
+from ..tracing.source import Converter, SourceOp
+from ..tracing.values import Value
 
 _SIDES = {3: "W", 4: "HW", 5: "DHW"}  # By a tensor's rank.
 # How a place becomes an index, and what TVM adds to it first.

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import CutlassError
-from ..builder import files, limits
+from ..tracing import files, limits
 from .arrays import read_array
 
 _TEXT_FORMAT = re.compile(rb"#\[version\s*=|v0\.0\.\d|(def @\w+|fn )\(|type \w+.* \{|free_var %")

@@ -2,13 +2,13 @@
 
 import functools
 
-from ...ops import OPS
-from ..builder import elementwise, functions, indexing, layers, layout, resizing, scatter
-from ..builder.dimensions import Dim, product
-from ..builder.einsum import einsum
-from ..builder.elementwise import apply, cast, clip, fill, where
-from ..builder.source import Converter, SourceOp
-from ..builder.values import Value, constant, is_float, known, scalar, sizes
+from ...workloads.elementwise import OPS
+from ..tracing import elementwise, functions, indexing, layers, layout, resizing, scatter
+from ..tracing.dimensions import Dim, product
+from ..tracing.einsum import einsum
+from ..tracing.elementwise import apply, cast, clip, fill, where
+from ..tracing.source import Converter, SourceOp
+from ..tracing.values import Value, constant, is_float, known, scalar, sizes
 from . import images, shapes
 
 _REDUCTIONS = {op: op for op in ("sum", "mean", "max", "min", "prod")} | {

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from ...errors import CutlassError
-from ..builder import files, limits
-from ..builder.inputs import InputSpec, Shapes, unique
-from ..builder.source import MALFORMED, Block, SourceModel, SourceOp
-from ..builder.values import Constant, stored
+from ..tracing import files, limits
+from ..tracing.inputs import InputSpec, Shapes, unique
+from ..tracing.source import MALFORMED, Block, SourceModel, SourceOp
+from ..tracing.values import Constant, stored
 from . import weights
 from .arrays import read_params
 from .attributes import Attributes

@@ -3,10 +3,10 @@
 import itertools
 from collections.abc import Sequence
 
-from ..builder import layout, limits
-from ..builder.dimensions import Dim, Shape, at_most, axis_in, exact_quotient, plain
-from ..builder.source import SourceOp
-from ..builder.values import Value
+from ..tracing import layout, limits
+from ..tracing.dimensions import Dim, Shape, at_most, axis_in, exact_quotient, plain
+from ..tracing.source import SourceOp
+from ..tracing.values import Value
 
 _COPY, _INFER, _COPY_REST, _MERGE_TWO, _SPLIT_IN_TWO = 0, -1, -2, -3, -4
 _END = limits.DIMENSION

@@ -5,9 +5,9 @@ from collections.abc import Container, Mapping
 import numpy as np
 
 from ...errors import CutlassError
-from ..builder.inputs import InputSpec
-from ..builder.source import Block, listing
-from ..builder.values import Constant, is_float, stored
+from ..tracing.inputs import InputSpec
+from ..tracing.source import Block, listing
+from ..tracing.values import Constant, is_float, stored
 
 _VIEWS = ("cast", "transpose", "reshape", "expand_dims", "broadcast_to", "dyn.broadcast_to")
 # The operand that is a weight, and its highest rank.

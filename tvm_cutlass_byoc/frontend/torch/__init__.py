@@ -13,9 +13,9 @@ from tvm import IRModule
 
 from ...errors import CutlassError
 from .. import precision, sample
-from ..builder.inputs import Shapes
-from ..builder.to_relax import to_relax
 from ..constants import recorded
+from ..tracing.inputs import Shapes
+from ..tracing.to_relax import to_relax
 from . import guards
 from .calls import ModuleCall, choose_outputs, describe_call
 from .exporting import Unsupported, export, own_copy

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from ...workloads.dtypes import HALVES
-from ..builder import functions, layers
-from ..builder.elementwise import apply, clip, fill, fits, in_fp32, where
-from ..builder.values import Value, foldable, is_float
+from ..tracing import functions, layers
+from ..tracing.elementwise import apply, clip, fill, fits, in_fp32, where
+from ..tracing.values import Value, foldable, is_float
 from .calls import dtype_name
 from .sites import Converter, Site, each
 

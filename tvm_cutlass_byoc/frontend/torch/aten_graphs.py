@@ -14,10 +14,10 @@ from torch import fx
 
 from ...graph.relax_ir import BORROWS_WEIGHTS
 from ...runtime.buckets import batch_bucket
-from ..builder import layout
-from ..builder.dimensions import Dim, SizeSymbol, plain
-from ..builder.to_relax import to_relax
-from ..builder.values import Tensor
+from ..tracing import layout
+from ..tracing.dimensions import Dim, SizeSymbol, plain
+from ..tracing.to_relax import to_relax
+from ..tracing.values import Tensor
 from .calls import dtype_name
 from .exporting import Stored, Trace, Unsupported, is_statistic
 from .translating import translate

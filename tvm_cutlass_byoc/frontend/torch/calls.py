@@ -13,9 +13,9 @@ import torch
 from torch.utils import _pytree as pytree
 
 from ...errors import CutlassError
-from ..builder import inputs as declarations
-from ..builder.dimensions import SizeSymbol
-from ..builder.values import DTYPES, Tensor
+from ..tracing import inputs as declarations
+from ..tracing.dimensions import SizeSymbol
+from ..tracing.values import DTYPES, Tensor
 
 
 @dataclass(frozen=True)

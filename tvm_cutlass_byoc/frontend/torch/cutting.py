@@ -12,7 +12,7 @@ from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
 from torch.fx.passes.operator_support import create_op_support
 from torch.utils import _pytree as pytree
 
-from ..builder.values import DTYPES
+from ..tracing.values import DTYPES
 from .aten_graphs import IS_CONSTANT, picker
 from .calls import dtype_name
 from .ops import converter_of

@@ -18,7 +18,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from ...errors import CutlassError
 from ...workloads.mask import MASKED
-from ..builder.dimensions import is_static
+from ..tracing.dimensions import is_static
 from .calls import ModuleCall
 from .composites import DECOMPOSITIONS, EvenBags
 from .ops import converter_of

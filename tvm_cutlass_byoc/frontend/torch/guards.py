@@ -23,10 +23,10 @@ import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ...errors import CutlassError
-from ..builder import ranges
-from ..builder.dimensions import SizeSymbol, describe
-from ..builder.inputs import tie
-from ..builder.values import Tensor
+from ..tracing import ranges
+from ..tracing.dimensions import SizeSymbol, describe
+from ..tracing.inputs import tie
+from ..tracing.values import Tensor
 from .calls import ModuleCall
 from .exporting import Trace, Unsupported, export
 

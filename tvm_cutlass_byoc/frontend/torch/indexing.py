@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from ..builder import indexing, layers, layout, scatter
-from ..builder.dimensions import Dim, axis_in, plain, product
-from ..builder.elementwise import apply, where
-from ..builder.limits import DIMENSION
-from ..builder.values import Value, constant, foldable
+from ..tracing import indexing, layers, layout, scatter
+from ..tracing.dimensions import Dim, axis_in, plain, product
+from ..tracing.elementwise import apply, where
+from ..tracing.limits import DIMENSION
+from ..tracing.values import Value, constant, foldable
 from .sites import Converter, Site, each
 
 _REDUCTIONS = {"sum": "sum", "add": "sum", "prod": "prod", "multiply": "prod"}

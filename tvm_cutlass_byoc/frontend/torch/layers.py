@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from ..builder import layers, layout, windows
-from ..builder.dimensions import Dim, broadcast, product
-from ..builder.einsum import einsum
-from ..builder.elementwise import apply, cast, widened
-from ..builder.values import Value
+from ..tracing import layers, layout, windows
+from ..tracing.dimensions import Dim, broadcast, product
+from ..tracing.einsum import einsum
+from ..tracing.elementwise import apply, cast, widened
+from ..tracing.values import Value
 from .sites import Converter, Site, each
 
 Ints = Sequence[int]

@@ -4,11 +4,11 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from ..builder import indexing, layout, resizing
-from ..builder.dimensions import Dim, axis_in, is_static, minimum, plain, product
-from ..builder.elementwise import apply, fill
-from ..builder.limits import DIMENSION
-from ..builder.values import Value, foldable, is_float
+from ..tracing import indexing, layout, resizing
+from ..tracing.dimensions import Dim, axis_in, is_static, minimum, plain, product
+from ..tracing.elementwise import apply, fill
+from ..tracing.limits import DIMENSION
+from ..tracing.values import Value, foldable, is_float
 from .sites import Converter, Site, each
 
 

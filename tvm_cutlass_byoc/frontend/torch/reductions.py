@@ -3,9 +3,9 @@
 import functools
 from typing import Any
 
-from ..builder import indexing, layers, layout
-from ..builder.elementwise import apply, cast, widened
-from ..builder.values import Tensor, Value
+from ..tracing import indexing, layers, layout
+from ..tracing.elementwise import apply, cast, widened
+from ..tracing.values import Tensor, Value
 from .sites import Converter, Site, axes_of, each
 
 

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 import sympy
 
-from ..builder import indexing, layers, layout, resizing
-from ..builder.dimensions import Dim, is_static
-from ..builder.elementwise import apply, cast, clip, where, widened
-from ..builder.resizing import LINEAR, Filter, holds
-from ..builder.values import Value, constant
+from ..tracing import indexing, layers, layout, resizing
+from ..tracing.dimensions import Dim, is_static
+from ..tracing.elementwise import apply, cast, clip, where, widened
+from ..tracing.resizing import LINEAR, Filter, holds
+from ..tracing.values import Value, constant
 from .sites import Converter, Site
 
 _SMALL_IMAGE = 128  # Up to this height plus width, PyTorch takes its channels-last kernel.

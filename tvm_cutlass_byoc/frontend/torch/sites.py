@@ -11,8 +11,8 @@ from typing import Any, TypeAlias
 
 import torch
 
-from ..builder.elementwise import cast
-from ..builder.values import Value, constant
+from ..tracing.elementwise import cast
+from ..tracing.values import Value, constant
 from .calls import dtype_name
 
 Converter: TypeAlias = Callable[..., Any]

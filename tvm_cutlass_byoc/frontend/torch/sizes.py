@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from ..builder import dimensions
-from ..builder.elementwise import apply
-from ..builder.values import Value
+from ..tracing import dimensions
+from ..tracing.elementwise import apply
+from ..tracing.values import Value
 from .sites import Converter, Site
 
 

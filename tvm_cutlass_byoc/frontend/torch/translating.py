@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..builder.dimensions import SameSize, is_static
-from ..builder.elementwise import overflowing_cast
-from ..builder.source import MALFORMED
-from ..builder.values import Constant, Value
+from ..tracing.dimensions import SameSize, is_static
+from ..tracing.elementwise import overflowing_cast
+from ..tracing.source import MALFORMED
+from ..tracing.values import Constant, Value
 from . import arguments
 from .calls import dtype_name
 from .exporting import Stored, Trace, Unsupported

@@ -1,1 +1,0 @@
-"""Runs a model beside its peers. Needs a GPU and PyTorch."""

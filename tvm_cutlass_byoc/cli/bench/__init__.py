@@ -1,0 +1,95 @@
+"""Time a model beside its peers, and check the outputs of each. Needs a GPU and PyTorch."""
+
+import argparse
+import dataclasses
+import json
+import tempfile
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ... import frontend
+from ...errors import CutlassError
+from ...files import replacing_file
+from ...runtime.device import require_gpu
+from .. import source
+
+if TYPE_CHECKING:
+    from .autotvm import OldTvm
+
+PEERS = ("tvm", "tvm-tuned", "torch", "torch-compile", "autotvm")
+JSON_VERSION = 1
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    source.add_model_arguments(parser)
+    source.add_build_arguments(parser)
+    parser.add_argument("--against", type=_peers, default=[], metavar=",".join(PEERS))
+    parser.add_argument("--profile", action="store_true", help="print our time by kernel")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="save the results")
+    parser.add_argument("--plot", type=Path, metavar="FILE.png", help="draw them, as PNG or SVG")
+    add = parser.add_argument_group("tvm-tuned and autotvm").add_argument
+    add("--trials", type=int, default=512, help="in all, or AutoTVM's for each task; default 512")
+    add("--old-python", metavar="PATH", help="for autotvm: the Python of a TVM that has Relay")
+    add("--autotvm-log", type=Path, metavar="FILE", help="a log to build with, in place of tuning")
+    add(
+        "--database",
+        type=Path,
+        default=Path("out/meta_schedule"),
+        metavar="FOLDER",
+        help="keeps the trials, so that a later run resumes; default out/meta_schedule",
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
+        old_tvm = None
+        if "autotvm" in arguments.against:
+            old_tvm = stack.enter_context(closing(_old_tvm(arguments, Path(scratch))))
+        gpu = require_gpu(0)
+        frontend._require_extra("bench", "torch", "matplotlib", "sklearn")
+        from . import comparison, kernels, plot
+
+        options, model = source.build_options(arguments), source.import_model(arguments)
+        places = Path(scratch), arguments.trials, arguments.database, old_tvm
+        trial = comparison.Comparison(model.mod, model.params, model.module, options, *places)
+        results = trial.run(arguments.against)
+    shapes = {name: list(tensor.shape) for name, tensor in trial.inputs.items()}
+    title = f"{arguments.model} on {gpu.name}"
+    print(f"{title}, with inputs {shapes}")
+    print(comparison.format_results(results))
+    by_kernel = trial.profile() if arguments.profile else []
+    if by_kernel:
+        print(f"\n{kernels.format_kernels(by_kernel)}")
+    if arguments.json:
+        report = {"version": JSON_VERSION, "model": arguments.model, "gpu": gpu.name}
+        report |= {"inputs": shapes, "engines": results, "kernels": by_kernel}
+        with replacing_file(arguments.json) as draft:
+            draft.write_text(json.dumps(report, indent=1, default=dataclasses.asdict) + "\n")
+    if arguments.plot and results[0].timing:
+        medians = {result.engine: result.timing.median_ms for result in results if result.timing}
+        size = "x".join(map(str, next(iter(shapes.values()), ())))
+        plot.draw_latencies({size: medians}, title, arguments.plot)
+    return int(any(result.failure for result in results))
+
+
+def _old_tvm(arguments: argparse.Namespace, work: Path) -> "OldTvm":
+    from .autotvm import NEEDED, OldTvm, RelayJob
+
+    if source.kind_of(arguments) != source.RELAY:
+        raise CutlassError("AutoTVM runs Relay alone. Name a Relay .json file, and its --params.")
+    if not arguments.old_python:
+        raise CutlassError(f"No TVM that installs today has AutoTVM. {NEEDED}")
+    given = arguments.autotvm_log and arguments.autotvm_log.expanduser()
+    if given and not given.is_file():
+        raise CutlassError(f"There is no log {given}. Without --autotvm-log, one is tuned.")
+    log, trials = (given, 0) if given else (arguments.database / "autotvm.log", arguments.trials)
+    files = Path(arguments.model).expanduser(), arguments.params and arguments.params.expanduser()
+    return OldTvm(RelayJob(arguments.old_python, *files, arguments.dtype, log, trials), work)
+
+
+def _peers(text: str) -> list[str]:
+    names = [name.strip() for name in text.split(",") if name.strip()]
+    if unknown := [name for name in names if name not in PEERS]:
+        raise argparse.ArgumentTypeError(f"{', '.join(unknown)} is not among {', '.join(PEERS)}")
+    return list(dict.fromkeys(names))

@@ -1,0 +1,1 @@
+"""Attention, alone or as the epilogue of its projection."""

@@ -1,0 +1,79 @@
+"""The table of kernel families, and their ranking for a workload with no timing."""
+
+import functools
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+from ..options import Options
+from ..workloads import Declined, QuantizedGemm, Workload
+from .attention.configs import HopperAttention, TiledAttention
+from .attention.projected import HopperProjectedAttention
+from .config import Config
+from .convolution.configs import StripDepthwise
+from .gemm.hopper import HopperGemm
+from .gemm.quantized import AmpereQuantizedGemm
+from .gemm.tiled import AmpereGemm, AnyGemm
+from .norm.configs import RowNorm
+from .parts import RunParts
+from .rotary.configs import HopperRotaryGemm, WarpRotary
+
+# Of the families that serve a workload, the last takes any size and alignment.
+FAMILIES: tuple[type[Config], ...] = (
+    HopperGemm,
+    AmpereGemm,
+    AnyGemm,
+    AmpereQuantizedGemm,
+    HopperAttention,
+    TiledAttention,
+    RowNorm,
+    StripDepthwise,
+    WarpRotary,
+    HopperProjectedAttention,
+    HopperRotaryGemm,
+    RunParts,
+)
+
+
+def families_for(workload: Workload) -> list[type[Config]]:
+    if isinstance(workload, QuantizedGemm):  # No other GEMM's main loop can read its B.
+        return [AmpereQuantizedGemm]
+    return [family for family in FAMILIES if isinstance(workload, family.serves)]
+
+
+def kernel_versions(workload: Workload) -> dict[str, int]:
+    """The version of each family that can run a workload or one of its parts."""
+    families = (family for each in (workload, *workload.parts) for family in families_for(each))
+    return {family.stored_name: family.version for family in families}
+
+
+def candidates(workload: Workload, options: Options) -> list[Config]:
+    """Every config that takes a static workload."""
+    return [c for family in families_for(workload) for c in family.candidates(workload, options)]
+
+
+def fallback(workload: Workload, options: Options) -> Config:
+    """The plainest config."""
+    return families_for(workload)[-1].plainest(workload, options)
+
+
+@functools.lru_cache(maxsize=1024)
+def estimates(workload: Workload, options: Options) -> dict[Config, float]:
+    """How many times slower than the best each config should be, best first. Sizes are static."""
+    costs: list[tuple[Config, float]] = []
+    for family in families_for(workload):
+        if configs := list(family.candidates(workload, options)):
+            costs += zip(configs, family.clocks_of(configs, workload, options.gpu), strict=True)
+    costs.sort(key=operator.itemgetter(1))
+    return {config: clocks / costs[0][1] for config, clocks in costs}
+
+
+def require_fused_kernel(workload: Workload, options: Options) -> None:
+    """Raises Declined unless one kernel can do both parts, at some of their sizes."""
+    reasons = [family.refusal(workload, options) for family in families_for(workload)[:-1]]
+    if all(reasons):
+        raise Declined(reasons[0])
+
+
+def config_from_json(fields: Mapping[str, Any]) -> Config:
+    return {family.stored_name: family for family in FAMILIES}[fields["family"]].from_json(fields)

@@ -1,0 +1,261 @@
+"""Configs of kernels/gemm/tiled.cuh: CUTLASS's Ampere main loop, and one that takes anything."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar, Protocol, Self
+
+from ...gpus import Gpu
+from ...options import Options
+from ...workloads import Gemm
+from ...workloads.dtypes import DTYPES, FLOAT8
+from ...workloads.gemm import contiguous_axis
+from ...workloads.views import COLUMN, ROW
+from ..config import Config, Members, ceil_div
+from ..convolution.configs import patches_member
+from . import hopper_cost
+
+# Rows and columns of a block's tile and of a warp's, by the instructions that multiply.
+_TENSOR_TILES = ((128, 256, 64, 64), (128, 128, 64, 64), (64, 128, 32, 64), (64, 64, 32, 32))
+_TILES = {
+    "exact": ((128, 128, 32, 64), (64, 64, 32, 32)),
+    # CUTLASS keeps a second set of sums, since tensor cores keep few bits of an fp8 sum.
+    "float8": ((128, 128, 64, 32), (64, 128, 32, 64), (64, 64, 32, 32)),
+    "3xtf32": ((128, 64, 64, 32), (64, 64, 32, 32)),
+    "float64": ((128, 128, 64, 32), (64, 64, 32, 32), (32, 32, 16, 16)),
+    "hopper_float64": (
+        (128, 128, 64, 32),
+        (128, 64, 32, 32),
+        (64, 64, 32, 16),
+        (64, 64, 32, 32),
+        (32, 32, 16, 16),
+    ),
+}
+# The instruction's shape, CUTLASS's operator, and the depth of a tile.
+_INSTRUCTIONS = {
+    "16bit": ((16, 8, 16), "OpMultiplyAdd", 32),
+    "int8": ((16, 8, 32), "OpMultiplyAddSaturate", 64),
+    "float8": ((16, 8, 32), "OpMultiplyAdd", 64),
+    "exact": ((1, 1, 1), "OpMultiplyAdd", 8),
+    "tf32": ((16, 8, 8), "OpMultiplyAdd", 16),
+    "3xtf32": ((16, 8, 8), "OpMultiplyAddFastF32", 16),
+    "float16": ((16, 8, 8), "OpMultiplyAddFastF16", 16),
+    "float64": ((8, 8, 4), "OpMultiplyAdd", 16),
+    "hopper_float64": ((16, 8, 4), "OpMultiplyAdd", 16),
+}
+# Multiply-adds a clock that one multiprocessor reaches.
+_RATES = {"16bit": 900, "int8": 1800, "tf32": 400, "float16": 450, "3xtf32": 150, "exact": 80}
+_RATES["float8"] = _RATES["int8"]
+
+
+def operand_members(gemm: Gemm) -> Members:
+    moments = gemm.moments
+    return {
+        "A": DTYPES[gemm.a.dtype].cuda,
+        "B": DTYPES[gemm.b.dtype].cuda,
+        "Accumulator": DTYPES[gemm.accumulator].cuda,
+        "Patches": patches_member(gemm),
+        "kTransposedA": contiguous_axis(gemm.a) == ROW,
+        "kTransposedB": contiguous_axis(gemm.b) == ROW,
+        "kPaired": gemm.is_paired,
+        "kScale": gemm.number_of(moments.scale if moments else None),
+        "kMean": gemm.number_of(moments.mean if moments else None),
+        "kSubtractsMean": bool(moments and moments.subtracts_mean),
+    }
+
+
+@dataclass(frozen=True)
+class AmpereGemm(Config[Gemm]):
+    tile_m: int
+    tile_n: int
+    warp_m: int
+    warp_n: int
+    stages: int
+    math: str  # A key of _INSTRUCTIONS.
+    alignment: int  # In elements.
+    split_k: int = 1
+
+    serves = Gemm
+    stored_name = "AmpereGemm"
+    version = 2
+
+    @classmethod
+    def candidates(cls, gemm: Gemm, options: Options) -> Iterator[Self]:
+        size, math = DTYPES[gemm.a.dtype].bytes, _math(gemm, options)
+        if size == 1 and ROW in map(contiguous_axis, (gemm.a, gemm.b)):
+            return
+        # Hopper multiplies fp8 by wgmma alone, and would run mma.sync in fp16.
+        if math == "float8" and (options.gpu.has_wgmma or not options.gpu.has_float8):
+            return
+        # cp.async moves 4, 8 or 16 bytes, and CUTLASS's fp64 and scalar loops one element.
+        is_scalar = math == "exact" or size == 8
+        alignments = [1] if is_scalar else [16 // size, 8 // size, 4 // size]
+        alignments = [elements for elements in alignments if _is_aligned(gemm, elements)]
+        for alignment in alignments[: None if options.profile_all_alignments else 1]:
+            for tile in _TILES.get(math, _TENSOR_TILES):
+                stage_bytes = (tile[0] + tile[1]) * _INSTRUCTIONS[math][2] * size
+                sums_bytes = tile[0] * (tile[1] + 8) * DTYPES[gemm.accumulator].bytes
+                stages = min(options.gpu.block_limit // stage_bytes, 4)
+                if stages >= 3 and sums_bytes <= options.gpu.block_limit:
+                    for slices in slices_of_k(gemm, options):
+                        yield cls(*tile, stages, math, alignment, slices)
+
+    def clocks(self, gemm: Gemm, gpu: Gpu) -> float:
+        size = DTYPES[gemm.a.dtype].bytes
+        bandwidth = 32 * (self.alignment * size / 16) ** 0.5 if size < 4 else 32
+        stage = _stage_bytes(self, gemm)
+        resident = gpu.shared_memory() // (stage * self.stages)
+        rate, latency = _RATES.get(self.math, 100), 800 / (self.stages - 1)
+        return tiled_clocks(self, gemm, gpu, stage, rate, bandwidth, latency, resident)
+
+    def launch_count(self, gemm: Gemm) -> int:
+        return 1 + bool(gemm.moments) + (self.split_k > 1)
+
+    @property
+    def tile_k(self) -> int:
+        return _INSTRUCTIONS[self.math][2]
+
+    @property
+    def runtime_setting(self) -> int:
+        return self.split_k
+
+    @property
+    def template(self) -> tuple[str, ...]:
+        return "AmpereGemm", "kernels/gemm/ampere.cuh"
+
+    def members(self, gemm: Gemm) -> Members:
+        shape, operation, _ = _INSTRUCTIONS[self.math]
+        return {
+            **operand_members(gemm),
+            "Cores": f"cutlass::arch::OpClass{'Simt' if self.math == 'exact' else 'TensorOp'}",
+            "Instruction": f"cutlass::gemm::GemmShape<{', '.join(map(str, shape))}>",
+            "Operation": f"cutlass::arch::{operation}",
+            "kTileM": self.tile_m,
+            "kTileN": self.tile_n,
+            "kTileK": self.tile_k,
+            "kWarpM": self.warp_m,
+            "kWarpN": self.warp_n,
+            "kStages": self.stages,
+            "kAlignment": self.alignment,
+        }
+
+    def always_takes(self, gemm: Gemm) -> bool:
+        return _is_aligned(gemm, self.alignment)
+
+    def __str__(self) -> str:
+        name = f"{'fma' if self.math == 'exact' else 'mma'} {self.tile_m}x{self.tile_n}"
+        shape = f"warp={self.warp_m}x{self.warp_n} stages={self.stages} align={self.alignment}"
+        split = f" split={self.split_k}" if self.split_k > 1 else ""
+        return f"{name} {shape}{split}"
+
+
+@dataclass(frozen=True)
+class AnyGemm(Config[Gemm]):
+    split_k: int = 1
+
+    serves = Gemm
+    stored_name = "AnyGemm"
+    version = 2
+    tile_m: ClassVar = 64
+    tile_n: ClassVar = 64
+    tile_k: ClassVar = 32
+
+    @classmethod
+    def candidates(cls, gemm: Gemm, options: Options) -> Iterator[Self]:
+        return map(cls, slices_of_k(gemm, options))
+
+    @classmethod
+    def plainest(cls, gemm: Gemm, options: Options) -> Self:
+        return cls()
+
+    def clocks(self, gemm: Gemm, gpu: Gpu) -> float:
+        size = DTYPES[gemm.a.dtype].bytes
+        stage, rate = _stage_bytes(self, gemm), 300 if size <= 2 else 30
+        return tiled_clocks(
+            self, gemm, gpu, stage, rate, bandwidth=4 * size, latency=1000, resident=3
+        )
+
+    def launch_count(self, gemm: Gemm) -> int:
+        return 1 + bool(gemm.moments) + (self.split_k > 1)
+
+    @property
+    def runtime_setting(self) -> int:
+        return self.split_k
+
+    @property
+    def template(self) -> tuple[str, ...]:
+        return "AnyGemm", "kernels/gemm/any.cuh"
+
+    def members(self, gemm: Gemm) -> Members:
+        return {**operand_members(gemm), "kTileM": self.tile_m, "kTileN": self.tile_n}
+
+    def always_takes(self, gemm: Gemm) -> bool:
+        return True
+
+    def __str__(self) -> str:
+        return "any" + (f" split={self.split_k}" if self.split_k > 1 else "")
+
+
+class _Tiling(Protocol):
+    @property
+    def tile_m(self) -> int: ...
+    @property
+    def tile_n(self) -> int: ...
+    @property
+    def tile_k(self) -> int: ...
+    @property
+    def split_k(self) -> int: ...
+
+
+def _stage_bytes(config: _Tiling, gemm: Gemm) -> int:
+    return (config.tile_m + config.tile_n) * config.tile_k * DTYPES[gemm.a.dtype].bytes
+
+
+def tiled_clocks(
+    config: _Tiling,
+    gemm: Gemm,
+    gpu: Gpu,
+    stage: int,
+    rate: float,
+    bandwidth: float,
+    latency: float,
+    resident: int,
+) -> float:
+    """`resident` blocks share a multiprocessor, and hide each other's `latency` of a step.
+
+    A step loads `stage` bytes.
+    """
+    m, n, k, batch = (max(size.coefficient, 1) for size in (gemm.m, gemm.n, gemm.k, gemm.batch))
+    area = config.tile_m * config.tile_n
+    blocks = batch * ceil_div(m, config.tile_m) * ceil_div(n, config.tile_n) * config.split_k
+    waves = ceil_div(blocks, gpu.multiprocessors)
+    busy = max(area * config.tile_k / rate, stage / bandwidth) + stage / 256
+    step = max(busy, latency / min(waves, resident))
+    tile = step * ceil_div(k, config.tile_k * config.split_k) + area / 8
+    summing = 3000 + batch * m * n * config.split_k / 300 if config.split_k > 1 else 0
+    # Every config waits alike for B to come from memory, and Hopper's cost counts that too.
+    weights = batch * n * k * DTYPES[gemm.b.dtype].bytes / hopper_cost.FITTED["dram_bandwidth"]
+    return 5000 + waves * tile + summing + weights
+
+
+def _math(gemm: Gemm, options: Options) -> str:
+    float64 = "hopper_float64" if options.gpu.has_wgmma else "float64"
+    names = {"float32": options.float32, "float64": float64, "int8": "int8", "uint8": "int8"}
+    return (names | dict.fromkeys(FLOAT8, "float8")).get(gemm.a.dtype, "16bit")
+
+
+def _is_aligned(gemm: Gemm, elements: int) -> bool:
+    axes = [(view, contiguous_axis(view)) for view in (gemm.a, gemm.b)]
+    return gemm.is_never_shallow and all(
+        view.is_aligned(axis, elements) and view.shape[axis].coefficient % elements == 0
+        for view, axis in axes
+    )
+
+
+def slices_of_k(gemm: Gemm, options: Options) -> list[int]:
+    """The ways to cut K for which the workspace has room."""
+    outputs = max(gemm.work.coefficient, 1) * DTYPES[gemm.accumulator].bytes
+    most = min(
+        gemm.signature.workspace_bytes // outputs, ceil_div(gemm.a.shape[COLUMN].coefficient, 64)
+    )
+    wanted = options.split_k_slices or (1, 2, 4, 8, 16, 32, 64)
+    return [slices for slices in wanted if slices <= most] or [1]

@@ -1,0 +1,1 @@
+"""Rotary positions, alone or as the epilogue of their projection."""

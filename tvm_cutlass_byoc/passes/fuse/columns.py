@@ -1,0 +1,58 @@
+"""Reads views of a dense layer's result as a choice of its columns, which its weight can make."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from tvm.relax import op
+
+from ...graph import Graph, Node
+from ...patterns.operands import Operands, is_free_cast, is_view
+from ...workloads import Declined, Size, View
+from ...workloads.sizes import product
+from .merging import Projection
+
+
+@dataclass(frozen=True)
+class Columns:
+    layer: Projection
+    indices: np.ndarray
+
+    @classmethod
+    def of(cls, node: Node, token_axes: int) -> "Columns":
+        """The first axes of `node` must run over the layer's rows, and the rest within one."""
+        base = node
+        while is_view(base) or is_free_cast(base):
+            base = base.args[0]
+        layer = Projection.ending_in(base)
+        if layer is None or not all(
+            each.is_fixed for each in (layer.matmul.args[1], layer.bias) if each
+        ):
+            raise Declined("it does not come straight from a dense layer with weights")
+        operands = Operands([base], [node])
+        view, width = operands.view(node), Size(layer.width)
+        tokens, inner = view.shape[:token_axes], view.shape[token_axes:]
+        rows = View.whole(0, base.dtype, (*tokens, width))
+        is_static = not any(
+            size.symbols for size in (view.offset, *inner, *view.strides[token_axes:])
+        )
+        has_rows = product(rows.shape) == product(operands.shape(base))
+        if is_static and has_rows and view.strides[:token_axes] == rows.strides[:-1]:
+            grid = np.indices([size.coefficient for size in inner]).reshape(len(inner), -1)
+            indices = (
+                view.offset.coefficient + [s.coefficient for s in view.strides[token_axes:]] @ grid
+            )
+            if indices.size and indices.max() < layer.width:
+                return cls(layer, indices)
+        raise Declined("its views mix the dense layer's rows with its columns")
+
+    def as_layer(self, graph: Graph) -> Node:
+        """A dense layer that gives only these columns."""
+        layer, indices = self.layer, graph.const(self.indices, "int64")
+        if np.array_equal(self.indices, np.arange(layer.width)):
+            return layer.result
+
+        def pick(node: Node) -> Node:
+            return graph.call(op.take, node, indices, axis=0, mode="clip")
+
+        weight = graph.permute(pick(layer.weight_rows(graph)), (1, 0))
+        return layer.with_weights(graph, weight, layer.bias and pick(layer.bias_vector(graph)))

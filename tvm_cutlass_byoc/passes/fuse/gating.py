@@ -1,0 +1,111 @@
+"""Two dense layers whose results meet elementwise become one GEMM that writes only what they give.
+
+    silu(x @ gate) * (x @ up)    =>    first, second = paired_matmul(x, interleave(gate, up))
+                                       silu(first) * second
+
+The rest is the GEMM's epilogue, so any activation, bias or folded norm comes along.
+"""
+
+import numpy as np
+from tvm import relax
+from tvm.relax import op
+
+from ...graph import HALVES, Graph, Node, rule
+from ...patterns.operands import is_elementwise, is_view
+from ...workloads import Declined
+from ...workloads.dtypes import FLOAT8
+from ...workloads.gemm import PAIRED_RUN
+from ..simplify.linear import is_dense
+from .columns import Columns
+from .merging import Projection, Users, projection_of
+
+
+def unpack_gates(graph: Graph) -> None:
+    """a, b = split(x @ packed), each read elementwise  ->  x @ packed[:, :n], x @ packed[:, n:]"""
+    users, replacements = graph.users(), {}
+    for node in graph.nodes():
+        layer = projection_of(node, users) if is_dense(node) and not node.is_fixed else None
+        parts = _views_read(layer.result, users) if layer else []
+        if len(parts) != 2 or not all(is_elementwise(u) for part in parts for u in users[part]):
+            continue
+        try:
+            found = [Columns.of(part, part.rank - 1) for part in parts]
+        except Declined as declined:
+            graph.decline("gate", node, str(declined))
+            continue
+        if not np.intersect1d(found[0].indices, found[1].indices).size:
+            for part, columns in zip(parts, found, strict=True):
+                replacements[part] = graph.reshape(columns.as_layer(graph), part.shape)
+    graph.substitute(replacements)
+
+
+def pair_gates(graph: Graph) -> None:
+    # The dense layers that each node is an elementwise function of.
+    sources: dict[Node, frozenset[Node]] = {}
+    replacements: dict[Node, Node] = {}
+    for node in graph.nodes():
+        if is_dense(node) and not node.is_fixed:
+            sources[node] = frozenset([node])
+        elif is_elementwise(node):
+            found = [
+                sources[arg] for arg in node.args if arg in sources and arg.shape == node.shape
+            ]
+            layers = frozenset().union(*found)
+            if len(layers) == 1:
+                sources[node] = layers
+            elif len(layers) == len(found) == 2:
+                (first,), (second,) = found
+                is_free = replacements.keys().isdisjoint(layers)
+                if is_free and first.args[0] is second.args[0]:
+                    try:
+                        replacements |= zip(
+                            (first, second), _paired(graph, first, second), strict=True
+                        )
+                    except Declined as declined:
+                        graph.decline("gate", first, str(declined))
+    graph.substitute(replacements)
+
+
+@rule("paired_matmul")
+def expand_paired_matmul(graph: Graph, node: Node) -> Node:
+    """The two products, if they are left to TVM."""
+    x, weight = node.args
+    both = graph.call(op.matmul, x, weight, out_dtype=node.attrs)
+    is_second = np.arange(int(weight.expr.ty.shape[-1])) // PAIRED_RUN % 2
+    columns = (graph.const(np.flatnonzero(is_second == n), "int64") for n in (0, 1))
+    return graph.call(relax.Tuple, [graph.call(op.take, both, c, -1, "clip") for c in columns])
+
+
+def _views_read(node: Node, users: Users) -> list[Node]:
+    """The last of each chain of views on `node`."""
+    lasts, pending = [], [node]
+    while pending:
+        if all(map(is_view, users[view := pending.pop()])):
+            pending += reversed(users[view])
+        else:
+            lasts.append(view)
+    return lasts
+
+
+def _paired(graph: Graph, *matmuls: Node) -> list[Node]:
+    layers = [Projection.ending_in(matmul) for matmul in matmuls]
+    first, second = matmuls
+    x, weight = first.args
+    if not all(layer and layer.matmul.args[1].is_fixed for layer in layers):
+        raise Declined("its two matrices are not both weights")
+    dtypes = {x.dtype, weight.dtype, second.args[1].dtype}
+    if (
+        first.dtype != second.dtype
+        or len(dtypes) > 1
+        or x.dtype not in (*FLOAT8, *HALVES, "float32")
+    ):
+        raise Declined("its two products are not of one floating-point type")
+    depth, width = weight.shape
+    if not isinstance(width, int) or width % PAIRED_RUN:
+        raise Declined(f"its width is no multiple of {PAIRED_RUN}")
+    runs = (width // PAIRED_RUN, 1, PAIRED_RUN, depth)
+    rows = [graph.reshape(layer.weight_rows(graph), runs) for layer in layers if layer]
+    interleaved = graph.reshape(graph.call(op.concat, rows, axis=1), (2 * width, depth))
+    args, ty = [x, graph.permute(interleaved, (1, 0))], relax.TupleType([first.expr.ty] * 2)
+    both = graph.own_op("paired_matmul", args, first.dtype, ty)
+    return [graph.item(both, index) for index in (0, 1)]

@@ -1,0 +1,59 @@
+"""Joins two calls that one kernel can do into a `Fused` workload.
+
+    qkv, *moments = dense(x, w)
+    h = attention(qkv, mask)        =>    qkv, *moments, h = dense_attention(x, w, mask)
+
+The profiler then chooses, for each size, between that kernel and the two calls.
+"""
+
+from collections.abc import Mapping, Sequence
+
+from ...graph import Graph, Node
+from ...graph.graph import post_order
+from ...kernels import require_fused_kernel
+from ...options import Options
+from ...patterns.partitioner import add_kernel, results_of
+from ...workloads import Declined, Fused, ProjectedAttention, RotaryProjection
+from ..program import Program, tensors_of
+
+FUSIONS: tuple[type[Fused], ...] = (RotaryProjection, ProjectedAttention)
+
+
+def join_calls(program: Program) -> None:
+    for fusion in FUSIONS:
+        for graph in program.functions["main"].graphs:
+            users, replacements = graph.users(), dict[Node, Node]()
+            for node in graph.nodes():
+                if node.op == "kernel" and isinstance(node.attrs, fusion.kinds[1]):
+                    try:
+                        replacements |= _join(graph, fusion, node, users, program.options)
+                    except Declined as declined:
+                        graph.decline("join to its producer", node, str(declined))
+            graph.substitute(replacements)
+
+
+def _join(
+    graph: Graph,
+    fusion: type[Fused],
+    consumer: Node,
+    users: Mapping[Node, Sequence[Node]],
+    options: Options,
+) -> dict[Node, Node]:
+    passed, *others = consumer.args
+    producer = passed.args[0] if passed.op == "item" and passed.expr.index == 0 else passed
+    if producer.op != "kernel" or type(producer.attrs) is not fusion.kinds[0]:
+        raise Declined("it does not read the plain result of one dense layer")
+    if len(users[passed]) > 1:
+        raise Declined("the dense layer's result has another reader")
+    if producer in post_order(others):
+        raise Declined("its other arguments depend on the dense layer")
+
+    pair = producer, consumer
+    names = [(*node.args, *tensors_of(node)[len(node.args) :]) for node in pair]
+    names[1] = ((producer, 0), *names[1][1:])
+    workload, order = fusion.of(producer.attrs, consumer.attrs, names)
+    require_fused_kernel(workload, options)
+    old = [result for node in pair for result in results_of(graph, node)]
+    arguments = [name for name in order if isinstance(name, Node)]
+    new = add_kernel(graph, workload, arguments, [result.expr.ty for result in old])
+    return dict(zip(old, new, strict=True))

@@ -1,0 +1,180 @@
+"""Rotary positions, and any norm of each head before them, become one op on the packed projection.
+
+    q, k, v = split(x @ w)                           qkv = rotary(x @ w, table, gains)
+    attention(rotate(norm(q)), rotate(norm(k)), v)   =>   attention(*split(qkv))
+
+The table holds whatever the model multiplies each column by, so scaled frequencies, a partial
+rotation and positions that are an input all need nothing of their own.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from tvm.relax import op
+
+from ...graph import HALVES, Graph, Node, ops, rule, sizes
+from ...workloads import Declined, Rotation
+from ..simplify import views
+from ..simplify.broadcasts import compact
+from ..simplify.linear import is_dense
+from ..simplify.order import TIDY
+from .columns import Columns
+from .merging import split_columns
+from .mixing import Mix, MixReader, Weight
+from .tables import are_equal, computed_at_load, is_outer_product, table_of, take_columns
+
+_WIDEST_HEAD = 512
+
+
+@dataclass(frozen=True)
+class _Rotated:
+    """One operand of attention. `heads` is it before the rotation, as [batch, seq, heads, head]."""
+
+    heads: Node
+    table: Node  # [batch, seq, 2 * head]
+    distance: int
+    gain: Node | None = None
+    epsilon: float | None = None
+
+
+def fuse_rotary(graph: Graph) -> None:
+    activations: set[Node] = set()
+    tables: set[Node] = set()
+    replacements: dict[Node, Node] = {}
+    with graph.under_rules(TIDY):
+        for node in graph.nodes():
+            is_layer = is_dense(node) and not is_outer_product(node)
+            if is_layer or not activations.isdisjoint(node.args):
+                activations.add(node)
+            if node.op in ops.ATTENTIONS and any(map(_may_rotate, node.args[:2])):
+                try:
+                    operands = _fused(graph, node, activations, tables)
+                except Declined as declined:
+                    graph.decline("rotary", node, str(declined))
+                else:
+                    replacements[node] = graph.rebuild(node, [*operands, *node.args[3:]])
+    graph.substitute(replacements)
+
+
+@rule("rotary")
+def expand_rotary(graph: Graph, node: Node) -> Node:
+    """The same in Relax's own ops, if it is left to TVM."""
+    (x, table, *gain), rotation, call = node.args, node.attrs, graph.call
+    *tokens, width = x.shape
+    rotated = graph.slice(x, x.rank - 1, 0, rotation.columns)
+    heads = graph.reshape(rotated, (*tokens, rotation.columns // rotation.head, rotation.head))
+    if gain:
+        ones = graph.const(np.ones(rotation.head), x.dtype)
+        heads = call(op.nn.rms_norm, heads, ones, axes=-1, epsilon=rotation.epsilon)
+        heads = call(op.multiply, heads, graph.reshape(gain[0], heads.shape[-2:]))
+    table = graph.reshape(table, (*tokens, 1, 2 * rotation.head))
+    own, other = (take_columns(graph, table, np.arange(n, 2 * rotation.head, 2)) for n in (0, 1))
+    partners = take_columns(graph, heads, rotation.partners)
+    mixed = call(op.add, call(op.multiply, heads, own), call(op.multiply, partners, other))
+    rest = graph.slice(x, x.rank - 1, rotation.columns, width)
+    return call(op.concat, [graph.reshape(mixed, rotated.shape), rest], axis=-1)
+
+
+def _may_rotate(operand: Node) -> bool:
+    """Whether it is a sum or a join, other than a dense layer's own bias."""
+    mixed = ops.under(operand, "astype", "broadcast_to", *ops.VIEWS)
+    return mixed.op in ("add", "subtract", "concat") and not is_dense(mixed.args[0])
+
+
+def _fused(graph: Graph, attention: Node, activations: set[Node], tables: set[Node]) -> list[Node]:
+    """Its new Q, K and V. `tables` are those of earlier layers, which it may share."""
+    q, k, v = attention.args[:3]
+    query, key = (_read_rotation(graph, operand, activations) for operand in (q, k))
+    is_alike = (query.distance, query.epsilon) == (key.distance, key.epsilon)
+    if not (is_alike and are_equal(graph, query.table, key.table)):
+        raise Declined("Q and K are not rotated, or not normalized, alike")
+    parts = [Columns.of(node, token_axes=2) for node in (query.heads, key.heads, v)]
+    layer, widths = parts[0].layer, [part.indices.size for part in parts]
+    head = widths[0] // int(q.expr.ty.shape[2])
+    if any(part.layer != layer for part in parts) or layer.result.dtype != q.dtype:
+        raise Declined("Q, K and V are not columns of one dense layer of their own type")
+    if q.dtype not in (*HALVES, "float32") or head > _WIDEST_HEAD or head % 2 or widths[2] % head:
+        raise Declined("no kernel takes these heads")
+
+    packed = Columns(layer, np.concatenate([part.indices for part in parts])).as_layer(graph)
+    # One row for each token, so that it can be packed like the tokens themselves.
+    table = computed_at_load(graph, graph.cast(query.table, q.dtype), q.shape[1])
+    table = next((known for known in tables if are_equal(graph, known, table)), table)
+    tables.add(table)
+    table = graph.broadcast(table, (*q.shape[:2], 2 * head))
+    args = [packed, graph.reshape(table, (sizes.product(q.shape[:2]), 2 * head))]
+    if query.gain and key.gain:
+        gains = (
+            graph.broadcast(graph.cast(x.gain, q.dtype), x.heads.shape[2:])
+            for x in (query, key)
+            if x.gain
+        )
+        args.append(graph.call(op.concat, [graph.call(op.flatten, gain) for gain in gains]))
+    rotation = Rotation(head, query.distance, widths[0] + widths[1], query.epsilon)
+    results = split_columns(graph, graph.own_op("rotary", args, rotation, packed.expr.ty), widths)
+    return [
+        graph.reshape(result, old.shape) for result, old in zip(results, (q, k, v), strict=True)
+    ]
+
+
+def _read_rotation(graph: Graph, operand: Node, activations: set[Node]) -> _Rotated:
+    chain, mixed = _views_of_heads(operand)
+    reader = MixReader(graph, mixed.shape[:-1], activations)
+    mixes, source = list(reader.read(mixed)), reader.source
+    assert source is not None
+    # The source may hold Q, K and V side by side in each head.
+    first = min(min(mix) for mix in mixes)
+    mixes = [{column - first: weight for column, weight in mix.items()} for mix in mixes]
+    rotation = _pairing(mixes)
+    heads = views.replay(
+        graph, chain, graph.slice(source, source.rank - 1, first, first + len(mixes))
+    )
+
+    weights = []
+    for column, (mix, partner) in enumerate(zip(mixes, rotation.partners, strict=True)):
+        weights += [mix.pop(column, Weight(0)), mix.pop(partner, Weight(0))]
+    table = graph.broadcast(table_of(graph, weights), (*mixed.shape[:-1], len(weights)))
+    for view in chain:
+        shape = (*view.shape[:-1], len(weights))
+        table = (
+            graph.reshape(table, shape)
+            if view.op == "reshape"
+            else graph.permute(table, ops.axes_of(view))
+        )
+    table = compact(graph, table)
+    batch, seq, count, _ = sizes.pad(table.shape, 4)
+    if count != 1:
+        raise Declined("its angles differ from head to head")
+    found = _Rotated(heads, graph.reshape(table, (batch, seq, len(weights))), rotation.distance)
+
+    chain, norm = _views_of_heads(heads)
+    if norm.op != "nn.rms_norm":
+        return found
+    if not (ops.is_last_axis(norm.attrs.axes, norm.rank) and norm.args[1].is_fixed):
+        raise Declined("the norm before it is not over each head, with a weight for its gain")
+    heads = views.replay(graph, chain, norm.args[0])
+    return replace(found, heads=heads, gain=norm.args[1], epsilon=norm.attrs.epsilon)
+
+
+def _views_of_heads(node: Node) -> tuple[list[Node], Node]:
+    """The views that end in `node` and leave each head whole, and what they view, before casts."""
+    chain: list[Node] = []
+    while (node := ops.uncast(node)).op in ops.VIEWS:
+        moves_last = node.op == "permute_dims" and ops.axes_of(node)[-1] != node.rank - 1
+        if moves_last or node.args[0].shape[-1:] != node.shape[-1:]:
+            break
+        chain.insert(0, node)
+        node = node.args[0]
+    return chain, node
+
+
+def _pairing(mixes: list[Mix]) -> Rotation:
+    distance = max(mixes[0])
+    rotation = Rotation(len(mixes), distance, 0)
+    fits = 0 < 2 * distance <= len(mixes) and all(
+        mix.keys() <= {column, partner}
+        for column, (mix, partner) in enumerate(zip(mixes, rotation.partners, strict=True))
+    )
+    if not fits:
+        raise Declined("its columns are paired neither as neighbours nor as halves")
+    return rotation

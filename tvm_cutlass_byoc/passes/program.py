@@ -1,0 +1,108 @@
+"""A module on its way through the stages."""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass
+
+import tvm
+from tvm import relax
+
+from .. import patterns
+from ..graph import Function, Graph, Node, is_offloaded, relax_ir
+from ..graph.ops import under
+from ..kernels import Config, Plan
+from ..options import Options
+from ..patterns.operands import RESHAPES
+from ..patterns.regions import Region
+from ..runtime.manifest import Recipe
+from ..workloads import Workload
+
+# An attribute of a function: each fusion that was not made in it, and why.
+DECLINED = "cutlass.declined"
+
+
+@dataclass(frozen=True)
+class Call:
+    workload: Workload
+    tensors: tuple[Hashable, ...]  # A name for each buffer. Equal names are the same memory.
+
+
+class Program:
+    """Each Relax function as graphs. Once it is partitioned, each `kernel` node is a call."""
+
+    def __init__(
+        self,
+        mod: tvm.IRModule,
+        options: Options,
+        is_loaded: bool = False,
+        packs: bool = False,
+        may_pack: bool = False,
+    ) -> None:
+        """`is_loaded` says that `load` will run it.
+
+        With `packs` it must drop its padding, and with `may_pack` it does so if it can.
+        """
+        self.may_pack = may_pack
+        self.source, self.options, self.is_loaded, self.packs = mod, options, is_loaded, packs
+        self.functions = {
+            str(name.name_hint): Function(function)
+            for name, function in relax_ir.functions(mod)
+            if not is_offloaded(function)
+        }
+        self.stages_run = 0
+        self.recipe: Recipe | None = None  # With one, dense layers run in fp8.
+        self.regions: dict[Workload, Region] = {}
+        self.plans: dict[Workload, Plan] = {}
+
+    def graphs(self) -> Iterator[Graph]:
+        return (graph for function in self.functions.values() for graph in function.graphs)
+
+    def partition(self) -> None:
+        for graph in self.graphs():
+            self.regions |= patterns.partition(graph, self.is_loaded, self.packs or self.may_pack)
+
+    def replace_kernels(self, change: Callable[[Graph, Node], Node]) -> None:
+        for graph in self.graphs():
+            kernels = (node for node in graph.nodes() if node.op == "kernel")
+            graph.substitute(
+                {node: new for node in kernels if (new := change(graph, node)) is not node}
+            )
+
+    def calls(self, *functions: str) -> list[Call]:
+        """Those of these functions, or of all, in order. What TVM computes counts as an input."""
+        graphs = (g for name in functions or self.functions for g in self.functions[name].graphs)
+        nodes = (node for graph in graphs for node in graph.nodes() if node.op == "kernel")
+        return [Call(node.attrs, tensors_of(node)) for node in nodes]
+
+    def launches(self, function: str, sizes: Mapping[str, int]) -> list[tuple[Workload, Config]]:
+        """The static workloads that a function runs at these sizes, each with its kernel."""
+        calls = [call.workload for call in self.calls(function)]
+        found = {w: self.plans[w].launches(w, w.signature.values(sizes)) for w in set(calls)}
+        return [launch for workload in calls for launch in found[workload]]
+
+    def declined(self, function: str) -> list[tuple[str, str]]:
+        """Each fusion that was not made, and why."""
+        earlier = self.functions[function].source.attrs.get(DECLINED, ())
+        graphs = self.functions[function].graphs
+        found = ((fusion, why) for graph in graphs for (fusion, _), why in graph.declined.items())
+        return [*((str(fusion), str(why)) for fusion, why in earlier), *found]
+
+    def to_relax(self) -> tvm.IRModule:
+        mod = self.source.clone()
+        for name, function in self.functions.items():
+            mod[name] = function.to_relax()
+            if name not in self.source:  # It shares its parameters with `main`.
+                mod[name] = relax.utils.copy_with_new_vars(mod[name])
+        return mod
+
+
+def tensors_of(kernel: Node) -> tuple[Hashable, ...]:
+    """A name for each buffer of a kernel node. A result is its node and its number."""
+
+    def name(argument: Node) -> Hashable:
+        source = under(argument, *RESHAPES)
+        if source.op == "item":
+            return source.args[0], source.expr.index
+        return (source, 0) if source.op == "kernel" else source
+
+    results = range(len(kernel.attrs.signature.buffers) - len(kernel.args))
+    return (*map(name, kernel.args), *((kernel, number) for number in results))

@@ -1,0 +1,186 @@
+"""Runs dense layers in e4m3, with a scale for their input and one for each column of a weight.
+
+    x = gelu(...)                  x8 = float8(gelu(...) / scale)
+    y = x @ w             =>       y = (x8 @ float8(w / columns)) * (scale * columns)
+
+The first line is the epilogue of the kernel that gives `x`, and the weights are rounded at load.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from tvm.relax import op
+
+from ...errors import CutlassError
+from ...graph import HALVES, Graph, Node, ops
+from ...patterns.anchors import ANCHORS
+from ...patterns.operands import is_elementwise
+from ...workloads import Declined
+from .. import Program
+from ..fuse.merging import Users
+from ..simplify.linear import is_dense, weight_rows
+from .scales import as_operand
+
+FLOAT8, LARGEST = "float8_e4m3fn", 448.0
+SMALLEST_PEAK = 1e-30  # That of a column of zeros, which would otherwise divide by zero.
+_FUSION = "float8"
+_ALIGNMENT = 16  # Elements in the 16 bytes that tensor cores' loaders move.
+
+
+@dataclass(frozen=True)
+class Readers:
+    """The dense layers that read one tensor. They share its copy in fp8."""
+
+    graph: Graph
+    rows: Node
+    layers: tuple[Node, ...]
+    can_scale: bool  # Attention can only round its result.
+
+
+def quantize(program: Program) -> None:
+    if program.recipe is None:
+        return
+    found = find_readers(program)
+    if len(found) != len(program.recipe):
+        raise CutlassError("This fp8 build's scales are not for this model. Compile it again.")
+    for graph in program.functions["main"].graphs:
+        scales = {}
+        for readers, scale in zip(found, program.recipe, strict=True):
+            for layer in readers.layers if readers.graph is graph else ():
+                if isinstance(scale, str):
+                    graph.decline(_FUSION, layer, scale)
+                else:
+                    scales[layer] = scale
+        graph.apply((), _Quantizer(graph, scales).rebuild)
+
+
+def find_readers(program: Program) -> list[Readers]:
+    """Those that could run in fp8, in order. Records why each other dense layer cannot."""
+    return [each for graph in program.functions["main"].graphs for each in _readers_in(graph)]
+
+
+def _readers_in(graph: Graph) -> Iterator[Readers]:
+    nodes, users = graph.nodes(), graph.users()
+    # What a later kernel reads. Any other dense layer is a head.
+    inner: set[Node] = set()
+    for node in reversed(nodes):
+        if node in inner or node.op in ANCHORS:
+            inner.update(node.args)
+    layers = defaultdict(list)
+    for node in (n for n in nodes if is_dense(n) and n.args[1].is_fixed and not n.is_fixed):
+        try:
+            _require_float8_kernel(node, node in inner)
+            can_scale = _can_scale(node.args[0], users)
+        except Declined as declined:
+            graph.decline(_FUSION, node, str(declined))
+        else:
+            layers[node.args[0], can_scale].append(node)
+    return (
+        Readers(graph, rows, tuple(each), can_scale) for (rows, can_scale), each in layers.items()
+    )
+
+
+def _require_float8_kernel(layer: Node, is_inner: bool) -> None:
+    x, weight = layer.args
+    if x.dtype not in HALVES or weight.dtype != x.dtype:
+        raise Declined("only a 16-bit layer is quantized")
+    if not is_inner:
+        raise Declined("it is a head, which keeps its precision")
+    if not all(isinstance(size, int) and size and size % _ALIGNMENT == 0 for size in weight.shape):
+        raise Declined(f"its sizes are no multiples of {_ALIGNMENT}")
+
+
+def _can_scale(rows: Node, users: Users) -> bool:
+    """Raises Declined unless the kernel that gives `rows` can write them in fp8."""
+    source = rows
+    while source.op == "reshape" and len(users[source.args[0]]) == 1:
+        source = source.args[0]
+    if source.op in ANCHORS and ANCHORS[source.op].narrows and all(map(is_dense, users[rows])):
+        return False
+    pending, seen = [ops.under(rows, "reshape")], set()
+    while pending:
+        node = pending.pop()
+        if node.op in ANCHORS and ANCHORS[node.op].has_epilogue and not node.is_fixed:
+            return True
+        if node not in seen and is_elementwise(node):
+            seen.add(node)
+            pending += (arg for arg in node.args if arg.shape == node.shape)
+    raise Declined("no kernel of ours writes its input, so converting that would cost one")
+
+
+class _Quantizer:
+    """Rebuilds a graph with these layers in fp8. Each has the scale of its input."""
+
+    def __init__(self, graph: Graph, layers: Mapping[Node, float]) -> None:
+        self._graph, self._layers, self._users = graph, layers, graph.users()
+        self._scales = {layer.args[0]: scale for layer, scale in layers.items()}
+        self._new: dict[Node, Node] = {}
+        self._copies: dict[Node, Node] = {}
+
+    def rebuild(self, node: Node, args: list[Node]) -> Node:
+        graph = self._graph
+        if node in self._layers:
+            result = graph.cast(self._product(node, self._layers[node]), node.dtype)
+        elif node.op == "multiply" and self._is_folded_norm(*node.args):
+            # The copy's own moments undo its scale.
+            product = self._product(node.args[0], 1)
+            result = graph.call(op.multiply, product, self._moment_of_copy(node.args[1]))
+        elif (rows := _rows_of_moment(node)) and (scale := self._scales.get(rows)):
+            result, factor = self._moment_of_copy(node), (1 / scale, scale)[node.expr.index]
+            if factor != 1:
+                result = graph.call(op.multiply, result, as_operand(graph, factor, result.dtype))
+        else:
+            result = graph.rebuild(node, args)
+        self._new[node] = result
+        return result
+
+    def _is_folded_norm(self, layer: Node, factor: Node) -> bool:
+        is_moment = layer in self._layers and _rows_of_moment(factor) is layer.args[0]
+        return is_moment and factor.expr.index == 0
+
+    def _copy(self, rows: Node) -> Node:
+        if rows not in self._copies:
+            is_sole = all(user in self._layers for user in self._users[rows])
+            self._copies[rows] = _in_float8(
+                self._graph, self._new[rows], self._scales[rows], is_sole
+            )
+        return self._copies[rows]
+
+    def _product(self, layer: Node, scale: float) -> Node:
+        x, weight = layer.args
+        return _product(self._graph, self._copy(x), self._new[weight], scale)
+
+    def _moment_of_copy(self, item: Node) -> Node:
+        """An outlier that fills a row's variance then takes its own rounding error out again."""
+        moments, rows = item.args[0], item.args[0].args[0]
+        epsilon, subtracts_mean = moments.attrs
+        attributes = epsilon / self._scales[rows] ** 2, subtracts_mean
+        both = self._graph.own_op("moments", [self._copy(rows)], attributes, moments.expr.ty)
+        return self._graph.item(both, item.expr.index)
+
+
+def _rows_of_moment(node: Node) -> Node | None:
+    return node.args[0].args[0] if node.op == "item" and node.args[0].op == "moments" else None
+
+
+def _in_float8(graph: Graph, rows: Node, scale: float, is_sole_copy: bool) -> Node:
+    x = ops.under(rows, "reshape")
+    if is_sole_copy and x is rows and ops.is_float_cast(x) and x.args[0].dtype == "float32":
+        x = x.args[0]
+    if scale != 1:
+        x = graph.call(op.multiply, x, as_operand(graph, 1 / scale, x.dtype))
+    return graph.reshape(graph.cast(x, FLOAT8), rows.shape)
+
+
+def _product(graph: Graph, x: Node, weight: Node, scale: float) -> Node:
+    call, rows = graph.call, graph.cast(weight_rows(graph, weight), "float32")
+    peaks = call(
+        op.maximum, call(op.max, call(op.abs, rows), 1), graph.const(SMALLEST_PEAK, "float32")
+    )
+    columns = call(op.divide, peaks, graph.const(LARGEST, "float32"))
+    rows = call(op.divide, rows, graph.reshape(columns, (*columns.shape, 1)))
+    product = call(
+        op.matmul, x, graph.permute(graph.cast(rows, FLOAT8), (1, 0)), out_dtype="float32"
+    )
+    return call(op.multiply, product, call(op.multiply, columns, graph.const(scale, "float32")))

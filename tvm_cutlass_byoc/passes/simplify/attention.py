@@ -1,0 +1,144 @@
+"""Attention, from its two matmuls and its softmax, as one op in BSNH layout."""
+
+import math
+
+import tvm
+from tvm import relax
+
+from ...graph import HALVES, Extents, Graph, Node, ops, rule, sizes
+from . import masks, views
+from .broadcasts import compact
+from .casts import unwidened
+from .guards import unguarded
+from .scores import MAX_STEPS, bias_of, read_scores, with_swallowing_fills, without_filled_keys
+
+SWAP_HEADS = (0, 2, 1, 3)
+
+
+@rule("matmul", "astype")
+def recognize_attention(graph: Graph, node: Node) -> Node | None:
+    """softmax(q @ k.T * scale + mask) @ v  ->  attention(q, k, v, mask, scale)"""
+    mix = node.args[0] if node.op == "astype" else node
+    if mix.op != "matmul" or mix.rank < 3 or node.dtype not in (*HALVES, "float32"):
+        return None
+    weights, v = mix.args
+    softmax = _softmax_under(weights)
+    scores = read_scores(graph, softmax.args[0]) if softmax else None
+    if scores is None or graph.is_shared(weights) or not 0 < scores.scale < math.inf:
+        return None
+    q, k = scores.product.args
+    if any(x.rank < 3 for x in (q, k, v)) or weights.shape[-2:] != scores.product.shape[-2:]:
+        return None
+    # One head of keys and values may serve all the queries' heads by broadcasting.
+    k = graph.broadcast(k, scores.product.shape[:-2] + k.shape[-2:])
+    v = graph.broadcast(v, mix.shape[:-2] + v.shape[-2:])
+    if len({sizes.product(x.shape[:-2]) for x in (q, k, v, weights, scores.product, mix)}) > 1:
+        return None
+    operands = [_in_dtype(graph, x, node.dtype) for x in (q, k, v)]
+    if None in operands:
+        return None
+
+    heads = _batch_and_heads(q, [weights.shape, *(term.frame for term in scores.terms)])
+    q, k, v = (graph.reshape(x, heads + x.shape[-2:]) for x in operands if x)
+    shape, terms = heads + weights.shape[-2:], with_swallowing_fills(scores.terms, node.dtype)
+    keys = k if terms is not None else without_filled_keys(graph, k, scores.terms, shape)
+    if keys is None:
+        return None
+    bias = bias_of(graph, terms or scores.terms, shape, node.dtype)
+    q, v = graph.permute(q, SWAP_HEADS), graph.permute(v, SWAP_HEADS)
+    result = _attention(graph, q, graph.permute(keys, (0, 3, 1, 2)), v, bias, scores.scale, None)
+    return graph.reshape(graph.permute(result, SWAP_HEADS), node.shape)
+
+
+@rule(*ops.ATTENTIONS)
+def simplify_attention(graph: Graph, node: Node) -> Node | None:
+    """attention(q * a, k * b, v, expanded mask)  ->  attention(q, k, v, [B,1,1,S], a*b, causal)"""
+    q, k, v, *rest = node.args
+    scale, causal = node.attrs.scale, node.attrs.causal_mask
+    if node.attrs.window_size is not None or not q.is_float or q.dtype == "float64":
+        return None
+    if scale is None and not (isinstance(q.shape[-1], int) and q.shape[-1]):
+        return None
+    scale = q.shape[-1] ** -0.5 if scale is None else scale.value  # type: ignore[operator]
+    (q, q_scale), (k, k_scale) = _unscaled(graph, q), _unscaled(graph, k)
+    k, v = _ungrouped(graph, k, v)
+
+    bias = compact(graph, rest[0]) if rest else None
+    if bias is not None and causal is None and q.shape[1] == k.shape[1]:
+        is_causal, bias = masks.split_causal(graph, bias, q.shape[1], q.dtype)
+        causal = "TopLeft" if is_causal else None
+    if bias is not None and bias.number == 0:
+        bias = None
+    if bias is not None:
+        bias = _in_dtype(graph, bias, q.dtype) or bias
+        shape = sizes.pad(bias.shape, 4)
+        bias = graph.broadcast(graph.reshape(bias, shape), (*shape[:3], k.shape[1]))
+    return _attention(graph, q, k, v, bias, scale * q_scale * k_scale, causal)
+
+
+def _attention(
+    graph: Graph, q: Node, k: Node, v: Node, bias: Node | None, scale: float, causal: str | None
+) -> Node:
+    factor = tvm.tirx.FloatImm("float32", scale)
+    return graph.call(relax.op.nn.attention, q, k, v, bias, scale=factor, causal_mask=causal)
+
+
+def _softmax_under(weights: Node) -> Node | None:
+    """The softmax over the last axis that gives `weights`, with rows left whole."""
+    node = weights
+    for _ in range(MAX_STEPS):
+        if node.shape[-1:] != weights.shape[-1:]:
+            break
+        if node.op == "nn.softmax":
+            return node if ops.is_last_axis([node.attrs.axis], node.rank) else None
+        inner = node.args[0] if node.op == "reshape" or ops.is_float_cast(node) else unguarded(node)
+        if inner is None:
+            break
+        node = inner
+    return None
+
+
+def _batch_and_heads(q: Node, frames: list[Extents]) -> Extents:
+    """How to split the matmuls' batch. Any split is right; the model's own needs no copies."""
+    count = sizes.product(q.shape[:-2])
+    chain = [view.args[0].shape for view in reversed(views.chain_of(q))]
+    for shape in (q.shape, *frames, *(each for each in chain if each[-2:] == q.shape[-2:])):
+        if len(shape) == 4 and sizes.product(shape[:2]) == count:
+            return shape[:2]
+    was_split = ops.under(ops.uncast((ops.scaled(q) or (q,))[0]), "reshape").op == "permute_dims"
+    return (1, count) if was_split else (count, 1)
+
+
+def _unscaled(graph: Graph, x: Node) -> tuple[Node, float]:
+    """`x` without the positive factor that was applied under its views, and that factor."""
+    chain = views.chain_of(x)
+    scaled = ops.scaled(chain[0].args[0] if chain else x)
+    if scaled is None or not 0 < scaled[1] < math.inf:
+        return x, 1.0
+    return views.replay(graph, chain, scaled[0]), scaled[1]
+
+
+def _ungrouped(graph: Graph, k: Node, v: Node) -> tuple[Node, Node]:
+    """K and V without the copies that give each head of a group its own."""
+    wide = ops.under(v, *ops.VIEWS)
+    if wide.op != "broadcast_to" or not isinstance(heads := v.shape[2], int):
+        return k, v
+    for group in (size for size in range(heads, 1, -1) if heads % size == 0):
+        shapes = [(*x.shape[:2], heads // group, group, x.shape[3]) for x in (k, v)]
+        small = [compact(graph, graph.reshape(*pair)) for pair in zip((k, v), shapes, strict=True)]
+        wanted = [(*shape[:3], 1, shape[4]) for shape in shapes]
+        if [sizes.pad(x.shape, 5) for x in small] == wanted:
+            k, v = (graph.reshape(x, (*s[:3], s[4])) for x, s in zip(small, wanted, strict=True))
+            break
+    return k, v
+
+
+def _in_dtype(graph: Graph, x: Node, dtype: str) -> Node | None:
+    """`x` in `dtype`, if that changes no value."""
+    if x.dtype == dtype:
+        return x
+    source = unwidened(ops.under(x, *ops.VIEWS))
+    return graph.cast(x, dtype) if source is not None and source.dtype == dtype else None
+
+
+RULES = (recognize_attention, simplify_attention)

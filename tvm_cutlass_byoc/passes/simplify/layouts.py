@@ -1,0 +1,201 @@
+"""Keeps images channels-last from one convolution to the next, as the kernels need them.
+
+Each tensor that such an op gives has a twin with its channels last, and later ops work on twins. A
+permute is left only where something reads the tensor as it was.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tvm import relax
+
+from ...graph import HALVES, Graph, Node, ops, rule, sizes
+
+_POOLS = ("nn.max_pool2d", "nn.avg_pool2d")
+SLIDING_OPS = ("nn.conv2d", *_POOLS)
+_REDUCTIONS = ("mean", "sum", "max", "min")
+_LONGEST_EPILOGUE = 8
+_ALIGNED = 8  # Channels of 16 bits, for TMA and for cp.async.
+_NARROW = 32  # With fewer channels, Hopper's kernel takes a whole row of a window as one pixel.
+
+
+def is_depthwise(convolution: Node) -> bool:
+    attrs, filters = convolution.attrs, convolution.args[1].shape
+    count, channels = (filters[attrs.kernel_layout.index(axis)] for axis in "OI")
+    return channels == 1 and count == attrs.groups > 1 and convolution.is_float
+
+
+def move_channels_last(graph: Graph) -> None:
+    graph.apply((), _Twins(graph).rebuild)
+
+
+def align_channels(graph: Graph) -> None:
+    """Pads an image that has few or unaligned channels, such as a photograph, with zeros."""
+
+    def rebuild(old: Node, args: list[Node]) -> Node:
+        node = graph.rebuild(old, args)
+        if node.op != "nn.conv2d" or node.dtype not in HALVES or node.attrs.groups > 1:
+            return node
+        channels, settings = args[0].shape[-1], _settings(node)
+        is_last = (node.attrs.data_layout, node.attrs.kernel_layout) == ("NHWC", "OHWI")
+        if not (is_last and isinstance(channels, int) and channels % _ALIGNED):
+            return node
+        top, left, bottom, right = settings["padding"]
+        sides = [left, right] if channels < _NARROW else [0, 0]
+        settings["padding"] = [top, left - sides[0], bottom, right - sides[1]]
+        image, filters = (
+            graph.call(relax.op.nn.pad, x, pad_width=(0, 0, 0, 0, *widths, 0, -channels % _ALIGNED))
+            for x, widths in zip(args, (sides, (0, 0)), strict=True)
+        )
+        return graph.call(relax.op.nn.conv2d, image, filters, **_layouts("OHWI"), **settings)
+
+    graph.apply((), rebuild)
+
+
+@rule(*ops.ELEMENTWISE)
+def keep_unit_height(graph: Graph, node: Node) -> Node | None:
+    """relu(reshape(conv2d(x, w)))  ->  reshape(relu(conv2d(x, w))), for a 1-D convolution"""
+
+    def as_image(shape: sizes.Extents) -> sizes.Extents:
+        batch, width, channels = sizes.pad(shape, 3)
+        return batch, 1, width, channels
+
+    def is_squeezed(x: Node) -> bool:
+        is_alone = x.op == "reshape" and x.shape == node.shape and not graph.is_shared(x)
+        return is_alone and x.args[0].shape == as_image(x.shape) and _is_epilogue(x.args[0])
+
+    if node.rank != 3 or not any(map(is_squeezed, node.args)):
+        return None
+    args = [graph.reshape(x, as_image(x.shape)) if x.rank > 1 else x for x in node.args]
+    return graph.reshape(graph.rebuild(node, args), node.shape)
+
+
+def _is_epilogue(node: Node, steps: int = _LONGEST_EPILOGUE) -> bool:
+    follows = steps > 0 and node.op in ops.ELEMENTWISE
+    return node.op in SLIDING_OPS or (
+        follows and any(_is_epilogue(x, steps - 1) for x in node.args)
+    )
+
+
+class _Twins:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._twins: dict[Node, Node] = {}
+
+    def rebuild(self, old: Node, args: list[Node]) -> Node:
+        graph = self._graph
+        node = graph.rebuild(old, args)
+        if (
+            node.op == "permute_dims"
+            and ops.axes_of(node) == _to_first(node.rank)
+            and node.rank > 2
+        ):
+            self._twins[node] = args[0]
+        elif node.op in _REDUCTIONS and args[0] in self._twins:
+            return self._reduced(node)
+        elif (twin := self._twin_of(node)) is not None:
+            return self._restored(twin)
+        elif node.op == "nn.conv2d" and node.attrs.data_layout == node.attrs.out_layout == "NHWC":
+            return self._convolution(node, args[0])
+        return node
+
+    def _restored(self, twin: Node) -> Node:
+        node = self._graph.permute(twin, _to_first(twin.rank))
+        self._twins[node] = twin
+        return node
+
+    def _last(self, node: Node, rank: int) -> Node:
+        """`node` with its channels last, as an operand of an op whose result has this rank."""
+        if node in self._twins and node.rank == rank:
+            return self._twins[node]
+        if not node.rank:
+            return node
+        graph, shape = self._graph, sizes.pad(node.shape, rank)
+        if len(sizes.squeezed(shape)) <= 1:
+            return graph.reshape(node, (shape[0], *shape[2:], shape[1]))
+        return graph.permute(graph.reshape(node, shape), [0, *range(2, rank), 1])
+
+    def _twin_of(self, node: Node) -> Node | None:
+        graph, args, rank = self._graph, node.args, node.rank
+        if node.op == "nn.conv2d" and node.attrs.data_layout == node.attrs.out_layout == "NCHW":
+            return self._convolution(node, self._last(args[0], 4))
+        if node.op in _POOLS and node.attrs.layout == node.attrs.out_layout == "NCHW":
+            names = ("pool_size", "strides", "padding", "dilation")
+            settings = {name: list(map(int, getattr(node.attrs, name))) for name in names}
+            return graph.call(
+                getattr(relax.op.nn, node.op.removeprefix("nn.")),
+                self._last(args[0], 4),
+                ceil_mode=node.attrs.ceil_mode,
+                count_include_pad=node.attrs.count_include_pad,
+                layout="NHWC",
+                **settings,
+            )
+        operands = args[0].args if node.op == "concat" else args
+        if node.is_fixed or not any(each in self._twins for each in operands):
+            return None
+        if node.op == "reshape" and rank > 2 and node.shape[:2] == args[0].shape[:2]:
+            batch, channels, *sides = node.shape
+            return graph.reshape(self._twins[args[0]], (batch, *sides, channels))
+        if node.op in ops.ELEMENTWISE and any(x in self._twins and x.rank == rank for x in args):
+            return graph.rebuild(node, [self._last(each, rank) for each in args])
+        if node.op == "concat":
+            axis = _to_first(rank)[node.attrs.axis % rank]
+            return graph.call(relax.op.concat, [self._last(x, rank) for x in operands], axis=axis)
+        if node.op == "take" and args[0] in self._twins and args[1].rank == 1:
+            axis, mode = _to_first(rank)[node.attrs.axis % rank], node.attrs.mode
+            return graph.call(relax.op.take, self._twins[args[0]], args[1], axis=axis, mode=mode)
+        return None
+
+    def _reduced(self, node: Node) -> Node:
+        graph, (x,) = self._graph, node.args
+        axes = [_to_first(x.rank)[int(axis)] for axis in node.attrs.axis or range(x.rank)]
+        twin = graph.call(getattr(relax.op, node.op), self._twins[x], axis=axes, keepdims=True)
+        return graph.reshape(self._restored(twin), node.shape)
+
+    def _convolution(self, node: Node, image: Node) -> Node:
+        graph, layout, settings = self._graph, node.attrs.kernel_layout, _settings(node)
+        if sorted(layout) != sorted("OHWI"):
+            return graph.call(
+                relax.op.nn.conv2d, image, node.args[1], **_layouts(layout), **settings
+            )
+        wanted = "HWOI" if is_depthwise(node) else "OHWI"
+        filters = graph.permute(node.args[1], list(map(layout.index, wanted)))
+        for axis in (1, 2, 1):  # Either may have been padded last.
+            image, *widths = _without_padding(image, axis)
+            settings["padding"][axis - 1] += widths[0]
+            settings["padding"][axis + 1] += widths[1]
+        count, tall, wide, channels = filters.shape
+        is_plain = settings["groups"] == 1 and settings["strides"] == [1, 1]
+        if is_plain and (tall, wide) == (1, 1) and not any(settings["padding"]):
+            matrix = graph.permute(graph.reshape(filters, (count, channels)), (1, 0))
+            return graph.call(relax.op.matmul, image, matrix, out_dtype=settings["out_dtype"])
+        return graph.call(relax.op.nn.conv2d, image, filters, **_layouts(wanted), **settings)
+
+
+def _to_first(rank: int) -> list[int]:
+    """For each axis of a tensor with its channels first, the same axis of its twin."""
+    return [0, rank - 1, *range(1, rank - 1)]
+
+
+def _layouts(of_filters: str) -> dict[str, str]:
+    return {"data_layout": "NHWC", "kernel_layout": of_filters}
+
+
+def _settings(convolution: Node) -> dict[str, Any]:
+    attrs = convolution.attrs
+    lists = {key: list(map(int, getattr(attrs, key))) for key in ("strides", "padding", "dilation")}
+    is_widened = convolution.dtype != convolution.args[0].dtype
+    return {**lists, "groups": attrs.groups, "out_dtype": convolution.dtype if is_widened else None}
+
+
+def _without_padding(image: Node, axis: int) -> tuple[Node, int, int]:
+    """The image inside any zeros that were joined to this axis, and their two widths."""
+    if image.op != "concat" or image.attrs.axis % image.rank != axis:
+        return image, 0, 0
+    parts: Sequence[Node] = image.args[0].args
+    kept = [n for n, part in enumerate(parts) if ops.under(part, *ops.VIEWS).number != 0]
+    sides = [part.shape[axis] for part in parts]
+    if len(kept) != 1 or not all(isinstance(x, int) for n, x in enumerate(sides) if n not in kept):
+        return image, 0, 0
+    before, after = sum(sides[: kept[0]]), sum(sides[kept[0] + 1 :])  # type: ignore[arg-type]
+    return parts[kept[0]], before, after

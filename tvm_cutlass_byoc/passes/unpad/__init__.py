@@ -1,0 +1,1 @@
+"""Finds the tokens that a mask hides, and makes the calls skip them."""

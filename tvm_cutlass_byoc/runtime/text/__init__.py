@@ -1,0 +1,1 @@
+"""Texts to tokens, batches and vectors, with no PyTorch."""
