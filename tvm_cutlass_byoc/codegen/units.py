@@ -33,7 +33,7 @@ class Unit:
 
 
 def unit_for(workload: Workload, config: Config, options: Options) -> Unit:
-    template, *headers = config.template
+    template, *headers = config.template(workload)
     includes = "\n".join(f'#include "{header}"' for header in headers)
     members = {**config.members(workload), "kOperands": len(workload.operands)}
     structs = {"Config": _config_struct(members), **_tree_structs(workload, options)}

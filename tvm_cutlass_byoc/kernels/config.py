@@ -57,9 +57,8 @@ class Config(ABC, Generic[W]):
         """Why no config of this family takes a fused workload, which may be dynamic."""
         return None
 
-    @property
-    def template(self) -> tuple[str, ...]:
-        """The kernel's class template, then the headers that it needs. Empty with no kernel."""
+    def template(self, workload: W) -> tuple[str, ...]:
+        """The kernel's class template, then the headers that it needs."""
         return ()
 
     def members(self, workload: W) -> Members:

@@ -254,7 +254,9 @@ class Search:
 
     def _units(self, workload: Workload, configs: Sequence[Config]) -> list[Unit]:
         plainest = fallback(self._static(workload, self._sizes[workload][0]), self._options)
-        units = [unit_for(workload, c, self._options) for c in (*configs, plainest) if c.template]
+        units = [
+            unit_for(workload, c, self._options) for c in (*configs, plainest) if c != RunParts()
+        ]
         for part in workload.parts:
             sizes = (*self._sizes[workload], *self._named(workload))
             units += self._units(part, [self._best(part, values) for values in sizes])

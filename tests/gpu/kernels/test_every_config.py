@@ -126,7 +126,7 @@ def sweep(case, part):
     make, parts = CASES[case]
     workload, options = make(), Options.parse({"threads": 1})
     configs = candidates(workload, options)
-    configs = [config for config in configs if config.template]
+    configs = [config for config in configs if config.template(workload)]
     if case == "moments in runs":
         configs = [c for c in configs if "swizzle=1 moments" in str(c)]
     sample = np.unique(np.linspace(0, len(configs) - 1, parts * A_TEST).round().astype(int))

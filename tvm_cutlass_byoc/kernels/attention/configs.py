@@ -8,7 +8,7 @@ from typing import Self
 
 from ...gpus import GPUS, Gpu
 from ...options import Options
-from ...workloads import Attention
+from ...workloads import Attention, Workload
 from ...workloads.dtypes import DTYPES
 from ...workloads.sizes import ONE, ZERO
 from ...workloads.views import COLUMN, ROW
@@ -96,8 +96,7 @@ class TiledAttention(_AttentionTile):
     def clocks(self, attention: Attention, gpu: Gpu) -> float:
         return cost.tiled_clocks(self, attention, gpu)
 
-    @property
-    def template(self) -> tuple[str, ...]:
+    def template(self, workload: Workload) -> tuple[str, ...]:
         return f"{self.products.title()}Attention", f"kernels/attention/{self.products}.cuh"
 
     def always_takes(self, attention: Attention) -> bool:
@@ -161,8 +160,7 @@ class HopperAttention(_AttentionTile):
     def clocks(self, attention: Attention, gpu: Gpu) -> float:
         return cost.hopper_clocks(self, attention, gpu)
 
-    @property
-    def template(self) -> tuple[str, ...]:
+    def template(self, workload: Workload) -> tuple[str, ...]:
         return "HopperAttention", "kernels/attention/hopper.cuh"
 
     def members(self, attention: Attention) -> Members:

@@ -12,9 +12,54 @@
 
 namespace tvm_cutlass {
 
+constexpr int kProjections = 3;
+
+// A tile is as tall as its matrix, so a raster group is made of matrices, which then share B.
+template <class Config>
+struct SequenceScheduler
+    : TileScheduler<Config, Config::kFusesMoments, Config::kTileN / kProjections> {
+  using SequenceScheduler::TileScheduler::TileScheduler;
+
+  __device__ Position corner(unsigned work) const {
+    auto stacked = this->tiles;
+    stacked.down = this->count / unsigned(this->tiles.tiles());
+    Position const at = stacked.corner(work, 0, 1);
+    return {at.row / Config::kTileM, 0, 0, at.column};
+  }
+
+  __device__ static bool shares_rows(Problem const&, int, Position) { return false; }
+};
+
+// Loads a panel of each of the three matrices of weights.
+template <class Config>
+struct ProjectionsLoader : SharedTile<Config, kB> {
+  static constexpr int kPanelRows = Config::kTileN / kProjections, rows = Config::kTileN;
+  static_assert(HopperTiling<Config>::kClusterSize == 1 && !Config::kTransposedB);
+
+  TensorMap const& map;
+  Position tile;
+
+  __device__ ProjectionsLoader(OperandMaps const& maps, Problem const&, Operand const*,
+                               Position tile, int)
+      : map(maps.whole[kB]), tile(tile) {}
+
+  __device__ static void prefetch_edge(OperandMaps const&, Problem const&) {}
+
+  __device__ void load(uint8_t* to, Barrier& landed, int, int k, uint16_t) const {
+#pragma unroll
+    for (int panel = 0; panel < kProjections; ++panel)
+      map.load(to + panel * kPanelRows * kTileRowBytes, landed,
+               {tile.outer, panel, tile.column, k});
+  }
+
+  static cudaError_t describe(OperandMaps& maps, Call const& call, Problem const&) {
+    return MatrixLoader<Config, kB>::describe_box(maps.whole[kB], call.operands[kB], kPanelRows);
+  }
+};
+
 template <class Config, class Tree, int Atoms, int Width>
-struct AttendingEpilogue : HopperTree<Config, Tree, Atoms, Width, 3, true> {
-  using Base = HopperTree<Config, Tree, Atoms, Width, 3, true>;
+struct AttendingEpilogue : HopperTree<Config, Tree, Atoms, Width, kProjections, true> {
+  using Base = HopperTree<Config, Tree, Atoms, Width, kProjections, true>;
   using T = typename Config::Element;
 
   struct AttentionConfig : Config {
@@ -24,7 +69,8 @@ struct AttendingEpilogue : HopperTree<Config, Tree, Atoms, Width, 3, true> {
   using Products = WgmmaProducts<AttentionConfig>;
   static constexpr int kOutput = AttentionConfig::kOperands - 1;
   static constexpr int kKeys = Config::kKeys, kHead = Config::kHead, kThreads = kKeys * 2;
-  static constexpr int kColumns = Width / 3, kHeads = kColumns / kHead;
+  static constexpr int kColumns = Width / kProjections, kHeads = kColumns / kHead;
+  static constexpr bool kNeedsRegisters = true;
   static_assert(kHeads * kKeys <= kThreads);
   static_assert(Atoms == 1 && Config::kTileM == kKeys && Config::kQueries == kKeys);
 
@@ -126,7 +172,15 @@ struct AttendingEpilogue : HopperTree<Config, Tree, Atoms, Width, 3, true> {
   }
 };
 
+template <class Config>
+struct ProjectedAttentionParts : HopperGemmParts<Config> {
+  using Scheduler = SequenceScheduler<Config>;
+  using LoaderB = ProjectionsLoader<Config>;
+  template <class Tree, int Atoms, int Width>
+  using Epilogue = AttendingEpilogue<Config, Tree, Atoms, Width>;
+};
+
 template <class Config, class Tree>
-using ProjectedAttention = HopperGemm<Config, Tree, AttendingEpilogue>;
+using ProjectedAttention = HopperGemm<Config, Tree, ProjectedAttentionParts<Config>>;
 
 }  // namespace tvm_cutlass

@@ -9,7 +9,7 @@ from typing import Self
 
 from ...gpus import Gpu
 from ...options import Options
-from ...workloads import ProjectedAttention
+from ...workloads import ProjectedAttention, Workload
 from ...workloads.dtypes import FLOAT8
 from ...workloads.gemm import contiguous_axis
 from ...workloads.sizes import Size
@@ -86,8 +86,7 @@ class HopperProjectedAttention(Config[ProjectedAttention]):
         is_shallow = workload.producer.k.coefficient <= _DEEPEST
         return f"{length} <= {_LONGEST} && {is_full}" if is_shallow else "false"
 
-    @property
-    def template(self) -> tuple[str, ...]:
+    def template(self, workload: Workload) -> tuple[str, ...]:
         return "ProjectedAttention", "kernels/attention/projected.cuh"
 
     @property

@@ -27,6 +27,10 @@ struct Position {
   int outer, inner, row, column;
 };
 
+__device__ inline Position moved(Position at, int rows, int columns) {
+  return {at.outer, at.inner, at.row + rows, at.column + columns};
+}
+
 template <class T>
 __device__ T* row_start(Operand const& operand, Position at) {
   return static_cast<T*>(operand.data) + at.outer * operand.stride[kOuter] +

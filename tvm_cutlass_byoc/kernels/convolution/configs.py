@@ -6,7 +6,7 @@ from typing import Self
 
 from ...gpus import Gpu
 from ...options import Options
-from ...workloads import Convolution, Depthwise, Gemm, Sliding
+from ...workloads import Convolution, Depthwise, Gemm, Sliding, Workload
 from ...workloads.dtypes import DTYPES
 from ...workloads.views import COLUMN
 from ..config import Config, Members, ceil_div
@@ -72,8 +72,7 @@ class StripDepthwise(Config[Depthwise]):
         warps = threads / 32 / (4 * gpu.multiprocessors)  # For each scheduler.
         return 3000 + max(warps * issued, 2 * issued + 400 * down.size)
 
-    @property
-    def template(self) -> tuple[str, ...]:
+    def template(self, workload: Workload) -> tuple[str, ...]:
         return "Depthwise", "kernels/convolution/depthwise.cuh"
 
     def members(self, layer: Depthwise) -> Members:

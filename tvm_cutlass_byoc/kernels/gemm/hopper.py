@@ -10,7 +10,7 @@ import numpy as np
 
 from ...gpus import GPUS, Gpu
 from ...options import Options
-from ...workloads import Gemm, View
+from ...workloads import Convolution, Gemm, View, Workload
 from ...workloads.dtypes import DTYPES, FLOAT8
 from ...workloads.gemm import contiguous_axis
 from ...workloads.views import COLUMN, ROW
@@ -168,8 +168,9 @@ class HopperGemm(Config[Gemm]):
     def atom_headers(self) -> list[str]:
         return ["cute/arch/mma_sm90_gmma_ext.hpp"] if self.tile_n in _RARE_WIDTHS else []
 
-    @property
-    def template(self) -> tuple[str, ...]:
+    def template(self, workload: Workload) -> tuple[str, ...]:
+        if isinstance(workload, Convolution):
+            return "HopperConvolution", "kernels/convolution/hopper.cuh", *self.atom_headers
         return "HopperGemm", "kernels/gemm/hopper.cuh", *self.atom_headers
 
     def members(self, gemm: Gemm) -> Members:

@@ -15,7 +15,7 @@ from ..convolution.configs import tma_depth
 ROW_BYTES = 128  # The depth of a pipeline stage.
 # A cluster cannot span two GPCs, so those of four or eight blocks leave one in eleven idle.
 _FILLED_BY_LARGE_CLUSTERS = 10 / 11
-_MOMENTS_RUN = 6  # As kMomentsRun in kernels/gemm/hopper.cuh.
+_MOMENTS_RUN = 6  # As kRunLength in kernels/gemm/scheduler.cuh.
 _LIGHT_OPS = ("bias", "residual", "relu", "astype", "add", "subtract", "multiply")
 # Times are in clocks, and bandwidths in bytes a clock.
 FITTED = {

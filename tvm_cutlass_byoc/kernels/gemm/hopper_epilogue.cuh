@@ -19,7 +19,8 @@ struct HopperEpilogue : HopperTree<Config, Tree, Atoms, Width, 1, (Config::kSlot
   using Output = typename Evaluate::template Output<0>;
   using Element = typename Output::Element;
 
-  static constexpr int kSlots = Config::kSlots;  // Chunks of shared memory for each warp.
+  static constexpr bool kNeedsRegisters = false;  // Beyond what the accumulators call for.
+  static constexpr int kSlots = Config::kSlots;   // Chunks of shared memory for each warp.
   static constexpr int kStagedSource = Config::kStagedSource;  // An operand's number, or -1.
   static constexpr bool kStaged = kSlots > 0;
   static constexpr int kRowBytes = Width * sizeof(Element);

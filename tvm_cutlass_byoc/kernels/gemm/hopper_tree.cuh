@@ -1,20 +1,15 @@
-// Runs an epilogue's tree on sums as wgmma leaves them. A warp has 16 rows of every atom.
+// Runs an epilogue's tree on accumulators as wgmma leaves them. A warp has 16 rows of every atom.
 #pragma once
 
-#include "kernels/gemm/moments.cuh"
+#include "kernels/gemm/problem.cuh"
 
 namespace tvm_cutlass {
-
-__device__ inline Position moved(Position at, int rows, int columns) {
-  return {at.outer, at.inner, at.row + rows, at.column + columns};
-}
 
 // A tile is `Width` columns wide. With several `Panels`, those are 64 columns each, which lie side
 // by side along the inner axis.
 template <class Config, class Tree, int Atoms, int Width, int Panels, bool IsAligned>
 struct HopperTree {
   using Evaluate = Evaluator<Tree>;
-  static constexpr int kPanels = Panels;
   static_assert(Panels == 1 || Width == Panels * 64);
 
   Operand const* operands;
@@ -62,33 +57,6 @@ struct HopperTree {
         return 0;
       }
     });
-  }
-
-  __device__ void finish_moments(Moments<Config> (&moments)[Atoms * 2], Problem const& problem,
-                                 Position at) const {
-#pragma unroll
-    for (int i = 0; i < Atoms * 2; ++i) {
-      Position const row = moved(at, i / 2 * 64 + lane_row(i % 2), 0);
-      moments[i].template finish<4>(problem, operands[kA], row, row.row < m);
-      if (at.column == 0 && lane % 4 == 0 && row.row < m) moments[i].store(operands, row);
-    }
-  }
-
-  // Moments that this kernel finds take the place of those that `load_vectors` would have read.
-  template <class Vectors>
-  __device__ void take_moments(Moments<Config> const (&moments)[Atoms * 2],
-                               Vectors& vectors) const {
-    auto const replace = [&](auto source, auto vector) {
-      constexpr int kNumber = decltype(source)::kNumber;
-      if constexpr (kNumber == Config::kScale || kNumber == Config::kMean) {
-#pragma unroll
-        for (int i = 0; i < Atoms * 4; ++i)
-          vector.values[i / 2][i % 2] =
-              kNumber == Config::kScale ? moments[i / 2].scale : moments[i / 2].mean;
-      }
-      return vector;
-    };
-    vectors = Evaluate::map_sources(replace, vectors);
   }
 
   // The results for this lane's pair among 8 columns, in its upper or lower row. `load_matrix`

@@ -18,6 +18,9 @@ struct Paired {
   T first, second;
 };
 
+template <class Config>
+constexpr int kColumnsPerResult = Config::kPaired ? 2 : 1;
+
 struct Problem {
   int m, n, k, inner;
   int64_t batch;

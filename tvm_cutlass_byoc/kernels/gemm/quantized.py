@@ -7,7 +7,7 @@ from typing import ClassVar, Self
 
 from ...gpus import GPUS, Gpu
 from ...options import Options
-from ...workloads import QuantizedGemm
+from ...workloads import QuantizedGemm, Workload
 from ...workloads.views import COLUMN
 from ..config import Config, Members
 from .tiled import operand_members, slices_of_k, tiled_clocks
@@ -53,8 +53,7 @@ class AmpereQuantizedGemm(Config[QuantizedGemm]):
     def runtime_setting(self) -> int:
         return self.split_k
 
-    @property
-    def template(self) -> tuple[str, ...]:
+    def template(self, workload: Workload) -> tuple[str, ...]:
         return "QuantizedGemm", "kernels/gemm/quantized.cuh"
 
     def members(self, gemm: QuantizedGemm) -> Members:

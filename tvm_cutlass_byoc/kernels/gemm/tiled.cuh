@@ -1,4 +1,4 @@
-// A GEMM of one tile a block, round a main loop that leaves its sums in shared memory.
+// A GEMM of one tile a block, whose main loop leaves its accumulators in shared memory.
 //
 // K may be cut into slices. Their sums go to the workspace, and a second kernel adds them in a
 // fixed order before the epilogue, so results repeat exactly and the workspace needs no reset.
@@ -58,35 +58,59 @@ struct SumSlices {
   }
 };
 
-// With `LoopWaits`, the main loop itself waits for the previous kernel.
-template <class Config, class Tree, class MainLoop, bool LoopWaits = false>
-struct TiledGemm {
+// Runs a tree on the accumulators of a tile in shared memory, or stores a slice's partial sums.
+template <class Config, class Tree, int Threads>
+struct SharedMemoryEpilogue {
   using Accumulator = typename Config::Accumulator;
   using Params = TiledParams<Config>;
   using Evaluate = Evaluator<Tree>;
-  static constexpr int kTileM = Config::kTileM, kTileN = Config::kTileN;
-  static constexpr int kThreads = MainLoop::kThreads, kBlocksPerSm = 1;
-  static constexpr int kSwizzleSize = 8, kSumsPerResult = Config::kPaired ? 2 : 1;
+  static constexpr int kPitch = Config::kTileN + 8;  // Neighbouring rows start in different banks.
+  static constexpr int kPerResult = kColumnsPerResult<Config>;
   static constexpr int kVector =
       std::min<int>(16 / sizeof(typename Evaluate::template Output<0>::Element), 8);
-  static constexpr int kPitch = kTileN + 8;  // Neighbouring rows start in different banks.
-  using Tiles = Raster<kTileM, kTileN>;
 
-  union Shared {
-    typename MainLoop::Shared main_loop;
-    Accumulator sums[kTileM * kPitch];
-  };
+  static bool can_vectorize(Call const& call, Problem const& problem) {
+    return problem.n % kVector == 0 && Evaluate::allows(call.operands, kVector);
+  }
 
+  __device__ static void finish(Params const& params, Accumulator const* tile, Position corner,
+                                int slice, int64_t batch, int m, int n) {
+    Problem const& problem = params.problem;
+    auto const evaluate = [&](Position at, auto const& sums) {
+      Evaluate::run(params.operands.all, at, sums);
+    };
+    if (params.slices > 1) {
+      Accumulator* partials = params.partials + (slice * problem.batch + batch) * problem.m * n;
+      write_tile<1>(tile, corner, m, n, [&](Position at, auto const& sums) {
+        if constexpr (!Config::kPaired) partials[at.row * n + at.column] = sums[0];
+      });
+    } else if (params.is_vectorized) {
+      write_tile<kVector>(tile, corner, m, n, evaluate);
+    } else {
+      write_tile<1>(tile, corner, m, n, evaluate);
+    }
+  }
+
+  // A gated GEMM has one slice.
+  static cudaError_t sum_slices(Params const& params, cudaStream_t stream) {
+    if constexpr (!Config::kPaired) {
+      if (params.slices > 1) return SumSlices<Config, Tree>::launch(params, stream);
+    }
+    return cudaSuccess;
+  }
+
+ private:
   template <int N, class Write>
-  __device__ static void write_tile(Shared& shared, Position corner, int m, int n, Write write) {
-    constexpr int kWidth = kTileN / kSumsPerResult;
+  __device__ static void write_tile(Accumulator const* tile, Position corner, int m, int n,
+                                    Write write) {
+    constexpr int kWidth = Config::kTileN / kPerResult;
 #pragma unroll 2
-    for (int i = threadIdx.x * N; i < kTileM * kWidth; i += kThreads * N) {
+    for (int i = threadIdx.x * N; i < Config::kTileM * kWidth; i += Threads * N) {
       int const row = i / kWidth, column = i % kWidth;
       Position const at{corner.outer, corner.inner, corner.row + row,
-                        corner.column / kSumsPerResult + column};
-      if (at.row < m && at.column < n / kSumsPerResult)
-        write(at, load_sums<N>(shared.sums + row * kPitch, column));
+                        corner.column / kPerResult + column};
+      if (at.row < m && at.column < n / kPerResult)
+        write(at, load_sums<N>(tile + row * kPitch, column));
     }
   }
 
@@ -103,6 +127,22 @@ struct TiledGemm {
       return load_pack<N>(row + column);
     }
   }
+};
+
+// The main loop loads its own operands. With `LoopWaits`, it also waits for the previous kernel.
+template <class Config, class Tree, class MainLoop, bool LoopWaits = false,
+          class Epilogue = SharedMemoryEpilogue<Config, Tree, MainLoop::kThreads>>
+struct TiledGemm {
+  using Accumulator = typename Config::Accumulator;
+  using Params = TiledParams<Config>;
+  static constexpr int kTileM = Config::kTileM, kTileN = Config::kTileN, kPitch = Epilogue::kPitch;
+  static constexpr int kThreads = MainLoop::kThreads, kBlocksPerSm = 1, kSwizzleSize = 8;
+  using Tiles = Raster<kTileM, kTileN>;
+
+  union Shared {
+    typename MainLoop::Shared main_loop;
+    Accumulator sums[kTileM * kPitch];
+  };
 
   __device__ static void run(Params const& params, Shared& shared) {
     Problem const& problem = params.problem;
@@ -119,23 +159,12 @@ struct TiledGemm {
       MainLoop::template run<kPitch>(operands, corner, first_k, last_k, shared.main_loop,
                                      shared.sums);
       __syncthreads();
-      auto const finish = [&](Position at, auto const& sums) { Evaluate::run(operands, at, sums); };
-      if (params.slices > 1) {
-        Accumulator* partials = params.partials + (slice * problem.batch + batch) * problem.m * n;
-        write_tile<1>(shared, corner, m, n, [&](Position at, auto const& sums) {
-          if constexpr (!Config::kPaired) partials[at.row * n + at.column] = sums[0];
-        });
-      } else if (params.is_vectorized) {
-        write_tile<kVector>(shared, corner, m, n, finish);
-      } else {
-        write_tile<1>(shared, corner, m, n, finish);
-      }
+      Epilogue::finish(params, shared.sums, corner, slice, batch, m, n);
       __syncthreads();
     }
   }
 
   // The runtime setting is the most slices to cut K into; the workspace may allow fewer.
-  // A gated GEMM has none.
   static cudaError_t launch(Call const& call) {
     Params params{Operands<Config::kOperands>(call), Problem(call),
                   static_cast<Accumulator*>(call.workspace)};
@@ -148,15 +177,12 @@ struct TiledGemm {
     int const steps_per_slice = ceil_div(steps, std::clamp<int64_t>(room, 1, call.runtime_setting));
     params.slices = ceil_div(steps, steps_per_slice);
     params.slice_depth = steps_per_slice * MainLoop::kTileK;
-    params.is_vectorized = problem.n % kVector == 0 && Evaluate::allows(call.operands, kVector);
+    params.is_vectorized = Epilogue::can_vectorize(call, problem);
 
     dim3 const grid(tiles, params.slices, std::min<int64_t>(problem.batch, kMaxGridZ));
     TVM_CUTLASS_TRY(launch_moments<Config>(call));
     TVM_CUTLASS_TRY(Launcher<TiledGemm>::launch(grid, call.stream, params));
-    if constexpr (!Config::kPaired) {
-      if (params.slices > 1) return SumSlices<Config, Tree>::launch(params, call.stream);
-    }
-    return cudaSuccess;
+    return Epilogue::sum_slices(params, call.stream);
   }
 };
 

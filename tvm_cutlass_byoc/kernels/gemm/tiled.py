@@ -6,7 +6,7 @@ from typing import ClassVar, Protocol, Self
 
 from ...gpus import Gpu
 from ...options import Options
-from ...workloads import Gemm
+from ...workloads import Gemm, Workload
 from ...workloads.dtypes import DTYPES, FLOAT8
 from ...workloads.gemm import contiguous_axis
 from ...workloads.views import COLUMN, ROW
@@ -118,8 +118,7 @@ class AmpereGemm(Config[Gemm]):
     def runtime_setting(self) -> int:
         return self.split_k
 
-    @property
-    def template(self) -> tuple[str, ...]:
+    def template(self, workload: Workload) -> tuple[str, ...]:
         return "AmpereGemm", "kernels/gemm/ampere.cuh"
 
     def members(self, gemm: Gemm) -> Members:
@@ -181,8 +180,7 @@ class AnyGemm(Config[Gemm]):
     def runtime_setting(self) -> int:
         return self.split_k
 
-    @property
-    def template(self) -> tuple[str, ...]:
+    def template(self, workload: Workload) -> tuple[str, ...]:
         return "AnyGemm", "kernels/gemm/any.cuh"
 
     def members(self, gemm: Gemm) -> Members:

@@ -6,7 +6,7 @@ from typing import ClassVar, Self
 
 from ...gpus import Gpu
 from ...options import Options
-from ...workloads import Norm
+from ...workloads import Norm, Workload
 from ...workloads.dtypes import DTYPES
 from ...workloads.views import COLUMN
 from ..config import Config, Members, ceil_div
@@ -46,8 +46,7 @@ class RowNorm(Config[Norm]):
         c, has_barrier = self.fitted, self.row_threads > 32
         return c["launch"] + warps * (c["value"] * values + c["warp"]) + c["barrier"] * has_barrier
 
-    @property
-    def template(self) -> tuple[str, ...]:
+    def template(self, workload: Workload) -> tuple[str, ...]:
         return "Norm", "kernels/norm/norm.cuh"
 
     def members(self, norm: Norm) -> Members:

@@ -30,8 +30,7 @@ class WarpRotary(Config[Rotary]):
         elements = (rotary.work * rotary.rows.shape[COLUMN]).coefficient
         return _LAUNCH_CLOCKS + 2 * elements * DTYPES[rotary.rows.dtype].bytes / _BYTES_A_CLOCK
 
-    @property
-    def template(self) -> tuple[str, ...]:
+    def template(self, workload: Workload) -> tuple[str, ...]:
         return "Rotary", "kernels/rotary/rotary.cuh"
 
     def members(self, rotary: Rotary) -> Members:
@@ -83,8 +82,7 @@ class HopperRotaryGemm(HopperGemm):
         apart = min(HopperGemm.clocks_of(plain, gemm, gpu)) + WarpRotary().clocks(rotary, gpu)
         return [each / apart for each in super().clocks_of(configs, gemm, gpu)]
 
-    @property
-    def template(self) -> tuple[str, ...]:
+    def template(self, workload: Workload) -> tuple[str, ...]:
         return "RotaryGemm", "kernels/rotary/hopper.cuh", *self.atom_headers
 
     def members(self, workload: Any) -> Members:

@@ -38,8 +38,8 @@ struct RotaryEpilogue : HopperEpilogue<Config, Tree, Atoms, Width> {
   }
 
  private:
-  // Of a head in a tile whose first is. Only single values depend on this, since a branch would
-  // keep the table's loads from being in flight together.
+  // Whether the head at this column is rotated. The tile's first head is known to be. Only single
+  // values depend on this, since a branch would keep the table's loads from flying together.
   __device__ static bool is_rotated(int column) {
     return Config::kRotatedColumns % Width == 0 || column < Config::kRotatedColumns;
   }
@@ -108,7 +108,13 @@ struct RotaryEpilogue : HopperEpilogue<Config, Tree, Atoms, Width> {
   }
 };
 
+template <class Config>
+struct RotaryParts : HopperGemmParts<Config> {
+  template <class Tree, int Atoms, int Width>
+  using Epilogue = RotaryEpilogue<Config, Tree, Atoms, Width>;
+};
+
 template <class Config, class Tree>
-using RotaryGemm = HopperGemm<Config, Tree, RotaryEpilogue>;
+using RotaryGemm = HopperGemm<Config, Tree, RotaryParts<Config>>;
 
 }  // namespace tvm_cutlass

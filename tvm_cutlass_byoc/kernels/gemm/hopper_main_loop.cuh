@@ -1,0 +1,100 @@
+// The main loop of Hopper's GEMM: a warpgroup multiplies the stages of one tile with wgmma.
+#pragma once
+
+#include "kernels/gemm/hopper_pipeline.cuh"
+
+namespace tvm_cutlass {
+
+template <class Config>
+struct HopperMainLoop {
+  using Tiling = HopperTiling<Config>;
+  using Accumulators = typename Tiling::Accumulators;
+  static constexpr int kAtoms = Tiling::kAtoms, kPeers = Tiling::kPeers;
+
+  StageBarriers<Config>& barriers;
+  uint64_t const a, b;   // The descriptors of the first stage.
+  int const lane, peer;  // Each of the first lanes signals one block that loads into the stages.
+  PipelineState<Config::kStages> state;
+
+  // `first_row` is the warpgroup's, within a tile.
+  template <class Scheduler>
+  __device__ HopperMainLoop(typename Tiling::Stages& stages, StageBarriers<Config>& barriers,
+                            Scheduler const& at, int first_row)
+      : barriers(barriers),
+        a(tile_descriptor(stages[0].a + first_row * kTileRowBytes)),
+        b(tile_descriptor(stages[0].b)),
+        lane(threadIdx.x % 32),
+        peer(lane < Config::kClusterM
+                 ? at.rank(lane, at.n_rank, at.k_rank)
+                 : at.rank(at.m_rank,
+                           (at.n_rank + lane - Config::kClusterM + 1) % Config::kClusterN,
+                           at.k_rank)) {}
+
+  // Three functions overlap the products or follow them. `each_step(step, stage)` may read the
+  // stage, `while_last_runs()` comes before the last wait, and `finish` takes the accumulators.
+  template <class EachStep, class WhileLastRuns, class Finish>
+  __device__ void run(int depth, EachStep each_step, WhileLastRuns while_last_runs, Finish finish) {
+    Accumulators sums, totals = {};
+    int previous = 0, step = 0;
+    // Were the loop allowed not to run, ptxas would copy the sums, and serialize every wgmma.
+#pragma unroll 1
+    do {
+      barriers.ready(state.stage).wait(state.phase);
+      uint64_t const offset = state.stage * descriptor_step(sizeof(typename Tiling::Stage));
+      multiply(sums, a + offset, b + offset, !Config::kPromotes && step > 0);
+      each_step(step, state.stage);
+      if constexpr (Config::kPromotes) {
+        // Tensor cores keep only about 14 bits of an fp8 sum, so each stage's is added in fp32.
+        cute::warpgroup_wait<0>();
+        fence_registers(sums);
+        release(state.stage);
+#pragma unroll
+        for (int i = 0; i < kAtoms * Config::kTileN / 2; ++i)
+          totals[i % kAtoms][i / kAtoms] += sums[i % kAtoms][i / kAtoms];
+      } else {
+        cute::warpgroup_wait<1>();
+        if (step > 0) release(previous);
+        previous = state.stage;
+      }
+      state.advance();
+    } while (++step < depth);
+    while_last_runs();
+    if constexpr (!Config::kPromotes) {
+      cute::warpgroup_wait<0>();
+      fence_registers(sums);
+      release(previous);
+    }
+    finish(Config::kPromotes ? totals : sums);
+  }
+
+ private:
+  // Starts the products of one stage.
+  __device__ static void multiply(Accumulators& sums, uint64_t a, uint64_t b, bool adds) {
+    constexpr int kAlongK = 32, kAcrossK = 16 * kTileRowBytes;  // A wgmma is 32 bytes deep.
+    constexpr int kStepA = Config::kTransposedA && !Tiling::kNeedsTransposeA ? kAcrossK : kAlongK;
+    constexpr int kStepB = Config::kTransposedB && !Tiling::kNeedsTransposeB ? kAcrossK : kAlongK;
+    fence_registers(sums);
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int step = 0; step < kTileRowBytes / kAlongK; ++step) {
+#pragma unroll
+      for (int atom = 0; atom < kAtoms; ++atom) {
+        wgmma<typename Config::Atom>(
+            sums[atom], adds || step > 0,
+            a + descriptor_step(atom * kAtomRows * kTileRowBytes + step * kStepA),
+            b + descriptor_step(step * kStepB));
+      }
+    }
+    cute::warpgroup_commit_batch();
+  }
+
+  __device__ void release(int stage) const {
+    if constexpr (kPeers > 1) {
+      barriers.empty[stage].arrive(peer, lane < kPeers);
+    } else if (lane == 0) {
+      barriers.empty[stage].arrive();
+    }
+  }
+};
+
+}  // namespace tvm_cutlass

@@ -1,0 +1,90 @@
+// The tile scheduler of a persistent GEMM: which tiles a block takes, and in what order.
+#pragma once
+
+#include "kernels/gemm/problem.cuh"
+
+namespace tvm_cutlass {
+
+// Longer runs would spread the blocks over more rows of A than L2 holds.
+constexpr int kRunLength = 6;  // Tiles, for each warpgroup that takes its own.
+
+// Every block of a cluster takes the same number of tiles, and of steps in each. With `InRuns`, a
+// block takes runs of neighbours in row-major order, which share their rows of A.
+template <class Config, bool InRuns, int Columns = Config::kTileN>
+struct TileScheduler {
+  static constexpr int kClusterM = Config::kClusterM, kClusterN = Config::kClusterN;
+  static constexpr int kClusterSize = kClusterM * kClusterN * Config::kSplitK;
+  using Tiles = Raster<Config::kTileM * kClusterM, Columns * kClusterN>;
+
+  int m_rank, n_rank, k_rank, depth, rows, inner;
+  Tiles tiles;
+  unsigned first, stride, count;
+
+  // `depth` is the number of steps that a block makes along K.
+  __device__ TileScheduler(Problem const& problem, int swizzle_size, int depth)
+      : depth(depth),
+        rows(problem.live_rows()),
+        inner(problem.inner),
+        tiles(rows, problem.n, swizzle_size) {
+    int const rank = blockIdx.x % kClusterSize;
+    m_rank = rank % kClusterM;
+    n_rank = rank / kClusterM % kClusterN;
+    k_rank = rank / (kClusterM * kClusterN);
+    first = (blockIdx.z * gridDim.x + blockIdx.x) / kClusterSize;
+    stride = gridDim.z * gridDim.x / kClusterSize;
+    count = tiles.tiles() * problem.batch;
+  }
+
+  __device__ int rank(int m, int n, int k) const { return (k * kClusterN + n) * kClusterM + m; }
+
+  __device__ Position corner(unsigned work) const {
+    unsigned const per_batch = tiles.tiles();
+    if (InRuns && tiles.swizzle_size == 1) work = in_runs(work);
+    Position at = tiles.corner(work % per_batch, work / per_batch, inner);
+    at.row += m_rank * Config::kTileM;
+    at.column += n_rank * Config::kTileN;
+    return at;
+  }
+
+  __device__ static bool shares_rows(Problem const& problem, int top, Position next) {
+    return problem.batch <= 1 && next.row == top;
+  }
+
+  // `capacity` is the number of clusters that the GPU holds at once.
+  static cudaError_t grid_for(Problem const& problem, int swizzle_size, int capacity, dim3& grid) {
+    int64_t const tiles = Tiles(problem.m, problem.n, swizzle_size).tiles();
+    int64_t const count = tiles * problem.batch;
+    if (count * kClusterSize > INT_MAX) return kDeclined;
+    grid = dim3(tiles * kClusterSize, 1, problem.batch);
+    if (Config::kSplitK == 1 && count > capacity) {
+      // The fewest blocks that need no more waves have equal runs, which cross fewer rows.
+      if (InRuns && swizzle_size == 1) capacity = ceil_div(count, ceil_div(count, capacity));
+      grid = dim3(capacity * kClusterSize);
+    } else if (problem.batch > kMaxGridZ) {
+      grid = dim3(count * kClusterSize);
+    }
+    return cudaSuccess;
+  }
+
+ private:
+  __device__ unsigned in_runs(unsigned work) const {
+    constexpr unsigned kRun = kRunLength * (Config::kPingPong ? 2 : 1);
+    unsigned const wave = work / stride, start = wave / kRun * kRun * stride;
+    unsigned const left = min(count - start, kRun * stride);
+    return start + first * (left / stride) + min(first, left % stride) + wave % kRun;
+  }
+};
+
+// Locating a tile takes several divisions. This keeps the compiler from putting them off.
+__device__ inline void locate_now(Position& tile) {
+  asm volatile("" : "+r"(tile.outer), "+r"(tile.inner), "+r"(tile.row), "+r"(tile.column));
+}
+
+// The assembler would put them off too, but it cannot know that no tile is negative.
+__device__ inline void wait_after_locating(Position& tile) {
+  locate_now(tile);
+  if ((tile.outer | tile.inner | tile.row | tile.column) < 0) __nanosleep(0);
+  grid_dependency_wait();
+}
+
+}  // namespace tvm_cutlass
