@@ -31,6 +31,7 @@ from tvm_cutlass_byoc.backend.manifest import signature
 from tvm_cutlass_byoc.checking.cpu import simulate
 from tvm_cutlass_byoc.cli.bench.measure import time_interleaved
 from tvm_cutlass_byoc.frontend import from_huggingface
+from tvm_cutlass_byoc.frontend.carried import files_of
 from tvm_cutlass_byoc.options import Options
 from tvm_cutlass_byoc.runtime.text import embedding
 
@@ -185,7 +186,7 @@ def cosines_on_the_cpu():
         mod, params = from_huggingface(name, (1, 8), outputs=["sentence_embedding"])
         run = simulate(mod, params, Options(90, tune=False))
         manifest = signature.describe(mod["main"], params, 90)
-        files = {str(k): x.numpy().tobytes() for k, x in mod.get_attr(embedding.FILES).items()}
+        files = files_of(mod)
         names = [spec.name for spec in manifest.inputs]
         (ours,) = embedding.Embedder(Path(name), manifest, files).stream(
             lambda x, run=run, names=names: run(**dict(zip(names, x, strict=True)))[0], texts, ""

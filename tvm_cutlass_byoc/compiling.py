@@ -1,21 +1,22 @@
 """From a module and its weights to the program that `compile_model` builds."""
 
 import dataclasses
-import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import tvm
 
+from .backend.cpu import Runner, on_cpu
 from .backend.manifest import samples, signature
 from .errors import CutlassError
+from .frontend.carried import FILES
 from .frontend.sample import without_sample
+from .graph.relax_ir import IGNORES_PADDING
 from .options import Options
 from .passes import Program
 from .passes.quantize.calibration import Scales, calibrate
 from .runtime.manifest import Recipe
-from .runtime.text import embedding
 from .stages import run_stages
 
 Params = Mapping[str, np.ndarray]
@@ -31,16 +32,17 @@ def as_compiled(
     recipe: Recipe | None = None,
 ) -> Program:
     """The program that `compile_model` builds, or what it is before a named stage."""
-    # Pooling reads no padded token, so where nothing else is returned, none need be computed.
-    names = list(mod["main"].attrs.get("output_names", ()))
-    may_pack = mod.get_attr(embedding.FILES) is not None and names == [embedding.OUTPUT]
-    mod = without_sample(mod).without_attr(embedding.FILES)
+    program = _program(mod, params, options, drop_padding)
+    program.recipe = calibrated(mod, params, options).recipe if recipe is None else recipe
+    return run_stages(program, before)
+
+
+def _program(mod: tvm.IRModule, params: Params, options: Options, packs: bool = False) -> Program:
+    mod = without_sample(mod).without_attr(FILES)
     # Sized at the upper bounds, the outputs too, one set of buffers serves every shape.
     main = signature.inputs_first(mod["main"], params)
     mod["main"] = main.with_attr("relax.memory_plan_dynamic_func_output", 1)
-    program = Program(mod, options, is_loaded=True, packs=drop_padding, may_pack=may_pack)
-    program.recipe = calibrated(mod, params, options).recipe if recipe is None else recipe
-    return run_stages(program, before)
+    return Program(mod, options, True, packs, may_pack=IGNORES_PADDING in main.attrs)
 
 
 def calibrated(
@@ -61,8 +63,11 @@ def calibrated(
         )
     else:
         batches = [samples.random_inputs(manifest, samples.modest_sizes(manifest))]
-    plain = dataclasses.replace(options, quantize=None, dump_dir=None)
-    unpacked = mod.clone().without_attr(embedding.FILES)  # A row of padding is then never garbage.
-    program = as_compiled(unpacked, params, plain, before="quantize")
-    finish = functools.partial(run_stages, before="choose_kernels")
-    return calibrate(program, finish, params, batches, measured, are_noise=inputs is None)
+    program = _program(mod, params, dataclasses.replace(options, quantize=None, dump_dir=None))
+    program.may_pack = False  # A row of padding is then never garbage.
+
+    def runner(observed: Program) -> Runner:
+        return on_cpu(run_stages(observed, before="choose_kernels"), params)
+
+    program = run_stages(program, before="quantize")
+    return calibrate(program, runner, batches, measured, are_noise=inputs is None)

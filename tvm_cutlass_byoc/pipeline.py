@@ -30,6 +30,7 @@ from .codegen.toolchain import cache, locate, processes
 from .compiling import Calibration, Params, as_compiled, calibrated
 from .errors import CutlassError
 from .files import replacing_file
+from .frontend.carried import files_of
 from .frontend.sample import attached, without_sample
 from .graph.relax_ir import require_module
 from .options import Options
@@ -37,8 +38,7 @@ from .passes import Program
 from .report import report_on
 from .runtime.folder import replacing
 from .runtime.library import open_library, sha256_of
-from .runtime.manifest import LIBRARY, WEIGHTS, Manifest
-from .runtime.text import embedding
+from .runtime.manifest import LIBRARY, TOKENIZER, WEIGHTS, Manifest
 from .runtime.weights import write_weights
 from .stages import run_stages
 
@@ -123,7 +123,6 @@ def compile_model(
     drop_padding: bool = False,
     calibration: Calibration | None = None,
     check: bool = True,
-    _extra_files: Mapping[str, bytes] | None = None,
     _stores_weights: bool = True,
     **options: Any,
 ) -> Path:
@@ -141,11 +140,10 @@ def compile_model(
     nvcc = locate.find_nvcc(parsed.sm)
 
     constants = mod.get_attr(signature.COMPILED_IN) or {}
-    carried = mod.get_attr(embedding.FILES) or {}
-    files = {str(name): data.numpy().tobytes() for name, data in carried.items()}
+    files = files_of(mod)
 
     with (
-        replacing(folder, {**files, **(_extra_files or {})}) as draft,
+        replacing(folder, files) as draft,
         processes.tool_pool(1) as background,
     ):
         session = background.submit(library.compile_session, parsed.sm)
@@ -165,7 +163,7 @@ def compile_model(
             drops_padding=drop_padding,
             float8_recipe=recipe,
             explanation=str(report_on(program)),
-            tokenizer=tuple(_extra_files or ()),
+            tokenizer=tuple(name for name in files if name.startswith(f"{TOKENIZER}/")),
             float32=parsed.float32,
             nvcc=nvcc.version[:2],
             compiled_in={str(k): str(v) for k, v in constants.items()},

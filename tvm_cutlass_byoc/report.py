@@ -14,8 +14,8 @@ from .graph import Node, relax_ir
 from .options import Options
 from .passes import Program
 from .passes.lifting import PREPARE
-from .patterns.anchors import ANCHORS
 from .patterns.partitioner import OFFLOAD
+from .patterns.table import is_anchor
 from .profiler import plan_all
 
 # Stands for the upper bound of a dynamic dimension that has none.
@@ -96,12 +96,12 @@ def report_on(program: Program) -> Report:
             if node.op == "kernel":
                 ops = ", ".join(node.attrs.fused_ops)
                 report.offloaded.append(f"cutlass.{node.describe()}: {ops}")
-            elif node.op in ANCHORS:
+            elif is_anchor(node.op):
                 report.declined += [] if has_reasons else [f"{node.describe()}: not partitioned"]
             elif node in varying and node.op not in ("leaf", "tuple", "item"):
                 (report.weight_ops if node.is_fixed else report.other_ops).append(node.op)
         for value in function.opaque:
-            if (op := relax_ir.op_name(value)) in ANCHORS:
+            if is_anchor(op := relax_ir.op_name(value)):
                 reason = "a shape is unknown; R.match_cast can give it symbolic dimensions"
                 report.declined.append(f"{relax_ir.describe(op, value.args)}: {reason}")
             elif op:

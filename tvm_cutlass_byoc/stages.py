@@ -9,9 +9,10 @@ from tqdm import tqdm
 from . import profiler
 from .files import replacing_file
 from .graph import Graph
-from .passes import Program, lifting, simplify
+from .passes import Program, lifting
 from .passes.fuse import batch_norms, folding, gating, joining, masking, merging, pooling, rotary
 from .passes.quantize import float8, integers, packed_weights
+from .passes.simplify import order
 from .passes.unpad import padding
 
 
@@ -40,7 +41,7 @@ def _compute_only_pooled_tokens(program: Program) -> None:
 
 STAGES = (
     # One spelling for each thing that a kernel computes. Each pass gives the reason for its place.
-    *map(_on_each_graph, simplify.PASSES),
+    *map(_on_each_graph, order.PASSES),
     # Before the stages that make ops of our own, which it need not know.
     Stage("compute_only_pooled_tokens", _compute_only_pooled_tokens, needs_load=True),
     # After layers are merged, and before any fold could turn their integers into floats.

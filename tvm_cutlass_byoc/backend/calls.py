@@ -7,21 +7,10 @@ from tvm import relax
 
 from ..graph import Graph, Node, relax_ir, rule
 from ..passes import Program
-from ..passes.fuse import folding, gating, rotary
-from ..passes.quantize import packed_weights
-from ..passes.simplify import constants
+from ..patterns.table import expansions
 from ..workloads import Workload
 from .bounds import within_bounds
 from .widening import widen
-
-# For the ops of our own that no kernel took.
-_EXPANSIONS = (
-    folding.expand_moments,
-    gating.expand_paired_matmul,
-    rotary.expand_rotary,
-    packed_weights.expand_quantized_matmul,
-    constants.fold_item,
-)
 
 
 def with_external_calls(program: Program) -> tuple[tvm.IRModule, dict[str, Workload]]:
@@ -42,7 +31,7 @@ def with_external_calls(program: Program) -> tuple[tvm.IRModule, dict[str, Workl
 
     roots = {graph: graph.roots for graph in program.graphs()}
     for graph in roots:
-        graph.apply((call_externally, *_EXPANSIONS))
+        graph.apply((call_externally, *expansions()))
     mod = within_bounds(widen(program.to_relax()))
     if "main" in mod and relax_ir.GROWS in mod["main"].attrs:
         mod["main"] = mod["main"].without_attr(relax_ir.UPPER_BOUNDS)

@@ -18,9 +18,9 @@ from ..graph import relax_ir
 from ..passes import Program
 from ..passes.lifting import PREPARE
 from ..workloads.convolution import Sliding, Windows, convolve
-from ..workloads.dtypes import FLOAT8, rounded
+from ..workloads.dtypes import FLOAT8, rounded, shared_array
 from .lowering import keeping_types
-from .reference import serve_with_numpy, shared_array
+from .reference import serve_with_numpy
 from .size_checks import with_size_checks
 from .widening import widen
 

@@ -12,9 +12,9 @@ from ..graph.graph import post_order
 from ..kernels import Plan
 from ..options import Options
 from ..passes.program import DECLINED, Program
-from ..passes.quantize import packed_weights
 from ..patterns.partitioner import arguments_of
 from ..patterns.regions import Region
+from ..patterns.table import expansions
 from ..workloads import Workload
 from .bounds import within_bounds
 from .partitions import (
@@ -51,7 +51,7 @@ def with_partitions(program: Program, annotate_codegen: bool) -> tvm.IRModule:
 
     program.replace_kernels(call_partition)
     for graph in program.graphs():
-        packed_weights.expand_all(graph)
+        graph.apply(expansions())
     program.source = builder.get()
     mod = within_bounds(widen(program.to_relax()))
     for name in program.functions:
@@ -117,9 +117,9 @@ def _in_relax_ops(graph: Graph, region: Region) -> tuple[list[Node], list[Node]]
     nodes: list[Node] = []
     for node in region.nodes:
         args = [new.get(arg, arg) for arg in node.args]
-        with graph.under_rules([packed_weights.expand_quantized_matmul]):
+        with graph.under_rules(expansions()):
             new[node] = graph.rebuild(node, args)
-        known = set(post_order(args)) if node.op == packed_weights.OP else None
+        known = set(post_order(args)) if node.own_attrs is not None else None
         nodes += [n for n in post_order([new[node]]) if n not in known] if known else [new[node]]
     return nodes, [new[result] for result in region.results]
 

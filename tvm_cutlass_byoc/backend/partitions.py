@@ -8,7 +8,7 @@ from tvm import relax
 from ..graph import Graph, Node, relax_ir
 from ..graph.graph import post_order
 from ..passes.quantize import packed_weights
-from ..patterns.anchors import ANCHORS, read_region
+from ..patterns.table import is_anchor, read_region
 from ..workloads import Declined, Workload
 
 # Attributes of a partition.
@@ -44,7 +44,7 @@ def read_workload(function: relax.Function) -> Workload:
         raise Declined("a shape is unknown; R.match_cast can give it symbolic dimensions")
     if any(node.op == "matmul" and node.args[1].op != "leaf" for node in nodes):
         returned = _with_packed_weights(graph, returned)
-    anchors = [node for node in post_order([returned]) if node.op in ANCHORS]
+    anchors = [node for node in post_order([returned]) if is_anchor(node.op)]
     if len(anchors) != 1:
         raise Declined("it does not hold exactly one matmul, convolution, attention or norm")
     results = list(returned.args) if returned.op == "tuple" else [returned]
@@ -59,9 +59,8 @@ def _with_packed_weights(graph: Graph, returned: Node) -> Node:
     """Any other partition stays as it is spelt."""
     graph.roots = [returned]
     packed_weights.find_quantized_layers(graph)
-    return (
-        graph.roots[0] if any(node.op == packed_weights.OP for node in graph.nodes()) else returned
-    )
+    is_found = any(node.own_attrs is not None for node in graph.nodes())
+    return graph.roots[0] if is_found else returned
 
 
 def _inline(graph: Graph, function: relax.Function, arguments: Sequence[Node]) -> Node:

@@ -14,7 +14,7 @@ import tvm
 from tvm import relax
 
 from ..graph import Graph, Node, map_regions, rule, sizes
-from ..passes.quantize import packed_weights
+from ..graph.own_ops import decoded
 from ..workloads import Declined
 from .formulas import SUMMED, Term, formula_of, index
 
@@ -140,9 +140,7 @@ def _decoder(graph: Graph, node: Node, product: _Product) -> Node | None:
     expected = (every_byte << 8 - bits * (place + 1)).astype(np.int8) >> 8 - bits
     if not is_in_place(scale, 1) or found is None or not (found == expected).all():
         return None
-    return packed_weights.decoded(
-        graph, packed, graph.reshape(scales, (groups, n)), bits, node.dtype
-    )
+    return decoded(graph, packed, graph.reshape(scales, (groups, n)), bits, node.dtype)
 
 
 def _loads(term: Term) -> list[Term]:

@@ -1,8 +1,6 @@
 """Serves a program's calls by their NumPy references, to check them without a GPU."""
 
-import ctypes
 import functools
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,7 +11,7 @@ import tvm_ffi
 from ..passes import Program
 from ..workloads import Attention, Size, View, Workload
 from ..workloads.base import mapped
-from ..workloads.dtypes import DTYPES
+from ..workloads.dtypes import shared_array
 from ..workloads.sizes import ZERO
 from ..workloads.views import OUTER, ROW
 from .calls import with_external_calls
@@ -69,10 +67,3 @@ def _compute_distinct_rows(workload: Workload, arrays: Sequence[np.ndarray]) -> 
     mapped(workload, View, lambda view: first.get(view, view)).reference(arrays, ())
     for rows in (view.of(arrays, ()).swapaxes(0, axis) for view in workload.written):
         rows[period:] = np.concatenate([rows[:period]] * (len(rows) // period - 1))
-
-
-def shared_array(tensor: tvm_ffi.Tensor, dtype: str) -> np.ndarray:
-    """The tensor's own memory. NumPy's DLPack import knows neither bf16 nor fp8."""
-    size = math.prod(tensor.shape) * DTYPES[dtype].bytes
-    memory: Any = (ctypes.c_char * size).from_address(tensor.data_ptr()) if size else bytearray()
-    return np.frombuffer(memory, DTYPES[dtype].numpy)

@@ -57,16 +57,15 @@ def compile_into(
 ) -> Path:
     """Also saves the tokenizer, where the model has one."""
     from ..codegen.toolchain.locate import find_nvcc
+    from ..frontend.carried import files_of, with_files
     from ..pipeline import compile_model
 
     options, typical = source.build_options(arguments), calibration.read(arguments)
     find_nvcc()
     model = source.import_model(arguments)
-    tokenizer = model.takes_text and source.tokenizer_of(model, arguments)
-    options |= {
-        "calibration": calibration.batches(typical, arguments, model),
-        "_extra_files": text.tokenizer_files(tokenizer) if tokenizer else {},
-    }
-    return compile_model(
-        model.mod, model.params, folder, drop_padding=drop_padding, check=check, **options
-    )
+    # An embedding model has brought its own.
+    needs_tokenizer = not files_of(mod := model.mod) and model.takes_text
+    if needs_tokenizer and (tokenizer := source.tokenizer_of(model, arguments)):
+        mod = with_files(mod, text.tokenizer_files(tokenizer))
+    options |= {"calibration": calibration.batches(typical, arguments, model), "check": check}
+    return compile_model(mod, model.params, folder, drop_padding=drop_padding, **options)

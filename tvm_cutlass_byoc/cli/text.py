@@ -20,7 +20,11 @@ def tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
 
 
 def tokenize(texts: Sequence[str], folder: Path, manifest: Manifest) -> dict[str, Any]:
-    """With the tokenizer that was compiled with the model. Never truncates."""
+    """With the tokenizer that was compiled with the model. Only an embedding model's truncates."""
+    from ..runtime.text.embedding import Embedder, read_files
+
+    if own := read_files(folder, manifest):
+        return Embedder(folder, manifest, own).inputs_of(texts)
     files = [folder / name for name in manifest.tokenizer or ()]
     if manifest.tokenizer is None:
         files = list(filter(Path.is_file, folder.glob(f"{TOKENIZER}/*")))

@@ -1,12 +1,13 @@
 """One kernel's translation unit. It holds no size, so its object file serves every shape."""
 
 import hashlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..kernels import Config
 from ..kernels.config import Members
 from ..options import Options
-from ..workloads import Workload
+from ..workloads import Attention, Workload
 from .trees import tree_struct
 
 _UNIT = """\
@@ -37,7 +38,7 @@ def unit_for(workload: Workload, config: Config, options: Options) -> Unit:
     includes = "\n".join(f'#include "{header}"' for header in headers)
     members = {**config.members(workload), "kOperands": len(workload.operands)}
     structs = {"Config": _config_struct(members), **_tree_structs(workload, options)}
-    text = "\n\n".join(structs.values())
+    text = "\n\n".join([*_attention_epilogue(workload, options), *structs.values()])
     digest = hashlib.sha256((template + text).encode()).hexdigest()[:12]
     name = f"{workload.stored_name.replace('batch_matmul', 'gemm')}_{digest}"
     source = _UNIT.format(
@@ -58,6 +59,14 @@ def _config_struct(members: Members) -> str:
 
 def _constant(value: int | str) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _attention_epilogue(workload: Workload, options: Options) -> Iterator[str]:
+    """A config names this tree, so that it also reaches the attention in a GEMM's epilogue."""
+    last = (workload, *workload.parts)[-1]
+    if isinstance(last, Attention) and (tree := last.epilogue):
+        places = len(last.inputs) - len(tree.views), last.outputs, len(last.inputs)
+        yield tree_struct("AttentionEpilogue", tree, *places, options.use_fast_math)
 
 
 def _tree_structs(workload: Workload, options: Options) -> dict[str, str]:

@@ -220,6 +220,9 @@ class Graph:
         bounds = [axis], [begin], [sizes.to_expr(end)]
         return self.call(relax.op.strided_slice, x, *bounds, assume_inbound=True)
 
+    def take_columns(self, x: Node, columns: np.ndarray) -> Node:
+        return self.call(relax.op.take, x, self.const(columns, "int64"), x.rank - 1, mode="clip")
+
     def _intern(
         self, op: str, args: tuple[Node, ...], expr: relax.Expr, name: str, attrs: Hashable = None
     ) -> Node:

@@ -1,7 +1,7 @@
-"""What the rewrites know about Relax's ops."""
+"""Groups of Relax's ops, and questions about a node."""
 
 from ..workloads.elementwise import OPS
-from . import Node
+from .node import Node
 
 ELEMENTWISE = (*OPS, "astype")
 _ONE_STEP = ("divide", "round", "floor", "ceil", "sqrt", "exp", "log", "sin", "cos")
@@ -13,6 +13,8 @@ VIEWS = ("reshape", "permute_dims")
 NORMS = ("nn.layer_norm", "nn.rms_norm")
 ATTENTIONS = ("nn.attention", "nn.attention_bias")
 VAR_LEN_ATTENTION = "nn.attention_var_len"
+POOLS = {"nn.max_pool2d": "max", "nn.avg_pool2d": "mean"}
+SLIDING_OPS = ("nn.conv2d", *POOLS)
 REDUCTIONS = ("sum", "mean", "variance", "std", "prod", "cumsum", "cumprod")
 
 
@@ -43,6 +45,12 @@ def window_of(attention: Node) -> int | None:
     )
     is_settled = is_square and attrs.causal_mask is not None and attrs.window_size is not None
     return int(attrs.window_size) if is_settled and int(attrs.window_size) > 0 else None
+
+
+def is_depthwise(convolution: Node) -> bool:
+    attrs, filters = convolution.attrs, convolution.args[1].shape
+    count, channels = (filters[attrs.kernel_layout.index(axis)] for axis in "OI")
+    return channels == 1 and count == attrs.groups > 1 and convolution.is_float
 
 
 def either_order(node: Node) -> list[tuple[Node, Node]]:

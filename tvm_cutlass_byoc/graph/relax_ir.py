@@ -10,8 +10,10 @@ from ..errors import CutlassError
 LOWER_BOUNDS, UPPER_BOUNDS = "tir_var_lower_bound", "tir_var_upper_bound"
 # A period and its allowed remainders, for each dimension that skips some sizes in its range.
 REMAINDERS = "tir_var_remainders"
-# Flags of `main`. Its memory is not planned at the upper bounds; its caller may write its weights.
-GROWS, BORROWS_WEIGHTS = "cutlass.grows", "cutlass.borrows_weights"
+# These three are flags of `main`.
+GROWS = "cutlass.grows"  # Its memory is not planned at the upper bounds.
+BORROWS_WEIGHTS = "cutlass.borrows_weights"  # Its caller may write its weights between calls.
+IGNORES_PADDING = "cutlass.ignores_padding"  # No output shows a token that its mask hides.
 
 
 def require_module(mod: object) -> tvm.IRModule:

@@ -1,3 +1,3 @@
-"""A model from its partitioning on: the calls in order, and the stages that change them."""
+"""The passes that change a program, from its first simplifying to the joining of its calls."""
 
 from .program import Call, Program

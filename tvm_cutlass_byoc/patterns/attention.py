@@ -1,31 +1,21 @@
 """Reads attention, with all the parts of its mask, as a workload."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import replace
 
 from ..graph import HALVES, Node
 from ..graph.ops import VAR_LEN_ATTENTION, window_of
-from ..workloads import Attention, Declined, Lookup, Mask, Signature, View, Window
+from ..graph.own_ops import MaskLayout
+from ..workloads import Attention, Declined, Lookup, Mask, Signature, Step, Tree, Window
 from ..workloads.attention import MAX_HEAD_SIZE
+from ..workloads.dtypes import BYTES, FLOAT8
 from ..workloads.mask import CORNERS
-from ..workloads.sizes import ONE
+from ..workloads.sizes import ONE, ZERO
 from ..workloads.views import COLUMN, INNER, OUTER, ROW
-from .operands import Operands
+from .operands import Operands, TreeBuilder, outputs_of
 
-_DTYPES = (*HALVES, "float32")
-
-
-@dataclass(frozen=True)
-class MaskLayout:
-    """The attributes of `masked_attention`, whose operands are Q, K, V, biases and lookups."""
-
-    scale: float | None
-    causal: str | None
-    window: Window
-    hides_queries: bool = False
-    biases: int = 0  # The bias, then the one outside the window.
-    # What each table has a row for: "query" or "key", and columns follow it; or "distance".
-    lookups: tuple[str, ...] = ()
+_DTYPES, _RESULTS = (*HALVES, "float32"), (*HALVES, *FLOAT8, *BYTES)
 
 
 def require_attention_kernel(node: Node) -> None:
@@ -63,8 +53,10 @@ def layout_of(node: Node) -> MaskLayout:
     return MaskLayout(scale, causal, window, biases=int(has_bias))
 
 
-def read_attention(operands: Operands, node: Node, output: View) -> Attention:
+def read_attention(operands: Operands, node: Node, results: Sequence[Node]) -> Attention:
     require_attention_kernel(node)
+    epilogue = _read_epilogue(operands, node, results)
+    (output,) = outputs_of(operands, results, operands.shape(node))
     views = [*map(operands.view, node.args[:3]), output]
     if not all(view.is_aligned(COLUMN, 1) for view in views):
         raise Declined("a head's features are not contiguous")
@@ -86,4 +78,18 @@ def read_attention(operands: Operands, node: Node, output: View) -> Attention:
     # The longest lengths follow the starts. No kernel needs them.
     starts = [next(others) for _ in range(2 * (node.op == VAR_LEN_ATTENTION))]
     starts = [each.reshape((ONE, ONE, ONE, *each.shape)) for each in starts]
-    return Attention(Signature(()), (output,), query, key, value, mask, scale, tuple(starts))
+    parts = query, key, value, mask, scale, tuple(starts), epilogue
+    return Attention(Signature(()), (output,), *parts)
+
+
+def _read_epilogue(operands: Operands, node: Node, results: Sequence[Node]) -> Tree | None:
+    if list(results) == [node]:
+        return None
+    if len(results) > 1 or node.dtype not in HALVES or results[0].dtype not in _RESULTS:
+        raise Declined("attention's epilogue takes 16 bits to one result that is no wider")
+    tree = TreeBuilder(operands, operands.shape(node))
+    tree.steps_of[node] = tree.add(Step("anchor", node.dtype))
+    step = tree.read(results[0])
+    if any(stride != ZERO for view in tree.views for stride in view.strides):
+        raise Declined("attention's epilogue reads only scalars")
+    return tree.build([step], [replace(view, shape=(ONE,) * 4) for view in tree.views])

@@ -4,14 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..graph import Node
-from ..passes.simplify.layouts import is_depthwise
+from ..graph.ops import POOLS, is_depthwise
 from ..workloads import Convolution, Declined, Depthwise, Signature, Size, Sliding, Step, View
 from ..workloads.sizes import ONE, ZERO, product
 from ..workloads.views import COLUMN
 from .operands import Operands, TreeBuilder, outputs_of
 from .products import accumulator_of, add_product
-
-POOLS = {"nn.max_pool2d": "max", "nn.avg_pool2d": "mean"}
 
 
 def read_convolution(

@@ -13,8 +13,8 @@ from tvm import relax
 
 from ..graph import Graph, Node, relax_ir
 from ..workloads import Declined, Workload
-from .anchors import read_region
 from .regions import Region, RegionFinder
+from .table import read_region
 
 OFFLOAD = "offload"  # The name under which an anchor is declined.
 

@@ -4,12 +4,9 @@ import heapq
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from ..graph import Graph, Node, sizes
+from ..graph import Graph, Node
 from ..graph.ops import under
-from ..passes.simplify.layouts import SLIDING_OPS
 from ..workloads.dtypes import FLOAT8
-from .anchors import ANCHORS, MATMULS
-from .narrowing import narrowing_of
 from .operands import (
     RESHAPES,
     is_elementwise,
@@ -18,6 +15,7 @@ from .operands import (
     is_row_lookup,
     is_view,
 )
+from .table import PATTERNS, is_anchor
 
 # Far past any activation; it bounds the size of the generated code.
 MAX_TREE_OPS = 64
@@ -25,7 +23,7 @@ MAX_TREE_OPS = 64
 
 @dataclass(frozen=True)
 class Region:
-    """It alone computes `owned`. Its other nodes are views that it repeats."""
+    """The nodes that one kernel replaces (`owned`), and the views that it reads through."""
 
     anchor: Node
     nodes: tuple[Node, ...]  # Each after its operands.
@@ -53,10 +51,17 @@ _BORROWING: tuple[Callable[[Node], bool], ...] = (
 )
 
 
-def _reads_by_pixel(node: Node) -> bool:
-    """A window's kernel has one axis for all pixels, so an operand must vary over all or none."""
-    pixels = (sizes.squeezed(under(arg, "broadcast_to").shape[:-1]) for arg in node.args)
-    return all(each in ((), sizes.squeezed(node.shape[:-1])) for each in pixels)
+def fused_into(graph: Graph) -> dict[Node, Node]:
+    """The anchor whose kernel would compute each node, if the graph were partitioned now.
+
+    A pass asks this whether an op will fuse, and does not guess.
+    """
+    finder, anchors = RegionFinder(graph, lifts=True), {}
+    for anchor in finder.anchors:
+        owned = next(finder.regions(anchor)).owned
+        finder.claimed |= owned
+        anchors.update(dict.fromkeys(owned, anchor))
+    return anchors
 
 
 class RegionFinder:
@@ -69,23 +74,20 @@ class RegionFinder:
         self._lifts, self._users = lifts, graph.users()
         self._nodes = sorted(graph.nodes(), key=lambda node: not self._is_lifted(node))
         self._position = {node: index for index, node in enumerate(self._nodes)}
-        self.anchors = [node for node in self._nodes if node.op in ANCHORS]
-        layers = (self._position[node] for node in self.anchors if "attention" in node.op)
+        self.anchors = [node for node in self._nodes if is_anchor(node.op)]
+        layers = (self._position[node] for node in self.anchors if is_anchor(node.op, "attention"))
         self._last_packed_layer = max(layers, default=None) if packs else None
         self.claimed: set[Node] = set()
         # The first dense layer on a matrix finds the moments of its rows.
         matrices = {n.args[0]: n for n in self._nodes if n.op == "moments"}
-        dense = (n for n in self.anchors if n.op in MATMULS and n.args[1].rank == 2)
+        dense = (n for n in self.anchors if is_anchor(n.op, "matmul") and n.args[1].rank == 2)
         self._moments = {n: matrices.pop(n.args[0]) for n in dense if n.args[0] in matrices}
         finders = {moments: anchor for anchor, moments in self._moments.items()}
         # The position of the last anchor that each node depends on.
         self._waits_for: dict[Node, int] = {}
         for node in self._nodes:
-            own = (
-                self._position[finders.get(node, node)]
-                if node in finders or node.op in ANCHORS
-                else -1
-            )
+            is_kernel = node in finders or is_anchor(node.op)
+            own = self._position[finders.get(node, node)] if is_kernel else -1
             self._waits_for[node] = max([own, *(self._waits_for[arg] for arg in node.args)])
 
     def regions(self, anchor: Node) -> Iterator[Region]:
@@ -128,10 +130,8 @@ class RegionFinder:
         return [moments, *sorted(self._users[moments], key=lambda item: item.expr.index)]
 
     def _with_trees(self, anchor: Node, moments: list[Node]) -> set[Node]:
-        pattern = ANCHORS[anchor.op]
-        owned = self._epilogue(anchor, moments) if pattern.has_epilogue else {anchor}
-        if pattern.narrows:
-            owned.update(self._narrowing(anchor))
+        pattern = PATTERNS[anchor.op]
+        owned = self._epilogue(anchor, moments)
         # Side branches, such as the product in `a @ b + beta * c`, come along.
         feeding = {arg for node in owned - {anchor} for arg in node.args} - set(anchor.args)
         self._take_producers(anchor, owned, feeding, in_prologue=False)
@@ -141,7 +141,7 @@ class RegionFinder:
 
     def _epilogue(self, anchor: Node, moments: list[Node]) -> set[Node]:
         """The elementwise users whose other operands can be computed before the anchor."""
-        products = self._products(anchor)
+        products, takes = self._products(anchor), PATTERNS[anchor.op].epilogue_takes
         owned = {anchor, *products, *moments}
         pending = sorted(map(self._position.__getitem__, products))
         while pending and len(owned) < MAX_TREE_OPS:
@@ -152,22 +152,14 @@ class RegionFinder:
                 and is_elementwise(node)
                 and node.shape == products[0].shape
                 and not self._may_fill_padding(node, anchor)
-                and (anchor.op not in SLIDING_OPS or _reads_by_pixel(node))
+                and takes is not None
+                and takes(node, [arg for arg in node.args if arg not in owned])
                 and self._is_lifted(node) == self._is_lifted(anchor)
             ):
                 owned.add(node)
                 for user in filter(self._position.__contains__, self._users[node]):
                     heapq.heappush(pending, self._position[user])
         return owned - {node for node in owned if self._is_second_copy(node, owned)}
-
-    def _narrowing(self, anchor: Node) -> tuple[Node, ...]:
-        """The steps to 8 bits, if they are all that reads the anchor."""
-        node = anchor
-        while len(self._users[node]) == 1 and is_elementwise(node := self._users[node][0]):
-            if narrowing := narrowing_of(node, anchor):
-                others = (arg for each in narrowing.nodes for arg in each.args[1:])
-                return narrowing.nodes if all(self._is_ready(arg, anchor) for arg in others) else ()
-        return ()
 
     def _may_fill_padding(self, node: Node, anchor: Node) -> bool:
         """Whether it masks the last layer's tokens. That must follow their unpacking."""
@@ -223,7 +215,8 @@ class RegionFinder:
         self, anchor: Node, owned: set[Node], may_borrow: Callable[[Node], bool]
     ) -> set[Node]:
         # Of the views of weights, these would cost memory or tensor cores if they ran at load.
-        matrix = anchor.args[1] if anchor.op in MATMULS and anchor.args[1].rank == 2 else None
+        is_dense = is_anchor(anchor.op, "matmul") and anchor.args[1].rank == 2
+        matrix = anchor.args[1] if is_dense else None
         kept: set[Node] = set()
         while matrix and (matrix.op == "permute_dims" or is_free_cast(matrix)):
             kept.add(matrix)

@@ -81,7 +81,6 @@ class Manifest:
     files: dict[str, str] = dataclasses.field(default_factory=dict)
     drops_padding: bool = False
     explanation: str = ""  # What `explain` said of the build.
-    unpacked_outputs: int | None = None  # How many outputs a call's tuple holds, if not all.
     float8_recipe: Recipe | None = None
     refuses_token_types: bool = False  # Its source would read them, and it has no such input.
     # The digest of each tensor of the source that is a constant of the library, by its name.
@@ -190,7 +189,6 @@ def _parse(fields: dict[str, Any]) -> Manifest:
         files,
         drops_padding=bool(fields.get("drops_padding")),
         explanation=str(fields.get("explanation", "")),
-        unpacked_outputs=fields.get("unpacked_outputs") and int(fields["unpacked_outputs"]),
         float8_recipe=recipe and tuple(x if isinstance(x, str) else float(x) for x in recipe),
         refuses_token_types=bool(fields.get("refuses_token_types")),
         compiled_in=dict(fields.get("compiled_in", {})),

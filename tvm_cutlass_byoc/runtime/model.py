@@ -44,7 +44,7 @@ class Model:
         self._input_names = tuple(spec.name for spec in manifest.inputs)
         names = tuple(spec.name for spec in manifest.outputs)
         self._output_names = names
-        self._outputs = outputs_type(names, manifest.unpacked_outputs or len(names))
+        self._outputs = outputs_type(names)
         self._embedding_files = embedding.read_files(folder, manifest)
         self._weights_file = source  # None if they came as arrays.
         self._lock, self._context = threading.Lock(), Context(device)

@@ -4,44 +4,25 @@ import functools
 import re
 import unicodedata
 from collections import Counter, namedtuple
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 
 @functools.cache
-def outputs_type(names: tuple[str, ...], length: int) -> Any:
-    """The outputs past `length` are not counted or unpacked, but can be read like the others."""
-    attributes = _attributes(names)
-    fields: Any = namedtuple("Outputs", attributes[:length], rename=True)  # type: ignore[misc]
-    labels = (*fields._fields, *attributes[length:])
+def outputs_type(names: tuple[str, ...]) -> Any:
+    fields: Any = namedtuple("Outputs", _attributes(names), rename=True)  # type: ignore[misc]
+    labels = fields._fields
     places = {name: place for each in (labels, names) for place, name in enumerate(each)}
 
     class Outputs(fields):
-        @classmethod
-        def _make(cls, iterable: Iterable[Any]) -> Any:  # type: ignore[override]
-            outputs = super()._make((values := tuple(iterable))[:length])
-            vars(outputs).update(zip(labels[length:], values[length:], strict=False))
-            return outputs
-
-        def _replace(self, /, **changes: Any) -> Any:
-            if unknown := changes.keys() - set(labels):
-                raise ValueError(f"Got unexpected field names: {sorted(unknown)}")
-            return self._make(list((self._asdict() | changes).values()))
-
-        def _asdict(self) -> dict[str, Any]:
-            return super()._asdict() | vars(self)
-
         def __getitem__(self, key: Any) -> Any:
-            place = places[key] if isinstance(key, str) else key
-            if isinstance(place, int) and length <= place < len(names):
-                return vars(self)[labels[place]]
-            return super().__getitem__(place)
+            return super().__getitem__(places[key] if isinstance(key, str) else key)
 
         def __contains__(self, item: object) -> bool:
             return item in places if isinstance(item, str) else super().__contains__(item)
 
         def __reduce__(self) -> tuple[Any, ...]:
-            return _restore, (names, length, list(self._asdict().values()))
+            return _restore, (names, len(names), list(self))
 
     if "keys" not in labels:
         Outputs.keys = lambda _: names  # type: ignore[attr-defined]
@@ -58,5 +39,6 @@ def _attributes(names: tuple[str, ...]) -> list[str]:
     ]
 
 
-def _restore(names: tuple[str, ...], length: int, values: Sequence[Any]) -> Any:
-    return outputs_type(names, length)._make(values)
+def _restore(names: tuple[str, ...], _: int, values: Sequence[Any]) -> Any:
+    """Stored pickles name this function, with these arguments."""
+    return outputs_type(names)._make(values)

@@ -11,6 +11,7 @@ from .base import Workload
 from .dtypes import rounded
 from .mask import BEYOND_SCORES, Mask
 from .sizes import Size, product
+from .trees import Tree
 from .views import COLUMN, INNER, ROW, View
 
 # The widest head whose tiles fit the 99 KiB of shared memory of the smallest supported GPU.
@@ -29,9 +30,8 @@ class Attention(Workload):
     # The one sequence may be several, each of which attends to itself alone. These are then where
     # each one's queries and keys start, and where the last one's end.
     starts: tuple[View, ...] = ()
-    # An output in 8-bit integers is the nearest to result * scale + zero. Both are scalars.
-    output_scale: View | None = None
-    output_zero: View | None = None
+    # The epilogue reads only scalars. Its anchor is the result, rounded to the queries' type.
+    epilogue: Tree | None = None
 
     @property
     def inputs(self) -> tuple[View, ...]:
@@ -39,7 +39,7 @@ class Attention(Workload):
 
     @property
     def _scalars(self) -> list[View]:
-        return [view for view in (self.output_scale, self.output_zero) if view]
+        return list(self.epilogue.views if self.epilogue else ())
 
     @property
     def can_be_timed(self) -> bool:
@@ -82,7 +82,7 @@ class Attention(Workload):
 
     @property
     def fused_ops(self) -> list[str]:
-        return ["matmul", "softmax", "matmul"]
+        return ["matmul", "softmax", "matmul", *(self.epilogue.ops if self.epilogue else ())]
 
     def by_token(self) -> tuple[list[View], list[View]]:
         tables = [lookup.table for lookup in self.mask.lookups if lookup.has_rows]
@@ -95,14 +95,20 @@ class Attention(Workload):
         return {"batch": batch, "heads": heads, "queries": queries, "keys": keys, "head": head}
 
     def compute(self, arrays: Sequence[np.ndarray], values: Sequence[int]) -> list[np.ndarray]:
+        attended = self._attend_all(arrays, values)
+        if self.epilogue is None:
+            return [attended]
+        return self.epilogue.evaluate([rounded(attended, self.query.dtype)], arrays, values)
+
+    def _attend_all(self, arrays: Sequence[np.ndarray], values: Sequence[int]) -> np.ndarray:
         @functools.cache
         def read(view: View) -> np.ndarray:
             return view.of(arrays, values).astype(np.float64)
 
         if self.starts:
-            return [self._attend_each(read)]
+            return self._attend_each(read)
         if self.signature.packing is None:
-            return [self._attend(read, *map(read, self.inputs[:3]))]
+            return self._attend(read, *map(read, self.inputs[:3]))
         batch, heads, length, width = read(self.outputs[0]).shape
         packed = {view: np.concatenate(read(view), axis=1)[None] for view in self.by_token()[0]}
 
@@ -117,7 +123,7 @@ class Attention(Workload):
             rows = slice(*ends)
             read_own = functools.partial(read_sequence, number, rows)
             output[:, :, rows] = self._attend(read_own, *map(read_own, self.inputs[:3]))
-        return [np.concatenate(np.split(output, range(length, batch * length, length), ROW))]
+        return np.concatenate(np.split(output, range(length, batch * length, length), ROW))
 
     def _attend_each(self, read: Callable[[View], np.ndarray]) -> np.ndarray:
         output = np.full_like(read(self.outputs[0]), np.nan)
@@ -145,12 +151,4 @@ class Attention(Workload):
         top = scores.max(axis=COLUMN, keepdims=True, initial=-np.inf)
         weights = np.exp(scores - np.where(np.isneginf(top), 0, top))
         total = weights.sum(axis=COLUMN, keepdims=True)
-        attended = weights @ value / np.where(total == 0, 1, total)
-        if (dtype := self.outputs[0].dtype) == self.query.dtype:
-            return attended
-        # Kernels round to 8 bits from a tile of the queries' type.
-        attended = rounded(attended, self.query.dtype).astype(np.float64)
-        if self.output_scale:
-            zero, limits = read(self.output_zero) if self.output_zero else 0, np.iinfo(dtype)
-            return np.rint(attended * read(self.output_scale) + zero).clip(limits.min, limits.max)
-        return attended
+        return weights @ value / np.where(total == 0, 1, total)

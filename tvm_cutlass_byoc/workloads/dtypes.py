@@ -1,6 +1,9 @@
 """The element types that kernels read and write, by their TVM names."""
 
+import ctypes
+import math
 from dataclasses import dataclass
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -67,3 +70,10 @@ def as_factor(values: np.ndarray) -> np.ndarray:
     """An operand of a product, in the fastest type of BLAS that is much finer than its own."""
     is_coarse = values.dtype.name in (*HALVES, *FLOAT8)
     return values.astype(np.float32 if is_coarse else np.float64)
+
+
+def shared_array(tensor: Any, dtype: str) -> np.ndarray:
+    """The memory of one of TVM's tensors. NumPy's DLPack import knows neither bf16 nor fp8."""
+    size = math.prod(tensor.shape) * DTYPES[dtype].bytes
+    memory: Any = (ctypes.c_char * size).from_address(tensor.data_ptr()) if size else bytearray()
+    return np.frombuffer(memory, DTYPES[dtype].numpy)

@@ -21,6 +21,7 @@ from tests.support.sentences import TEXTS
 from tvm_cutlass_byoc import CutlassError, cli
 from tvm_cutlass_byoc.backend.manifest import signature
 from tvm_cutlass_byoc.frontend import from_huggingface
+from tvm_cutlass_byoc.frontend.carried import files_of
 from tvm_cutlass_byoc.frontend.huggingface import import_module, load_model, tokenizing
 from tvm_cutlass_byoc.runtime.text import embedding
 
@@ -53,7 +54,7 @@ def encode(source, texts, seq=sentences.LONGEST, **hub):
     module = load_model(source, "float32", **hub)
     mod, params = import_module(module, len(texts), seq, "float32", [embedding.OUTPUT])
     manifest = signature.describe(mod["main"], params, 90)
-    files = {str(k): x.numpy().tobytes() for k, x in mod.get_attr(embedding.FILES).items()}
+    files = files_of(mod)
 
     def run(inputs):
         tensors = [torch.tensor(x).long() for x in inputs]

@@ -9,7 +9,7 @@ from tvm.relax import op
 
 from tests.support import models
 from tvm_cutlass_byoc import explain, num_cutlass_partitions, partition_for_cutlass
-from tvm_cutlass_byoc.passes.simplify import rewrite
+from tvm_cutlass_byoc.passes.simplify.order import rewrite
 from zoo.programs import program
 
 ROOT_2 = math.sqrt(2)

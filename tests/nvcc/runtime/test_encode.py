@@ -118,23 +118,23 @@ def test_a_mistake_is_named(built, arguments, message):
         load(built[1]).encode(*arguments)
 
 
-def test_the_transformers_own_outputs_unpack_as_they_do_without_pooling(built):
+def test_the_embedding_follows_the_transformers_own_outputs(built):
     theirs, model = built[0], pickle.loads(pickle.dumps(load(built[1])))
     outputs = model(**theirs.tokenizer(["a b"], return_tensors="np"))
     for each in (outputs, pickle.loads(pickle.dumps(outputs))):
-        hidden, pooled = each
+        hidden, pooled, _ = each
         assert hidden is each["last_hidden_state"] is each.last_hidden_state
-        assert pooled is each[-1]
+        assert pooled is each[-2]
         assert each.sentence_embedding is each["sentence_embedding"] is each[2]
         assert_same(each[2].astype("float32"), theirs.encode(["a b"]))
 
 
 def test_outputs_with_awkward_names():
-    outputs = outputs_type(("a.b", "keys", "class"), 3)._make([1, 2, 3])
+    outputs = outputs_type(("a.b", "keys", "class"))._make([1, 2, 3])
     assert (outputs["a.b"], outputs.a_b, outputs.keys, outputs["class"]) == (1, 1, 2, 3)
     assert "class" in outputs
     assert pickle.loads(pickle.dumps(outputs._replace(keys=5))) == (1, 5, 3)
-    assert dict(outputs_type(("x", "y"), 2)(1, 2)) == {"x": 1, "y": 2}
+    assert dict(outputs_type(("x", "y"))(1, 2)) == {"x": 1, "y": 2}
 
 
 def test_a_transformers_own_weights_leave_the_later_layers_in_place(built):

@@ -71,7 +71,6 @@ def describe(main: relax.Function, params: Mapping[str, np.ndarray], sm: int) ->
     manifest = Manifest(sm, "", dimensions, inputs, _outputs(main), weights)
     manifest = replace(
         manifest,
-        unpacked_outputs=main.attrs.get("num_unpacked_outputs"),
         grows=relax_ir.GROWS in main.attrs,
         refuses_token_types=bool(main.attrs.get("refuses_token_types")),
         remainders={name: Remainders(*each) for name, each in relax_ir.remainders(main).items()},

@@ -14,10 +14,10 @@ from tqdm import tqdm
 from ...backend import library
 from ...backend.manifest import signature
 from ...backend.manifest.samples import modest_sizes, random_inputs
+from ...backend.widening import widen
 from ...checking.comparison import FLOAT8_LIMIT
 from ...errors import CutlassError
 from ...options import Options
-from ...passes import simplify
 from ...passes.lifting import with_weights_lifted
 from ...pipeline import compile_model
 from ...runtime.manifest import Manifest
@@ -135,7 +135,7 @@ class Comparison:
         """PyTorch in fp32. Without a module, TVM's own kernels with every sum in fp32."""
         if self._module is not None:
             return engines.torch_eager(self._module, self.inputs, "float32")
-        widened = with_weights_lifted(simplify.widen(self._static))
+        widened = with_weights_lifted(widen(self._static))
         library.export(library.build_executable(widened, self._sm), self._work / "reference.so")
         return self._on_plain_vm(self._work / "reference.so")
 

@@ -9,9 +9,9 @@ from tvm.relax import op
 
 from ...backend import library, widening
 from ...graph import HALVES, Graph, Node, map_functions, map_regions, ops, rule
-from ...passes import simplify
 from ...passes.lifting import with_weights_lifted
 from ...passes.simplify.attention import SWAP_HEADS
+from ...passes.simplify.order import rewrite
 
 
 def build_stock(mod: tvm.IRModule, sm: int, path: Path) -> None:
@@ -31,7 +31,7 @@ def with_wide_sums(mod: tvm.IRModule) -> tvm.IRModule:
     """Products keep their 16-bit operands, so that tensor cores can run them, and sum in fp32."""
     rules = (widening.sum_in_fp32, _attention)
     return map_functions(
-        simplify.rewrite(mod), lambda each: map_regions(each, lambda graph: graph.apply(rules))
+        rewrite(mod), lambda each: map_regions(each, lambda graph: graph.apply(rules))
     )
 
 

@@ -10,8 +10,10 @@ import numpy as np
 import torch
 import tvm
 
+from ...graph.relax_ir import IGNORES_PADDING
 from ...runtime.text import embedding
 from .. import precision, sample
+from ..carried import with_files
 from ..torch import Imported, import_call
 from ..torch.calls import choose_outputs
 from . import token_types
@@ -104,12 +106,9 @@ def import_module(
     if token_types.are_read(module) and token_types.NAME not in call.inputs:
         mod["main"] = mod["main"].with_attr("refuses_token_types", True)
     if embeds:
-        if outputs is None:  # So that a program can unpack the transformer's own outputs.
-            count = len(mod["main"].attrs["output_names"]) - 1
-            mod["main"] = mod["main"].with_attr("num_unpacked_outputs", count)
-        files = head.files(cuts_at_seq=is_seq_chosen)
-        files = {name: np.frombuffer(data, np.uint8) for name, data in files.items()}
-        mod = mod.with_attr(embedding.FILES, {k: tvm.runtime.tensor(x) for k, x in files.items()})
+        mod = with_files(mod, head.files(cuts_at_seq=is_seq_chosen))
+        if list(mod["main"].attrs["output_names"]) == [embedding.OUTPUT]:
+            mod["main"] = mod["main"].with_attr(IGNORES_PADDING, True)
     return sample.attach(mod, params, found), params
 
 

@@ -87,12 +87,8 @@ struct QueryBlock {
     using Result = typename Config::Result;
     constexpr int kOutput = Config::kOperands - 1;
     Operand const* operands = params.operands.all;
-    Destination<Result> output{start<Result>(kOutput, first), operands[kOutput].stride[kRow]};
-    if constexpr (Config::kOutputScale >= 0)
-      output.scale = *static_cast<float const*>(operands[Config::kOutputScale].data);
-    if constexpr (Config::kOutputZero >= 0)
-      output.zero = *static_cast<float const*>(operands[Config::kOutputZero].data);
-    return output;
+    return Destination<Result, typename Config::Epilogue>(start<Result>(kOutput, first),
+                                                          operands[kOutput].stride[kRow], operands);
   }
 
  private:

@@ -5,30 +5,44 @@
 #include <cutlass/arch/memory_sm80.h>
 
 #include "kernels/common/launch.cuh"
-#include "kernels/common/numeric.cuh"
+#include "kernels/common/tree.cuh"
 #include "kernels/common/vectors.cuh"
 
 namespace tvm_cutlass {
 
-// Where attention's results go. They may be 8 bits wide, for the GEMM that reads them.
-template <class Result>
+// Where attention's results go, through the tree of its epilogue. That tree reads only scalars.
+template <class Result, class Tree>
 struct Destination {
   Result* data;
   int64_t stride;
-  float scale = 1, zero = 0;  // Of integers.
+  decltype(Evaluator<Tree>::template load<1>(nullptr, {})) scalars;
+
+  __device__ Destination(Result* data, int64_t stride, Operand const* operands)
+      : data(data), stride(stride), scalars(Evaluator<Tree>::template load<1>(operands, {})) {}
 
   template <class T, int N>
-  __device__ Pack<Result, N> rounded(Pack<T, N> const& values) const {
-    if constexpr (std::is_same_v<Result, T>) {
-      return values;
-    } else if constexpr (std::is_integral_v<Result>) {
-      auto wide = convert<float>(values);
+  __device__ Pack<Result, N> finished(Pack<T, N> const& values) const {
+    auto const apply = [&](float value) {
+      return get<0>(Evaluator<Tree>::apply(Pack<float, 1>{value}, scalars))[0];
+    };
+    Pack<decltype(apply(0)), N> results;
 #pragma unroll
-      for (float& value : wide.values) value = fmaf(value, scale, zero);
-      return convert<Result>(wide);
-    } else {
-      return convert<Result>(values);
-    }
+    for (int i = 0; i < N; ++i) results[i] = apply(float(values[i]));
+    return convert<Result>(results);
+  }
+};
+
+template <class Result>
+struct Destination<Result, void> {
+  Result* data;
+  int64_t stride;
+
+  __device__ Destination(Result* data, int64_t stride, Operand const*)
+      : data(data), stride(stride) {}
+
+  template <int N>
+  __device__ Pack<Result, N> finished(Pack<Result, N> const& values) const {
+    return values;
   }
 };
 
@@ -64,8 +78,8 @@ struct Tile {
 
   // Each warp copies out the 16 rows that it wrote, as far as they are among the first `rows`.
   // `release` runs once the tile has been read, so that no fence in it waits for the stores.
-  template <int Width, class Result, class Release>
-  __device__ void store_own_rows(Destination<Result> const& output, int rows, Release release) {
+  template <int Width, class Output, class Release>
+  __device__ void store_own_rows(Output const& output, int rows, Release release) {
     // Eight lanes take 128 bytes of a row, so a warp takes four rows at a time.
     constexpr int kPanels = ceil_div(Width, 8 * kVector);
     int const lane = threadIdx.x % 32, row = threadIdx.x / 32 * 16 + lane / 8;
@@ -78,25 +92,26 @@ struct Tile {
       vectors[i / kPanels][i % kPanels] = load_pack<kVector>(from);
     }
     release();
-    Result* to = output.data + row * output.stride + column;
+    auto* to = output.data + row * output.stride + column;
 #pragma unroll
     for (int i = 0; i < 4; ++i, to += 4 * output.stride) {
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
         if (row + i * 4 < rows && column + panel * 8 * kVector < Width)
-          store_pack(to + panel * 8 * kVector, output.rounded(vectors[i][panel]));
+          store_pack(to + panel * 8 * kVector, output.finished(vectors[i][panel]));
       }
     }
   }
 
   // The same one element at a time, for any alignment.
-  template <int Width, class Result>
-  __device__ void store_own_elements(Destination<Result> const& output, int rows) {
+  template <int Width, class Output>
+  __device__ void store_own_elements(Output const& output, int rows) {
     __syncwarp();
     for (unsigned i = threadIdx.x % 32; i < 16 * Width; i += 32) {
       int const row = threadIdx.x / 32 * 16 + i / Width, column = i % Width;
       if (row < rows)
-        output.data[row * output.stride + column] = output.rounded(Pack<T, 1>{*at(row, column)})[0];
+        output.data[row * output.stride + column] =
+            output.finished(Pack<T, 1>{*at(row, column)})[0];
     }
   }
 };

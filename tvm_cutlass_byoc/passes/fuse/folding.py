@@ -10,13 +10,14 @@ the moments, and any other reads them.
 """
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 
 import numpy as np
 from tvm import relax
 from tvm.relax import op
 
-from ...graph import HALVES, Graph, Node, ops, rule
+from ...graph import HALVES, Graph, Node, ops
+from ...patterns.regions import fused_into
 from ...workloads import Declined
 from ...workloads.elementwise import OPS
 from ..simplify.linear import is_dense, weight_rows
@@ -24,16 +25,16 @@ from ..simplify.norms import is_all
 from .merging import Users
 
 _WIDE = "float32"
-_LONGEST_EPILOGUE = 8
 # After each step of rounding a centred row, one in this many of its weights is still unrounded.
 _UNROUNDED = (4, 16, 64)
 
 
 def fold_norms(graph: Graph) -> None:
-    users, chains = graph.users(), []
+    users, anchors, chains = graph.users(), fused_into(graph), []
+    in_dense_layers = {node for node, anchor in anchors.items() if is_dense(anchor)}
     for norm in (node for node in graph.nodes() if node.op in ops.NORMS and not node.is_fixed):
         try:
-            chains += [_layer_from(matmul, users) for matmul in _readers(norm, users)]
+            chains += [_layer_from(x, users) for x in _readers(norm, users, in_dense_layers)]
         except Declined as declined:
             graph.decline("fold norm", norm, str(declined))
     layers = {chain[-1]: chain for chain in chains}
@@ -52,19 +53,7 @@ def fold_norms(graph: Graph) -> None:
     graph.apply((), rebuild)
 
 
-@rule("moments")
-def expand_moments(graph: Graph, node: Node) -> Node:
-    """moments(x)  ->  (rsqrt(variance + epsilon) or 0 for a constant row, mean), if left to TVM"""
-    (epsilon, subtracts_mean), call = node.attrs, graph.call
-    wide = graph.cast(node.args[0], _WIDE)
-    mean = call(op.mean, wide, -1, keepdims=True)
-    centred = call(op.subtract, wide, mean) if subtracts_mean else wide
-    variance = call(op.mean, call(op.square, centred), -1, keepdims=True)
-    scale = call(op.rsqrt, call(op.add, variance, graph.const(epsilon, _WIDE)))
-    return call(relax.Tuple, [call(op.multiply, scale, call(op.sign, variance)), mean])
-
-
-def _readers(norm: Node, users: Users) -> list[Node]:
+def _readers(norm: Node, users: Users, in_dense_layers: Set[Node]) -> list[Node]:
     """The matmuls that `norm` can be folded into."""
     if norm.op == "nn.layer_norm" and not (norm.attrs.center and norm.attrs.scale):
         raise Declined("it has center or scale switched off")
@@ -79,10 +68,10 @@ def _readers(norm: Node, users: Users) -> list[Node]:
         raise Declined("it is not read by a dense layer with a weight of its type")
     # A second reader would leave the norm's values to a kernel of TVM's own.
     others = [user for user in users[norm] if user not in matmuls]
-    if len(others) > 1 or not all(user.op == "add" and _is_epilogue(user) for user in others):
+    if len(others) > 1 or not all(x.op == "add" and x in in_dense_layers for x in others):
         raise Declined("it has another reader than dense layers and a residual sum")
     # Its own kernel could compute rows that nothing else needs, such as a sum of embeddings.
-    if not _is_epilogue(norm.args[0]) and len(users[norm.args[0]]) == 1:
+    if norm.args[0] not in in_dense_layers and len(users[norm.args[0]]) == 1:
         raise Declined("its rows do not come from a dense layer, and nothing else needs them")
     return matmuls
 
@@ -97,14 +86,6 @@ def _layer_from(matmul: Node, users: Users) -> list[Node]:
         if len(users[chain[-1]]) == 1 and is_next(user := users[chain[-1]][0]):
             chain.append(user)
     return chain
-
-
-def _is_epilogue(node: Node) -> bool:
-    """Whether `node` ends an elementwise chain after a dense layer, which comes first in sums."""
-    for _ in range(_LONGEST_EPILOGUE):
-        if node.op in ops.ELEMENTWISE:
-            node = node.args[0]
-    return is_dense(node)
 
 
 def _moments(graph: Graph, norm: Node, x: Node) -> tuple[Node, Node]:

@@ -10,8 +10,9 @@ import numpy as np
 from tvm import relax
 from tvm.relax import op
 
-from ...graph import HALVES, Graph, Node, rule
+from ...graph import HALVES, Graph, Node
 from ...patterns.operands import is_elementwise, is_view
+from ...patterns.regions import fused_into
 from ...workloads import Declined
 from ...workloads.dtypes import FLOAT8
 from ...workloads.gemm import PAIRED_RUN
@@ -40,40 +41,17 @@ def unpack_gates(graph: Graph) -> None:
 
 
 def pair_gates(graph: Graph) -> None:
-    # The dense layers that each node is an elementwise function of.
-    sources: dict[Node, frozenset[Node]] = {}
-    replacements: dict[Node, Node] = {}
-    for node in graph.nodes():
-        if is_dense(node) and not node.is_fixed:
-            sources[node] = frozenset([node])
-        elif is_elementwise(node):
-            found = [
-                sources[arg] for arg in node.args if arg in sources and arg.shape == node.shape
-            ]
-            layers = frozenset().union(*found)
-            if len(layers) == 1:
-                sources[node] = layers
-            elif len(layers) == len(found) == 2:
-                (first,), (second,) = found
-                is_free = replacements.keys().isdisjoint(layers)
-                if is_free and first.args[0] is second.args[0]:
-                    try:
-                        replacements |= zip(
-                            (first, second), _paired(graph, first, second), strict=True
-                        )
-                    except Declined as declined:
-                        graph.decline("gate", first, str(declined))
+    anchors, replacements = fused_into(graph), dict[Node, Node]()
+    for node in filter(is_elementwise, graph.nodes()):
+        found = (anchors[arg] for arg in node.args if arg in anchors and arg.shape == node.shape)
+        layers = [each for each in dict.fromkeys(found) if is_dense(each) and not each.is_fixed]
+        is_free = len(layers) == 2 and replacements.keys().isdisjoint(layers)
+        if is_free and layers[0].args[0] is layers[1].args[0]:
+            try:
+                replacements |= zip(layers, _paired(graph, *layers), strict=True)
+            except Declined as declined:
+                graph.decline("gate", layers[0], str(declined))
     graph.substitute(replacements)
-
-
-@rule("paired_matmul")
-def expand_paired_matmul(graph: Graph, node: Node) -> Node:
-    """The two products, if they are left to TVM."""
-    x, weight = node.args
-    both = graph.call(op.matmul, x, weight, out_dtype=node.attrs)
-    is_second = np.arange(int(weight.expr.ty.shape[-1])) // PAIRED_RUN % 2
-    columns = (graph.const(np.flatnonzero(is_second == n), "int64") for n in (0, 1))
-    return graph.call(relax.Tuple, [graph.call(op.take, both, c, -1, "clip") for c in columns])
 
 
 def _views_read(node: Node, users: Users) -> list[Node]:

@@ -15,7 +15,8 @@ import numpy as np
 from tvm.relax import op
 
 from ...graph import Graph, Node, ops, sizes
-from ...patterns.attention import MaskLayout, layout_of, require_attention_kernel
+from ...graph.own_ops import MaskLayout
+from ...patterns.attention import layout_of, require_attention_kernel
 from ...workloads import Declined, Window
 from ...workloads.mask import SWALLOWING
 from ..simplify import masks

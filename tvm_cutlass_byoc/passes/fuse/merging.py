@@ -2,12 +2,13 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tvm import relax
 
 from ...graph import OUTPUT, Graph, Node, ops, sizes
+from ...patterns.regions import fused_into
 from ...workloads.dtypes import DTYPES
 from ..simplify.casts import unwidened
 from ..simplify.linear import is_dense, weight_rows
@@ -76,10 +77,10 @@ def projection_of(matmul: Node, users: Users) -> Projection | None:
 
 def merge_dense_layers(graph: Graph) -> None:
     """x @ wq + bq, x @ wk + bk  ->  split(x @ concat(wq, wk) + concat(bq, bk))"""
-    users, groups = graph.users(), defaultdict(list)
+    users, groups, fused = graph.users(), defaultdict(list), fused_into(graph)
     for node in graph.nodes():
         layer = projection_of(node, users) if is_dense(node) and not node.is_fixed else None
-        if layer and _ends_here(layer.result, users):
+        if layer and _ends_here(layer.result, users, fused):
             groups[layer.rows, node.args[1].dtype, node.dtype, layer.result.dtype].append(layer)
     replacements: dict[Node, Node] = {}
     for group in (group for group in groups.values() if len(group) > 1):
@@ -91,10 +92,10 @@ def merge_dense_layers(graph: Graph) -> None:
 
 def merge_quantized_layers(graph: Graph) -> None:
     """The same for 8-bit layers, whose sums go through equal steps with scales of their own."""
-    users, groups = graph.users(), defaultdict(list)
+    users, groups, fused = graph.users(), defaultdict(list), fused_into(graph)
     for node in filter(_is_quantized_layer, graph.nodes()):
         chain = _scaling_from(node, users)
-        if _ends_here(chain[-1], users):
+        if _ends_here(chain[-1], users, fused):
             steps = tuple(itertools.starmap(_step_of, itertools.pairwise(chain)))
             groups[node.args[0], node.args[1].dtype, node.dtype, steps].append(chain)
     replacements: dict[Node, Node] = {}
@@ -113,12 +114,12 @@ def note_unmerged_layers(graph: Graph) -> None:
             graph.decline("merge dense layers", node, reason)
 
 
-def _ends_here(node: Node, users: Users) -> bool:
+def _ends_here(node: Node, users: Users, fused: Container[Node]) -> bool:
     """Whether a slice of a wider result would serve as well: no epilogue follows, and no output."""
     return all(
-        _ends_here(user, users)
+        _ends_here(user, users, fused)
         if unwidened(user) or (user.op == "reshape" and OUTPUT in users[user])
-        else user is not OUTPUT and user.op not in ops.ELEMENTWISE
+        else user is not OUTPUT and not (user in fused and user.op in ops.ELEMENTWISE)
         for user in users[node]
     )
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from tvm.relax import op
 
-from ...graph import HALVES, Graph, Node, ops, rule, sizes
+from ...graph import HALVES, Graph, Node, ops, sizes
 from ...workloads import Declined, Rotation
 from ..simplify import views
 from ..simplify.broadcasts import compact
@@ -21,7 +21,7 @@ from ..simplify.order import TIDY
 from .columns import Columns
 from .merging import split_columns
 from .mixing import Mix, MixReader, Weight
-from .tables import are_equal, computed_at_load, is_outer_product, table_of, take_columns
+from .tables import are_equal, computed_at_load, is_outer_product, table_of
 
 _WIDEST_HEAD = 512
 
@@ -54,25 +54,6 @@ def fuse_rotary(graph: Graph) -> None:
                 else:
                     replacements[node] = graph.rebuild(node, [*operands, *node.args[3:]])
     graph.substitute(replacements)
-
-
-@rule("rotary")
-def expand_rotary(graph: Graph, node: Node) -> Node:
-    """The same in Relax's own ops, if it is left to TVM."""
-    (x, table, *gain), rotation, call = node.args, node.attrs, graph.call
-    *tokens, width = x.shape
-    rotated = graph.slice(x, x.rank - 1, 0, rotation.columns)
-    heads = graph.reshape(rotated, (*tokens, rotation.columns // rotation.head, rotation.head))
-    if gain:
-        ones = graph.const(np.ones(rotation.head), x.dtype)
-        heads = call(op.nn.rms_norm, heads, ones, axes=-1, epsilon=rotation.epsilon)
-        heads = call(op.multiply, heads, graph.reshape(gain[0], heads.shape[-2:]))
-    table = graph.reshape(table, (*tokens, 1, 2 * rotation.head))
-    own, other = (take_columns(graph, table, np.arange(n, 2 * rotation.head, 2)) for n in (0, 1))
-    partners = take_columns(graph, heads, rotation.partners)
-    mixed = call(op.add, call(op.multiply, heads, own), call(op.multiply, partners, other))
-    rest = graph.slice(x, x.rank - 1, rotation.columns, width)
-    return call(op.concat, [graph.reshape(mixed, rotated.shape), rest], axis=-1)
 
 
 def _may_rotate(operand: Node) -> bool:

@@ -24,12 +24,8 @@ def table_of(graph: Graph, weights: list[Weight]) -> Node:
     ends = np.cumsum([int(part.expr.ty.shape[-1]) for part in parts])
     starts = dict(zip((None, *tables), (0, *ends), strict=False))
     columns = np.array([starts[weight.table] + weight.column for weight in weights])
-    picked = take_columns(graph, graph.call(op.concat, parts, axis=-1), columns)
+    picked = graph.take_columns(graph.call(op.concat, parts, axis=-1), columns)
     return graph.call(op.multiply, picked, graph.const([w.factor for w in weights], "float32"))
-
-
-def take_columns(graph: Graph, node: Node, columns: np.ndarray) -> Node:
-    return graph.call(op.take, node, graph.const(columns, "int64"), node.rank - 1, mode="clip")
 
 
 def are_equal(graph: Graph, first: Node, second: Node) -> bool:

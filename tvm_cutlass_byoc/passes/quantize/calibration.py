@@ -11,11 +11,9 @@ import tvm_ffi
 from tqdm import tqdm
 from tvm import relax
 
-from ...backend.cpu import on_cpu
-from ...backend.reference import shared_array
 from ...graph import Node
 from ...runtime.manifest import Recipe
-from ...workloads.dtypes import rounded
+from ...workloads.dtypes import rounded, shared_array
 from .. import Program
 from ..simplify.linear import weight_rows
 from .float8 import FLOAT8, LARGEST, SMALLEST_PEAK, Readers, find_readers
@@ -94,13 +92,12 @@ class Observer:
 
 def calibrate(
     program: Program,
-    finish: Callable[[Program], Program],
-    params: Arrays,
+    runner: Callable[[Program], Callable[..., object]],
     batches: Sequence[Arrays],
     measured: Sequence[str],
     are_noise: bool,
 ) -> Scales:
-    """`program` has come as far as quantizing, and `finish` runs its other stages.
+    """`program` has come as far as quantizing, and `runner` gives what runs it.
 
     `measured` names the inputs whose magnitude the layers' inputs may follow.
     """
@@ -116,7 +113,7 @@ def calibrate(
             return Scales((), {})
         for graph in program.functions["main"].graphs:
             graph.substitute(replacements)
-        run = on_cpu(finish(program), params)
+        run = runner(program)
         for batch in tqdm(batches, "calibrating", unit="batch", leave=False, disable=None, delay=1):
             run(**batch)
     recipe = tuple(observer.choice(are_noise) for observer in observers)

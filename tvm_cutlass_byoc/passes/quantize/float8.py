@@ -14,8 +14,8 @@ from tvm.relax import op
 
 from ...errors import CutlassError
 from ...graph import HALVES, Graph, Node, ops
-from ...patterns.anchors import ANCHORS
-from ...patterns.operands import is_elementwise
+from ...patterns.regions import fused_into
+from ...patterns.table import PATTERNS, is_anchor
 from ...workloads import Declined
 from .. import Program
 from ..fuse.merging import Users
@@ -35,7 +35,7 @@ class Readers:
     graph: Graph
     rows: Node
     layers: tuple[Node, ...]
-    can_scale: bool  # Attention can only round its result.
+    can_scale: bool  # Attention's results are means of its values, so they need no scale.
 
 
 def quantize(program: Program) -> None:
@@ -61,17 +61,17 @@ def find_readers(program: Program) -> list[Readers]:
 
 
 def _readers_in(graph: Graph) -> Iterator[Readers]:
-    nodes, users = graph.nodes(), graph.users()
+    nodes, users, anchors = graph.nodes(), graph.users(), fused_into(graph)
     # What a later kernel reads. Any other dense layer is a head.
     inner: set[Node] = set()
     for node in reversed(nodes):
-        if node in inner or node.op in ANCHORS:
+        if node in inner or is_anchor(node.op):
             inner.update(node.args)
     layers = defaultdict(list)
     for node in (n for n in nodes if is_dense(n) and n.args[1].is_fixed and not n.is_fixed):
         try:
             _require_float8_kernel(node, node in inner)
-            can_scale = _can_scale(node.args[0], users)
+            can_scale = _can_scale(node.args[0], users, anchors)
         except Declined as declined:
             graph.decline(_FUSION, node, str(declined))
         else:
@@ -91,21 +91,15 @@ def _require_float8_kernel(layer: Node, is_inner: bool) -> None:
         raise Declined(f"its sizes are no multiples of {_ALIGNMENT}")
 
 
-def _can_scale(rows: Node, users: Users) -> bool:
+def _can_scale(rows: Node, users: Users, anchors: Mapping[Node, Node]) -> bool:
     """Raises Declined unless the kernel that gives `rows` can write them in fp8."""
-    source = rows
-    while source.op == "reshape" and len(users[source.args[0]]) == 1:
-        source = source.args[0]
-    if source.op in ANCHORS and ANCHORS[source.op].narrows and all(map(is_dense, users[rows])):
-        return False
-    pending, seen = [ops.under(rows, "reshape")], set()
-    while pending:
-        node = pending.pop()
-        if node.op in ANCHORS and ANCHORS[node.op].has_epilogue and not node.is_fixed:
-            return True
-        if node not in seen and is_elementwise(node):
-            seen.add(node)
-            pending += (arg for arg in node.args if arg.shape == node.shape)
+    anchor = anchors.get(source := ops.under(rows, "reshape"))
+    if anchor and is_anchor(anchor.op, "attention"):
+        is_sole_result = source is rows or len(users[source]) == 1
+        if is_sole_result and all(map(is_dense, users[rows])):
+            return False
+    elif anchor and PATTERNS[anchor.op].epilogue_takes and not anchor.is_fixed:
+        return True
     raise Declined("no kernel of ours writes its input, so converting that would cost one")
 
 

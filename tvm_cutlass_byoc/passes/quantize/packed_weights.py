@@ -16,6 +16,7 @@ from tvm import relax
 from tvm.relax import op
 
 from ...graph import BYTES, HALVES, Extent, Extents, Graph, Node, ops, rule, sizes
+from ...graph.own_ops import NIBBLE_SHIFTS
 from ...workloads import Declined
 from ...workloads.elementwise import OPS
 from ...workloads.quantized import GROUP_MULTIPLE
@@ -23,22 +24,14 @@ from ..simplify import casts, views
 from ..simplify.linear import is_dense
 from ..simplify.order import TIDY
 
-OP = "quantized_matmul"
 _MOVES = (*ops.VIEWS, "broadcast_to", "strided_slice", "tuple", "concat", "stack")
 _MOST_STEPS, _MOST_VALUES = 16, 1 << 16
-# An int32 shifted left by these, and then right by the first, is a byte's low half and its high.
-_SHIFTS = (28, 24)
 _UNSCALED = "they have no scale for each column, or for each group of its rows"
 
 
 def find_quantized_layers(graph: Graph) -> None:
     if any(node.dtype in BYTES for node in graph.nodes()):
         graph.apply((*TIDY, _read_layer))
-
-
-def expand_all(graph: Graph) -> None:
-    if any(node.op == OP for node in graph.nodes()):
-        graph.apply((expand_quantized_matmul,))
 
 
 @rule("matmul")
@@ -48,31 +41,6 @@ def _read_layer(graph: Graph, node: Node) -> Node | None:
     except Declined as declined:
         graph.decline("packed weights", node, str(declined))
         return None
-
-
-@rule(OP)
-def expand_quantized_matmul(graph: Graph, node: Node) -> Node:
-    """The same in Relax's own ops."""
-    x, packed, *scales = node.args
-    weight = decoded(graph, packed, scales[0] if scales else None, node.attrs, x.dtype)
-    return graph.call(op.matmul, x, weight, out_dtype=node.dtype)
-
-
-def decoded(graph: Graph, packed: Node, scales: Node | None, bits: int, dtype: str) -> Node:
-    """The [K, N] matrix of packed values, times their scales, which are [groups, N]."""
-    k, width = map(int, packed.expr.ty.shape)
-    values, n = packed, width * 8 // bits
-    if bits == 4:
-        # In int32, which is what C would widen the operands of a shift to anyway.
-        wide = graph.cast(graph.reshape(packed, (k, width, 1)), "int32")
-        raised = graph.call(op.left_shift, wide, graph.const(_SHIFTS, "int32"))
-        values = graph.call(op.right_shift, raised, graph.const(_SHIFTS[0], "int32"))
-    weight = graph.cast(values, dtype)
-    if scales:
-        groups = int(scales.expr.ty.shape[0])
-        weight = graph.reshape(weight, (groups, k // groups, n))
-        weight = graph.call(op.multiply, weight, graph.reshape(scales, (groups, 1, n)))
-    return graph.reshape(weight, (k, n))
 
 
 @dataclass(frozen=True)
@@ -99,7 +67,7 @@ def _quantized(graph: Graph, matmul: Node) -> Node | None:
             )
         args, scales = [*args, scales], None
     ty = relax.TensorType(matmul.expr.ty.shape, "float32" if scales else matmul.dtype)
-    result = graph.own_op(OP, args, bits, ty)
+    result = graph.own_op("quantized_matmul", args, bits, ty)
     if scales:
         result = graph.call(op.multiply, result, graph.cast(graph.reshape(scales, (n,)), "float32"))
     return graph.cast(result, matmul.dtype)
@@ -171,14 +139,14 @@ def _packed(graph: Graph, values: Node, columns: int) -> Node:
     """Two values to a byte. Those that are stored so already are read in place."""
     shape = (values.shape[0], columns // 2)
     halves = ops.under(values, "reshape")
-    if halves.op == "right_shift" and halves.args[1].number == _SHIFTS[0]:
+    if halves.op == "right_shift" and halves.args[1].number == NIBBLE_SHIFTS[0]:
         raised = halves.args[0]
         if raised.op == "left_shift" and raised.args[1].op == "const":
             wide, shifts = raised.args
             cast = ops.under(wide, "reshape")
             source = ops.under(cast.args[0], "reshape") if cast.op == "astype" else cast
             is_stored_so = (source.dtype, source.shape, wide.shape) == ("int8", shape, (*shape, 1))
-            if is_stored_so and wide.dtype == "int32" and shifts.array.tolist() == [*_SHIFTS]:
+            if is_stored_so and wide.dtype == "int32" and shifts.array.tolist() == [*NIBBLE_SHIFTS]:
                 return source
     pairs = graph.cast(graph.reshape(values, (*shape, 2)), "int32")
     low, high = (graph.reshape(graph.slice(pairs, 2, n, n + 1), shape) for n in (0, 1))

@@ -1,3 +1,1 @@
-"""Graph to graph: one spelling for each thing that a kernel computes."""
-
-from .order import PASSES, rewrite
+"""Rules that give each thing that a kernel computes one spelling. order.py has their order."""

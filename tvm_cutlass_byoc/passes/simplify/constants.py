@@ -6,6 +6,7 @@ import numpy as np
 from tvm import relax
 
 from ...graph import BYTES, HALVES, Graph, Node, ops, rule, sizes
+from ...graph.own_ops import take_field
 from ...workloads.elementwise import OPS, Op
 
 # Folding may not make a constant larger than this, or than its largest operand.
@@ -87,12 +88,6 @@ def fold_shape(graph: Graph, node: Node) -> Node:
     return graph.add(relax.ShapeExpr(node.expr.ty.values))
 
 
-@rule("item")
-def fold_item(graph: Graph, node: Node) -> Node | None:
-    source = node.args[0]
-    return source.args[node.expr.index] if source.op == "tuple" else None
-
-
 @rule(*_NEUTRAL)
 def drop_neutral(graph: Graph, node: Node) -> Node | None:
     """x + 0, x * 1, x and True  ->  x"""
@@ -144,7 +139,7 @@ RULES = (
     fold_views,
     fold_arange,
     fold_shape,
-    fold_item,
+    rule("item")(take_field),
     drop_neutral,
     drop_known_choice,
     drop_decided_logic,

@@ -11,18 +11,10 @@ from tvm import relax
 
 from ...graph import HALVES, Graph, Node, ops, rule, sizes
 
-_POOLS = ("nn.max_pool2d", "nn.avg_pool2d")
-SLIDING_OPS = ("nn.conv2d", *_POOLS)
 _REDUCTIONS = ("mean", "sum", "max", "min")
 _LONGEST_EPILOGUE = 8
 _ALIGNED = 8  # Channels of 16 bits, for TMA and for cp.async.
 _NARROW = 32  # With fewer channels, Hopper's kernel takes a whole row of a window as one pixel.
-
-
-def is_depthwise(convolution: Node) -> bool:
-    attrs, filters = convolution.attrs, convolution.args[1].shape
-    count, channels = (filters[attrs.kernel_layout.index(axis)] for axis in "OI")
-    return channels == 1 and count == attrs.groups > 1 and convolution.is_float
 
 
 def move_channels_last(graph: Graph) -> None:
@@ -72,7 +64,7 @@ def keep_unit_height(graph: Graph, node: Node) -> Node | None:
 
 def _is_epilogue(node: Node, steps: int = _LONGEST_EPILOGUE) -> bool:
     follows = steps > 0 and node.op in ops.ELEMENTWISE
-    return node.op in SLIDING_OPS or (
+    return node.op in ops.SLIDING_OPS or (
         follows and any(_is_epilogue(x, steps - 1) for x in node.args)
     )
 
@@ -119,7 +111,7 @@ class _Twins:
         graph, args, rank = self._graph, node.args, node.rank
         if node.op == "nn.conv2d" and node.attrs.data_layout == node.attrs.out_layout == "NCHW":
             return self._convolution(node, self._last(args[0], 4))
-        if node.op in _POOLS and node.attrs.layout == node.attrs.out_layout == "NCHW":
+        if node.op in ops.POOLS and node.attrs.layout == node.attrs.out_layout == "NCHW":
             names = ("pool_size", "strides", "padding", "dilation")
             settings = {name: list(map(int, getattr(node.attrs, name))) for name in names}
             return graph.call(
@@ -158,7 +150,7 @@ class _Twins:
             return graph.call(
                 relax.op.nn.conv2d, image, node.args[1], **_layouts(layout), **settings
             )
-        wanted = "HWOI" if is_depthwise(node) else "OHWI"
+        wanted = "HWOI" if ops.is_depthwise(node) else "OHWI"
         filters = graph.permute(node.args[1], list(map(layout.index, wanted)))
         for axis in (1, 2, 1):  # Either may have been padded last.
             image, *widths = _without_padding(image, axis)

@@ -3,7 +3,7 @@
 import tvm
 from tvm import relax
 
-from ...graph import Graph, map_functions, map_regions
+from ...graph import Graph, map_functions, map_regions, ops
 from ..fuse import merging
 from . import (
     activations,
@@ -47,7 +47,7 @@ def move_channels_last(graph: Graph) -> None:
     before: conv2d(relu(conv2d(x, w)), v)
     after:  permute(conv2d(relu(conv2d(permute(x), permute(w))), permute(v)))
     """
-    if any(node.op in layouts.SLIDING_OPS for node in graph.nodes()):
+    if any(node.op in ops.SLIDING_OPS for node in graph.nodes()):
         layouts.move_channels_last(graph)
         layouts.align_channels(graph)
         graph.apply((*TIDY, *norms.RULES))

@@ -22,7 +22,6 @@ from .tokens import Tokenizer, TokenizerSettings, Tokens
 OUTPUT = "sentence_embedding"
 CONFIG, TOKENIZER = "embedding/config.json", "embedding/tokenizer.json"
 CONFIG_VERSION = 2
-FILES = "embedding_files"  # The attribute of a module that brings those two to `compile_model`.
 HEAD = "sentence_head"  # The names of the weights that follow the pooling start with this.
 UNPOOLED = 2  # In the attention mask: a token that attention sees, and pooling leaves out.
 # The prompts that `encode_query` and `encode_document` take, of which the first that exists.
@@ -144,6 +143,12 @@ class Embedder:
         tokens = self._tokens([text], prompt, task)
         inputs = self._inputs(tokens, np.zeros(self._lows[0], int), self._unpooled(prompt))
         return run(inputs)[0].astype(np.float32)
+
+    def inputs_of(self, texts: Sequence[str]) -> dict[str, np.ndarray]:
+        """The inputs of one call, by name. The last text fills any spare rows."""
+        rows = np.arange(max(len(texts), self._lows[0])).clip(max=len(texts) - 1)
+        inputs = self._inputs(self._tokens(texts, "", None), rows, 0)
+        return dict(zip(self._names, inputs, strict=True))
 
     def _batches(self, texts: Sequence[str], prompt: str, task: str | None) -> list[Batch]:
         tokens, unpooled = self._tokens(texts, prompt, task), self._unpooled(prompt)
