@@ -28,7 +28,7 @@ from zoo.encoders import random_encoder
 from zoo.programs import program, workloads_of
 
 OPTIONS = Options(sm=90)
-CLOCKS_A_MICROSECOND = 1700
+CYCLES_A_MICROSECOND = 1700
 TEMPERATURE = 0.015  # Configs that are predicted this close together count as a toss-up.
 EPILOGUES = {
     "bias": lambda r, x, w, b: op.linear(x, w, b),
@@ -140,8 +140,8 @@ def fit_family(family, samples):
     def predictions(logarithms):
         family.fitted = dict(zip(family.fitted, np.exp(logarithms), strict=True))
         for workload, configs, times in samples:
-            predicted = family.clocks_of(configs, workload, OPTIONS.gpu)
-            yield np.log(predicted) - np.log(CLOCKS_A_MICROSECOND), times
+            predicted = family.cycles_of(configs, workload, OPTIONS.gpu)
+            yield np.log(predicted) - np.log(CYCLES_A_MICROSECOND), times
 
     def errors(logarithms):
         pairs = predictions(logarithms)

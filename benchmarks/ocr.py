@@ -18,7 +18,7 @@ from tvm_cutlass_byoc import compile_model, load
 from tvm_cutlass_byoc.checking.cpu import simulate
 from tvm_cutlass_byoc.frontend import from_onnx
 from tvm_cutlass_byoc.options import Options
-from zoo.saved_models import relative_error
+from zoo.saved_models import worst_error
 
 MAX_ERROR = 2e-2
 LINES = [
@@ -64,7 +64,7 @@ def errors(name, path, folder):
     source = onnxruntime.InferenceSession(path)
     for sizes in runs:
         x = images(name, *sizes)
-        yield sizes, relative_error([model(x=x)[0]], source.run(None, {"x": x}))
+        yield sizes, worst_error([model(x=x)[0]], source.run(None, {"x": x}))
 
 
 def main():

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from .report import explain
     from .runtime.model import load
 
+__version__ = "0.2.0"
 __all__ = [
     "CutlassError",
     "build_cutlass_kernels",
@@ -50,29 +51,10 @@ def __getattr__(name: str) -> Any:
 
 
 def _register_hook() -> None:
-    """Register `relax.ext.cutlass`. TVM calls this on import, as a `tvm.backends` entry point."""
-    import tvm_ffi
+    """TVM calls this on import, as a `tvm.backends` entry point."""
+    from .backend import patches
 
-    def generate(*arguments: Any) -> Any:
-        from .backend import hook
-
-        return hook.generate(*arguments)
-
-    def review(mod: Any, _: Any) -> Any:
-        from .backend import upstream
-
-        return upstream.review_partitions(mod)
-
-    def preprocess_weight(packed: Any, _sm: int, _is_int4: bool) -> Any:
-        """TVM's own kernel needs its weights reordered. Ours reads them as they are."""
-        return packed.copyto(packed.device)
-
-    tvm_ffi.register_global_func("relax.ext.cutlass", generate, override=True)
-    tvm_ffi.register_global_func("cutlass.ft_preprocess_weight", preprocess_weight, override=True)
-    if "tvm.relax" in sys.modules:
-        partitioner: Any = importlib.import_module("tvm.relax.backend.cuda.cutlass")
-        as_pass = sys.modules["tvm"].transform.module_pass
-        partitioner.annotate_workspace = as_pass(review, opt_level=0, name="ReviewForCutlass")
+    patches.install(replaces_tvms_own=False)
 
 
 # A checkout that is not installed has no entry point.

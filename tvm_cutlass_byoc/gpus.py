@@ -8,8 +8,8 @@ _KIB = 1024
 @dataclass(frozen=True)
 class Gpu:
     sm: int  # Its compute capability.
-    shared_kib: int  # Of one multiprocessor.
-    multiprocessors: int  # Of a typical card. Options take the number from the card at hand.
+    shared_kib: int  # Each multiprocessor has this much shared memory.
+    multiprocessors: int  # The count is a typical card's. Options take it from the card at hand.
     # wgmma exists only in Hopper's architecture-specific target, which no other GPU runs.
     has_wgmma: bool = False
     # The first release that knows it. No nvcc before 12.5 has cudaGetDriverEntryPointByVersion.

@@ -50,10 +50,7 @@ class Options:
                     values[str(name)] = parse(value)
             except (TypeError, ValueError, AttributeError):
                 raise CutlassError(f"Option {name} is {value!r}; it must be {expected}.") from None
-        if values.pop("use_3xtf32", False) and values.setdefault("float32", "3xtf32") != "3xtf32":
-            raise CutlassError(f"use_3xtf32 contradicts float32={values['float32']!r}; drop one.")
-        if not values.pop("use_multiprocessing", True):
-            values["threads"] = 1
+        values = _from_tvms_names(values)
         card = gpu_info()
         if "sm" not in values:
             return cls.parse({**values, "sm": card.sm if card else 90})
@@ -87,6 +84,15 @@ class Options:
         """The options that differ from their defaults, as `parse` and `RunCodegen` take them."""
         defaults = {field.name: field.default for field in fields(self)}
         return {name: value for name, value in asdict(self).items() if value != defaults[name]}
+
+
+def _from_tvms_names(values: dict[str, Any]) -> dict[str, Any]:
+    """TVM's own backend has other names for two of the options."""
+    if values.pop("use_3xtf32", False) and values.setdefault("float32", "3xtf32") != "3xtf32":
+        raise CutlassError(f"use_3xtf32 contradicts float32={values['float32']!r}; drop one.")
+    if not values.pop("use_multiprocessing", True):
+        values["threads"] = 1
+    return values
 
 
 def _integer(value: Any) -> int:

@@ -16,7 +16,7 @@ from tvm import relax
 from tvm.relax.analysis import BaseCheckResult
 
 from . import profiler
-from .backend import hook, library
+from .backend import library, patches
 from .backend.calls import with_external_calls
 from .backend.cpu import Runner, on_cpu
 from .backend.kernels import compile_kernels
@@ -47,7 +47,7 @@ _READS_ON_HOST = re.compile(
     r"call +(vm\.builtin\.(?:read_if_cond|tensor_to_shape|to_device)|relax\.run\.\w+)"
 )
 
-hook.register()
+patches.install(replaces_tvms_own=True)
 
 
 def has_cutlass() -> bool:

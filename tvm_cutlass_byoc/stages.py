@@ -47,7 +47,7 @@ STAGES = (
     # After layers are merged, and before any fold could turn their integers into floats.
     _on_each_graph(packed_weights.find_quantized_layers),
     _on_each_graph(batch_norms.fold_batch_norms, needs_load=True),
-    # These two read a dense layer as a matmul and a bias, so they come before the fold.
+    # These two stages read a dense layer as a matmul and a bias, so they come before the fold.
     _on_each_graph(rotary.fuse_rotary, needs_load=True),
     _on_each_graph(gating.unpack_gates, needs_load=True),
     # After the rotation is found, which needs to know only Relax's own attention.

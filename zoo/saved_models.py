@@ -12,6 +12,7 @@ from tvm import relax
 
 from tvm_cutlass_byoc.frontend import from_huggingface, from_onnx, from_relay
 from zoo import relay_bert
+from zoo.models import relative_error
 
 RELAY = Path(__file__).parents[1] / "tests" / "fixtures" / "relay"
 RELAY_PARAMS = {
@@ -62,11 +63,9 @@ def run(mod, arrays):
     return [x.numpy() for x in ([result] if isinstance(result, tvm.runtime.Tensor) else result)]
 
 
-def relative_error(actual, expected):
+def worst_error(actual, expected):
     """The worst L2 error over the outputs."""
-    assert [x.shape for x in actual] == [x.shape for x in expected]
-    pairs = zip(actual, expected, strict=True)
-    return np.max([np.linalg.norm(a.astype("f8") - e) / np.linalg.norm(e) for a, e in pairs])
+    return np.max([relative_error(*pair) for pair in zip(actual, expected, strict=True)])
 
 
 def relay_case(name="bert_fp32", **options):

@@ -19,7 +19,7 @@ class Operand(ctypes.Structure):
         ("data", ctypes.c_void_p),
         ("size", ctypes.c_int64 * 4),
         ("stride", ctypes.c_int64 * 4),
-        ("settled", ctypes.c_bool),
+        ("is_early", ctypes.c_bool),
     )
 
 

@@ -22,26 +22,27 @@ class MockDriver(threading.local):
     def __init__(self):
         self.current, self.capturing, self.synchronized = None, set(), []
 
-    def cuDeviceGet(self, device, index):
-        device._obj.value = index
+    def cuDeviceGet(self, index):
+        return 0, index
 
-    def cuDevicePrimaryCtxRetain(self, handle, device):
-        handle._obj.value = 100 + device.value
+    def cuDevicePrimaryCtxRetain(self, device):
+        return 0, 100 + device
 
-    def cuCtxGetCurrent(self, handle):
-        handle._obj.value = self.current
+    def cuCtxGetCurrent(self):
+        return 0, self.current or 0
 
     def cuCtxSetCurrent(self, handle):
-        self.current = handle.value
+        self.current = handle or None
 
-    def cuStreamIsCapturing(self, stream, status):
-        status._obj.value = (stream.value or 0) in self.capturing
+    def cuStreamIsCapturing(self, stream):
+        return 0, stream in self.capturing
 
     def cuCtxSynchronize(self):
-        self.synchronized.append(None)
+        return self.cuStreamSynchronize(None)
 
     def cuStreamSynchronize(self, stream):
-        self.synchronized.append(stream.value or 0)
+        self.synchronized.append(stream)
+        return (0,)
 
 
 DRIVER = MockDriver()

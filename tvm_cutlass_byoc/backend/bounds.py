@@ -6,6 +6,7 @@ ranges, yet neither tests a size. Nor does TVM test an index.
 
 import hashlib
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import tvm
 from tvm import relax, tirx
@@ -77,14 +78,16 @@ def _clamped(graph: Graph, indices: Node, extents: Sequence[Extent]) -> Node:
 def _with_size_checks(function: relax.Function, mod: tvm.IRModule) -> relax.Function:
     """Each check follows the parameter or the `match_cast` that gives a dimension its size."""
     lows, highs = relax_ir.bounds(function)
-    unchecked = lows.keys() | highs.keys()
+    remainders = relax_ir.remainders(function)
+    unchecked = lows.keys() | highs.keys() | remainders.keys()
 
     def checks(variables: Sequence[relax.Var]) -> Iterator[relax.Binding]:
         types = relax.TupleType([var.ty for var in variables])
         for size in relax.analysis.definable_tir_vars_in_type(types):
             if size.name in unchecked:
                 unchecked.remove(size.name)
-                name = _add_check(mod, size.name, lows.get(size.name, 0), highs.get(size.name))
+                allowed = lows.get(size.name, 0), highs.get(size.name), remainders.get(size.name)
+                name = _add_check(mod, size.name, *allowed)
                 result = relax.call_pure_packed(name, size, ty_args=_ANY)
                 # TVM drops any binding that nothing reads, unless it is a cast that may fail.
                 boxed = relax.call_pure_packed("vm.builtin.make_tuple", result, ty_args=_ANY)
@@ -107,16 +110,19 @@ def _with_size_checks(function: relax.Function, mod: tvm.IRModule) -> relax.Func
     return relax.BlockBuilder().normalize(checked)
 
 
-def _add_check(mod: tvm.IRModule, dimension: str, low: int, high: int | None) -> str:
+def _add_check(mod: tvm.IRModule, dimension: str, low: int, high: int | None, skips: Any) -> str:
     """Adds a host function, named as TVM's own on sizes are. A CUDA graph holds none of it."""
-    size, taken = (
-        tirx.Var("size", "int64"),
-        f"{low} or more" if high is None else f"{low} to {high}",
-    )
+    size = tirx.Var("size", "int64")
+    holds = size >= low if high is None else tirx.all(size >= low, size <= high)
+    taken = f"{low} or more" if high is None else f"{low} to {high}"
+    if skips:
+        period, allowed = skips
+        matches = (tirx.EQ(size % period, tirx.IntImm("int64", n)) for n in allowed)
+        holds = tirx.all(holds, tirx.any(*matches))
+        taken += f", where {dimension} modulo {period} must be one of {list(allowed)}"
     message = (
         f"{dimension} is out of range: this build takes {taken}; compile it with a wider range"
     )
-    holds = size >= low if high is None else tirx.all(size >= low, size <= high)
     kind, text = map(tvm.ir.StringImm, ("ValueError", message))
     # TVM's C++ takes the condition first, whatever its Python wrapper calls that argument.
     body = tirx.SeqStmt([tirx.AssertStmt(holds, kind, [text]), tirx.Return(size)])

@@ -21,7 +21,6 @@ from ..workloads.convolution import Sliding, Windows, convolve
 from ..workloads.dtypes import FLOAT8, rounded, shared_array
 from .lowering import keeping_types
 from .reference import serve_with_numpy
-from .size_checks import with_size_checks
 from .widening import widen
 
 Runner = Callable[..., list[np.ndarray]]  # From inputs by name to outputs in order.
@@ -173,7 +172,7 @@ def _compiled(mod: tvm.IRModule, params: Mapping[str, np.ndarray]) -> relax.VMEx
         passes.append(dlight.ApplyDefaultSchedule(_InParallel()))
     with target:
         mod = tvm.transform.Sequential(passes)(mod)
-    return tvm.compile(with_size_checks(mod), target)
+    return tvm.compile(mod, target)
 
 
 def _on_all_cores(work: Callable[[], Any]) -> Future[Any]:

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 import tvm
-import tvm_ffi
 from tvm import relax
 
 from ..errors import CutlassError
@@ -15,23 +14,19 @@ from ..kernels import Plan
 from ..options import Options
 from ..profiler.search import plan_all
 from ..workloads import Declined, Norm, Workload
-from .kernels import compile_kernels
-from .lowering import guard_default_pipeline
+from .kernels import compile_kernels, has_kernels
+from .lowering import without_gemv
 from .partitions import CONFIG, read_workload
+from .patches import guard_default_pipeline
 
-NAME = "relax.ext.cutlass"
 # TVM's options that replace a norm's own epsilon, as TVM spells them: whether each is LayerNorm's.
 _EPSILONS = {"rms_eps": False, "layer_nrom_eps": True}
-
-
-def register() -> None:
-    tvm_ffi.register_global_func(NAME, generate, override=True)
 
 
 def generate(
     functions: Sequence[relax.Function], options: Mapping[str, Any] | None, _constant_names: Any
 ) -> list[tvm.runtime.Module]:
-    guard_default_pipeline()
+    guard_default_pipeline(without_gemv, applies=has_kernels)
     given = dict(options or {})
     epsilons = {
         kind: _epsilon(name, given.pop(name)) for name, kind in _EPSILONS.items() if name in given

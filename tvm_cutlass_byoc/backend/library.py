@@ -11,7 +11,6 @@ from ..codegen.toolchain import cache
 from ..codegen.toolchain.nvcc import compile_objects, link_object, run_host_tool
 from .lowering import without_gemv
 from .names import with_plain_names
-from .size_checks import with_size_checks
 from .tvm_kernels import as_machine_code
 
 
@@ -26,7 +25,7 @@ def build_executable(mod: tvm.IRModule, sm: int, *, stock: bool = False) -> rela
     target = cuda_target(sm)
     pipeline = "default" if stock else without_gemv(target)
     with as_machine_code(sm), target:
-        return tvm.compile(with_plain_names(with_size_checks(mod)), target, relax_pipeline=pipeline)
+        return tvm.compile(with_plain_names(mod), target, relax_pipeline=pipeline)
 
 
 def compile_session(sm: int) -> Path:

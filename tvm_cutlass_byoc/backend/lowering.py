@@ -11,7 +11,6 @@ from tvm.s_tir import dlight
 from ..errors import CutlassError
 from ..graph import relax_ir
 from .inlining import bound_inlining
-from .kernels import has_kernels
 
 _EXTERNAL_CALL = "call_dps_packed"
 
@@ -35,21 +34,6 @@ def without_gemv(target: tvm.target.Target) -> tvm.transform.Pass:
             *pipeline.finalize_passes(target),
         ]
     )
-
-
-def guard_default_pipeline() -> None:
-    """Makes a plain `tvm.compile` leave that rule out too, for modules that hold our kernels."""
-
-    def default_pipeline(target: tvm.target.Target) -> tvm.transform.Pass:
-        def run(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
-            with target:
-                return (without_gemv if has_kernels(mod) else pipeline.get_default_pipeline)(
-                    target
-                )(mod)
-
-        return tvm.transform.module_pass(run, opt_level=0, name="DefaultCudaPipeline")
-
-    relax.backend.cuda.get_default_pipeline = default_pipeline
 
 
 def tvm_launches(mod: tvm.IRModule) -> list[str]:

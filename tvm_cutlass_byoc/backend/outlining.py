@@ -20,7 +20,7 @@ from .bounds import within_bounds
 from .partitions import (
     CONFIG,
     ORIGINAL,
-    SETTLED,
+    READ_EARLY,
     WEIGHTS,
     WORKSPACE,
     is_partition,
@@ -99,7 +99,7 @@ def _outline(graph: Graph, region: Region, workload: Workload) -> relax.Function
     signature = workload.signature
     attributes: dict[str, Any] = {
         WEIGHTS: [number for number, buffer in enumerate(signature.buffers) if buffer.constant],
-        SETTLED: [number for number, buffer in enumerate(signature.buffers) if buffer.settled],
+        READ_EARLY: [number for number, buffer in enumerate(signature.buffers) if buffer.is_early],
         relax_ir.LOWER_BOUNDS: {s.name: s.low for s in signature.symbols if s.name in graph.lows},
         relax_ir.UPPER_BOUNDS: {s.name: s.high for s in signature.symbols if s.name in graph.highs},
     }

@@ -13,7 +13,7 @@ from ..workloads import Declined, Workload
 
 # Attributes of a partition.
 WEIGHTS = "cutlass.constants"  # The numbers of the parameters that are weights.
-SETTLED = "cutlass.settled"  # Those of them that were written before the caller's call began.
+READ_EARLY = "cutlass.settled"  # The weights that were written before the caller's call began.
 WORKSPACE = "cutlass.workspace"  # Present if the last result is scratch memory.
 ORIGINAL = "cutlass.original"  # In one that TVM compiles: itself, before it was widened for that.
 CONFIG = "cutlass.config"  # The profiler's choice.
@@ -50,9 +50,9 @@ def read_workload(function: relax.Function) -> Workload:
     results = list(returned.args) if returned.op == "tuple" else [returned]
     scratch = results.pop().shape[0] if WORKSPACE in function.attrs else 0
     workload = read_region(anchors[0], arguments, results, *relax_ir.bounds(function))
-    weights, settled = ([*map(int, function.attrs.get(key, ()))] for key in (WEIGHTS, SETTLED))
+    weights, early = ([*map(int, function.attrs.get(key, ()))] for key in (WEIGHTS, READ_EARLY))
     assert isinstance(scratch, int)
-    return workload.with_weights(weights, settled).with_workspace(scratch)
+    return workload.with_weights(weights, early).with_workspace(scratch)
 
 
 def _with_packed_weights(graph: Graph, returned: Node) -> Node:

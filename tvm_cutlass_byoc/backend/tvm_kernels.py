@@ -7,21 +7,17 @@ stores their source. Where there is no driver, a stand-in that fails every call 
 import ctypes
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import tvm_ffi
 
 from ..codegen.toolchain import cache
 from ..codegen.toolchain.nvcc import compile_fatbin, run_host_tool
 from ..runtime import device
+from .patches import CUDA_MODULE_FACTORY, compiling_cuda_with
 
-_FACTORY = "ffi.Module.create.cuda"
-# TVM's stand-in for fp8 below sm 89 knows neither zero nor infinity. CUDA's own runs on any GPU.
-_HAS_FP8 = "tvm.support.nvcc.supports_fp8"
-_FP8_GUARD = "(__CUDA_ARCH__ >= 890)\n#include <cuda_fp8.h>"
 _DRIVER_IMPORTS = (
     "cuDeviceGetName",
     "cuFuncSetAttribute",
@@ -40,55 +36,35 @@ _registry_lock = threading.RLock()
 @contextmanager
 def as_machine_code(sm: int) -> Iterator[None]:
     """Within this context, `tvm.compile` sends its CUDA kernels through nvcc and the cache."""
-    with _registry_lock:
-        create_module = _module_factory()
-        interrupts: list[KeyboardInterrupt] = []
+    interrupts: list[KeyboardInterrupt] = []
 
-        def create(code: bytes, form: str, functions: Any, sources: Any) -> Any:
-            if form == "cuda":
-                try:
-                    source = (
-                        bytes(code).decode().replace(_FP8_GUARD, _FP8_GUARD.replace("89", "80"))
-                    )
-                    code, form = compile_fatbin(source, sm), "cubin"
-                except KeyboardInterrupt as interrupt:
-                    interrupts.append(interrupt)
-                    raise
-            return create_module(code, form, functions, sources)
-
+    def compile_source(source: str) -> bytes:
         try:
-            with _registered(_FACTORY, create), _registered(_HAS_FP8, lambda _: True):
-                yield
-        except RuntimeError:  # TVM passes an interrupt on as a RuntimeError.
-            if interrupts:
-                raise interrupts[0] from None
+            return compile_fatbin(source, sm)
+        except KeyboardInterrupt as interrupt:
+            interrupts.append(interrupt)
             raise
 
-
-@contextmanager
-def _registered(name: str, function: Callable[..., Any]) -> Iterator[None]:
-    previous = tvm_ffi.get_global_func(name, allow_missing=True)
-    tvm_ffi.register_global_func(name, function, override=True)
     try:
-        yield
-    finally:
-        if previous is None:
-            tvm_ffi.remove_global_func(name)
-        else:
-            tvm_ffi.register_global_func(name, previous, override=True)
+        with _registry_lock, compiling_cuda_with(compile_source, _module_factory()):
+            yield
+    except RuntimeError:  # TVM passes an interrupt on as a RuntimeError.
+        if interrupts:
+            raise interrupts[0] from None
+        raise
 
 
 @functools.cache
 def _module_factory() -> tvm_ffi.Function:
     if device.driver() is not None:
         device.load_tvm_cuda()
-        return tvm_ffi.get_global_func(_FACTORY)
+        return tvm_ffi.get_global_func(CUDA_MODULE_FACTORY)
     with cache.using():
         ctypes.CDLL(str(_stand_in_driver()))
     device.load_tvm_cuda()
-    factory = tvm_ffi.get_global_func(_FACTORY)
+    factory = tvm_ffi.get_global_func(CUDA_MODULE_FACTORY)
     # Other callers of tvm.compile keep the behaviour that they had without a driver.
-    tvm_ffi.remove_global_func(_FACTORY)
+    tvm_ffi.remove_global_func(CUDA_MODULE_FACTORY)
     return factory
 
 

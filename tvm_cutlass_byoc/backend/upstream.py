@@ -1,8 +1,4 @@
-"""A step of TVM's own `partition_for_cutlass`, in place of its `annotate_workspace`.
-
-That pass fails on attention in this TVM. It is also the one place between that partitioner and
-`RunCodegen` at which a partition that no kernel takes can still go back to TVM.
-"""
+"""Reviews what TVM's own `partition_for_cutlass` offloads, and hands back what no kernel takes."""
 
 import warnings
 

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from importlib import metadata
 
+from .. import __version__
 from ..errors import CutlassError
 from . import bench, check, compile, doctor, embed, explain, run, tune
 
@@ -41,16 +42,9 @@ def _unwinding_on_termination() -> Iterator[None]:
         yield
 
 
-def _version() -> str:
-    try:
-        return metadata.version("tvm-cutlass-byoc")
-    except metadata.PackageNotFoundError:
-        return "(not installed)"
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("tvm-cutlass", description="A CUTLASS backend for Apache TVM.")
-    parser.add_argument("--version", action="version", version=f"%(prog)s {_version()}")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in _COMMANDS:
         name = module.__name__.rpartition(".")[2]

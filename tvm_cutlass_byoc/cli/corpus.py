@@ -89,7 +89,7 @@ class Corpus:
 
     @contextmanager
     def on_disk(self) -> Iterator["Corpus"]:
-        """The same corpus as a plain file, which can be read twice and in any order."""
+        """A copy of the corpus as a plain file, which can be read twice and in any order."""
         if self.path != STDIN and self.path.is_file() and not self._is_gzipped:
             yield self
             return

@@ -16,7 +16,7 @@ from ..options import Options
 from ..pipeline import compile_model
 from ..runtime.model import load
 
-# Of the largest error, over the largest value. These are several roundings to each type.
+# The limits are on the largest error over the largest value, and allow several roundings.
 _LIMITS = {"float16": 1e-2, "bfloat16": 5e-2, "float32": 1e-4, "float8_e4m3fn": 1e-2, "int8": 0}
 
 

@@ -156,7 +156,7 @@ def _operand(view: View, buffers: Sequence[Buffer], names: Sequence[str]) -> str
         f"arguments.data({view.buffer}, {offset})",
         _sizes(view.shape, names),
         _sizes(view.strides, names),
-        str(buffers[view.buffer].settled).lower(),
+        str(buffers[view.buffer].is_early).lower(),
     ]
     return f"{{{', '.join(fields)}}}"
 

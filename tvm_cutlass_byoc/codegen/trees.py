@@ -56,7 +56,7 @@ def _is_narrow_float(dtype: str) -> bool:
 
 
 def _precision(tree: Tree, is_fast: bool) -> str:
-    """That of kernels/common/math.cuh which the rounding of every result hides."""
+    """The coarsest precision of kernels/common/math.cuh that every result's rounding hides."""
     dtypes = [DTYPES[tree.steps[result].dtype] for result in tree.results]
     if all(dtype.is_float and dtype.bytes == 1 for dtype in dtypes):
         return "kCoarse"

@@ -94,7 +94,7 @@ def _with_filters_folded(
 def _with_signature_in(
     function: relax.Function, dtypes: Mapping[str, str], dtype: str
 ) -> relax.Function:
-    """The same body, between casts from each parameter's type in `dtypes`, and to `dtype`."""
+    """The function's body, between casts from each parameter's type in `dtypes` and to `dtype`."""
     params, before = [], []
     for old in function.params:
         if _dtype_of(old) in DTYPES and _dtype_of(old) != dtypes[old.name]:

@@ -120,7 +120,7 @@ class Graph:
         self.declined[fusion, node] = f"{node.describe()}: {reason}"
 
     def upper_bound(self, extent: sizes.Extent) -> int | None:
-        """Of a size that is static, or a product of dynamic dimensions."""
+        """The upper bound of a size that is static, or a product of dynamic dimensions."""
         bound, factors = sizes.parts(extent)
         for factor in factors:
             if (high := self.highs.get(getattr(factor.key, "name", ""))) is None:

@@ -43,8 +43,8 @@ def window_of(attention: Node) -> int | None:
     is_square = (
         starts[0] is starts[1] if attention.op == VAR_LEN_ATTENTION else q.shape[1] == k.shape[1]
     )
-    is_settled = is_square and attrs.causal_mask is not None and attrs.window_size is not None
-    return int(attrs.window_size) if is_settled and int(attrs.window_size) > 0 else None
+    is_agreed = is_square and attrs.causal_mask is not None and attrs.window_size is not None
+    return int(attrs.window_size) if is_agreed and int(attrs.window_size) > 0 else None
 
 
 def is_depthwise(convolution: Node) -> bool:

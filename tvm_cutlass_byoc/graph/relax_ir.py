@@ -10,7 +10,7 @@ from ..errors import CutlassError
 LOWER_BOUNDS, UPPER_BOUNDS = "tir_var_lower_bound", "tir_var_upper_bound"
 # A period and its allowed remainders, for each dimension that skips some sizes in its range.
 REMAINDERS = "tir_var_remainders"
-# These three are flags of `main`.
+# These attributes are flags of `main`.
 GROWS = "cutlass.grows"  # Its memory is not planned at the upper bounds.
 BORROWS_WEIGHTS = "cutlass.borrows_weights"  # Its caller may write its weights between calls.
 IGNORES_PADDING = "cutlass.ignores_padding"  # No output shows a token that its mask hides.

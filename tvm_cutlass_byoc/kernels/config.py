@@ -23,7 +23,7 @@ class Config(ABC, Generic[W]):
     version: ClassVar[int]  # Raise it with any change that may alter which config is the fastest.
     # A card may refuse a TMA map or a cluster at any size, so such a kernel always has a fallback.
     uses_tma: ClassVar[bool] = False
-    # The constants of `clocks`. `python -m benchmarks.cost_model fit` prints them from timings.
+    # The constants of `cycles`. `python -m benchmarks.cost_model fit` prints them from timings.
     fitted: ClassVar[dict[str, float]] = {}
 
     @classmethod
@@ -32,7 +32,7 @@ class Config(ABC, Generic[W]):
         """The configs that take a static workload."""
 
     @abstractmethod
-    def clocks(self, workload: W, gpu: Gpu) -> float:
+    def cycles(self, workload: W, gpu: Gpu) -> float:
         """How long a static workload should take. Only the ratios among its configs count."""
 
     @abstractmethod
@@ -44,9 +44,9 @@ class Config(ABC, Generic[W]):
         """A short name for people."""
 
     @classmethod
-    def clocks_of(cls, configs: Sequence[Self], workload: W, gpu: Gpu) -> Sequence[float]:
-        """The `clocks` of each. A family with many configs works them out together."""
-        return [config.clocks(workload, gpu) for config in configs]
+    def cycles_of(cls, configs: Sequence[Self], workload: W, gpu: Gpu) -> Sequence[float]:
+        """The `cycles` of each. A family with many configs works them out together."""
+        return [config.cycles(workload, gpu) for config in configs]
 
     @classmethod
     def plainest(cls, workload: W, options: Options) -> Self:
@@ -79,7 +79,7 @@ class Config(ABC, Generic[W]):
 
     def wins(self, workload: W, options: Options) -> bool:
         """Whether a fused kernel should beat the parts on a static workload."""
-        return self.clocks(workload, options.gpu) < 1
+        return self.cycles(workload, options.gpu) < 1
 
     def to_json(self) -> dict[str, Any]:
         stored = {key: getattr(self, name) for key, name in self._stored_fields().items()}
@@ -100,6 +100,6 @@ def ceil_div(a: Any, b: Any) -> Any:
     return -(-a // b)
 
 
-def longest(*clocks: Any) -> Any:
+def longest(*cycles: Any) -> Any:
     """The time under several limits. Those that are close together also delay each other."""
-    return sum(each**5 for each in clocks) ** 0.2
+    return sum(each**5 for each in cycles) ** 0.2

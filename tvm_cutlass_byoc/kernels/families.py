@@ -18,7 +18,7 @@ from .norm.configs import RowNorm
 from .parts import RunParts
 from .rotary.configs import HopperRotaryGemm, WarpRotary
 
-# Of the families that serve a workload, the last takes any size and alignment.
+# The last family that serves a workload takes any size and alignment.
 FAMILIES: tuple[type[Config], ...] = (
     HopperGemm,
     AmpereGemm,
@@ -63,9 +63,9 @@ def estimates(workload: Workload, options: Options) -> dict[Config, float]:
     costs: list[tuple[Config, float]] = []
     for family in families_for(workload):
         if configs := list(family.candidates(workload, options)):
-            costs += zip(configs, family.clocks_of(configs, workload, options.gpu), strict=True)
+            costs += zip(configs, family.cycles_of(configs, workload, options.gpu), strict=True)
     costs.sort(key=operator.itemgetter(1))
-    return {config: clocks / costs[0][1] for config, clocks in costs}
+    return {config: cycles / costs[0][1] for config, cycles in costs}
 
 
 def require_fused_kernel(workload: Workload, options: Options) -> None:

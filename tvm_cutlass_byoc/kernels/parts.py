@@ -25,7 +25,7 @@ class RunParts(Config[Fused]):
     def candidates(cls, workload: Fused, options: Options) -> Iterator[Self]:
         yield cls()
 
-    def clocks(self, workload: Fused, gpu: Gpu) -> float:
+    def cycles(self, workload: Fused, gpu: Gpu) -> float:
         return 1.0
 
     def always_takes(self, workload: Fused) -> bool:

@@ -38,7 +38,7 @@ class Plan:
     options: Options  # Only those that change what a kernel computes, or where it runs.
     timed: tuple[tuple[Values, Config], ...] = ()
     conditionals: tuple[Config, ...] = ()
-    parts: tuple["Plan", ...] = ()  # Those of a fused workload's parts.
+    parts: tuple["Plan", ...] = ()  # A fused workload has a plan for each part.
 
     def config_at(self, workload: Workload, values: Sequence[int]) -> Config:
         if config := dict(self.timed).get(tuple(values)):

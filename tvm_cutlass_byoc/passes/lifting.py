@@ -46,7 +46,7 @@ def lift_weights(program: Program) -> None:
 
 
 def with_weights_lifted(mod: tvm.IRModule) -> tvm.IRModule:
-    """The same for a module that TVM compiles alone."""
+    """Lifts the work on weights out of a module that TVM compiles alone."""
     lift_weights(program := Program(mod, Options.parse({})))
     return program.to_relax()
 
@@ -56,8 +56,8 @@ def _with_weights_prepared(graph: Graph, kernel: Node) -> Node:
         return kernel
     weights = [number for number, arg in enumerate(kernel.args) if arg.is_fixed]
     # A kernel of ours may end `prepare_weights`, and still be running as `main` starts.
-    settled = [n for n in weights if under(kernel.args[n], "item", *VIEWS).op != "kernel"]
-    workload, transposed = kernel.attrs.with_weights(weights, settled).with_preferred_layout()
+    early = [n for n in weights if under(kernel.args[n], "item", *VIEWS).op != "kernel"]
+    workload, transposed = kernel.attrs.with_weights(weights, early).with_preferred_layout()
     args = [graph.permute(a, (1, 0)) if n in transposed else a for n, a in enumerate(kernel.args)]
     return graph.own_op("kernel", args, workload, kernel.expr.ty)
 

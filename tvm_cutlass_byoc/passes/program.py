@@ -68,7 +68,7 @@ class Program:
             )
 
     def calls(self, *functions: str) -> list[Call]:
-        """Those of these functions, or of all, in order. What TVM computes counts as an input."""
+        """The calls of these functions, or of all, in order. What TVM computes is an input."""
         graphs = (g for name in functions or self.functions for g in self.functions[name].graphs)
         nodes = (node for graph in graphs for node in graph.nodes() if node.op == "kernel")
         return [Call(node.attrs, tensors_of(node)) for node in nodes]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..graph import Node
+from ..graph import HALVES, Node
 from ..graph.ops import POOLS, is_depthwise
 from ..workloads import Convolution, Declined, Depthwise, Signature, Size, Sliding, Step, View
 from ..workloads.sizes import ONE, ZERO, product
@@ -67,7 +67,7 @@ def _depthwise(
     windows: tuple[Sliding, Sliding],
     reduction: str,
 ) -> Depthwise:
-    if not {image.dtype, node.dtype} <= {"float16", "bfloat16", "float32"}:
+    if not {image.dtype, node.dtype} <= {*HALVES, "float32"}:
         raise Declined(f"no kernel slides a window over {image.dtype}")
     shape = operands.shape(node)
     tree = TreeBuilder(operands, shape)

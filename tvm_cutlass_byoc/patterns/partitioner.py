@@ -59,7 +59,7 @@ def add_kernel(
 
 
 def results_of(graph: Graph, kernel: Node) -> list[Node]:
-    """Those of a kernel node, without its workspace."""
+    """The results of a kernel node, without its workspace."""
     if kernel.is_tensor:
         return [kernel]
     count = len(kernel.expr.ty.fields) - kernel.attrs.signature.has_workspace

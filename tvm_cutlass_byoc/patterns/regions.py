@@ -91,7 +91,7 @@ class RegionFinder:
             self._waits_for[node] = max([own, *(self._waits_for[arg] for arg in node.args)])
 
     def regions(self, anchor: Node) -> Iterator[Region]:
-        """Regions to try for an anchor, the largest first. Earlier anchors must be settled."""
+        """Regions to try for an anchor, the largest first. Earlier anchors have theirs."""
         tried = set()
         moments = self._moments_of(anchor)
         for owned, last in (
@@ -214,7 +214,7 @@ class RegionFinder:
     def _views_behind(
         self, anchor: Node, owned: set[Node], may_borrow: Callable[[Node], bool]
     ) -> set[Node]:
-        # Of the views of weights, these would cost memory or tensor cores if they ran at load.
+        # These views of a weight would cost memory or tensor cores if they ran at load.
         is_dense = is_anchor(anchor.op, "matmul") and anchor.args[1].rank == 2
         matrix = anchor.args[1] if is_dense else None
         kept: set[Node] = set()

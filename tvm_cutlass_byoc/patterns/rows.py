@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ..graph import Node
+from ..graph import HALVES, Node
 from ..graph.ops import is_last_axis
 from ..workloads import Declined, Norm, Rotary, Signature, Step, View
 from ..workloads.norm import MAX_WIDTH
@@ -17,7 +17,7 @@ def read_norm(operands: Operands, node: Node, results: Sequence[Node]) -> Norm:
         raise Declined("only the last axis can be normalized")
     if shape[-1].symbols or not 0 < shape[-1].coefficient <= MAX_WIDTH:
         raise Declined(f"the width must be static, and at most {MAX_WIDTH}")
-    if dtype not in ("float16", "bfloat16", "float32"):
+    if dtype not in (*HALVES, "float32"):
         raise Declined(f"no norm kernel takes {dtype}")
 
     before, after = TreeBuilder(operands, shape), TreeBuilder(operands, shape)
@@ -25,7 +25,7 @@ def read_norm(operands: Operands, node: Node, results: Sequence[Node]) -> Norm:
     step = after.add(Step("anchor", dtype))
     is_layer_norm = node.op == "nn.layer_norm"
     if is_layer_norm and not (node.attrs.scale and node.attrs.center):
-        # TVM's own lowering ignores these flags, so their meaning is not settled.
+        # TVM's own lowering ignores these flags, so their meaning is in doubt.
         raise Declined("the norm has center or scale switched off")
     for op, argument in zip(("multiply", "add"), node.args[1:], strict=False):
         step = after.add(Step(op, dtype, (step, after.read(argument))))

@@ -1,4 +1,4 @@
-"""The search: rank by the cost model, time the best alone, then settle them in the model."""
+"""The search: rank by the cost model, time the best alone, then time them in the model."""
 
 import functools
 import itertools
@@ -35,7 +35,7 @@ _OLD_FAVOURITES = 3  # Configs that join those, as the best of an entry for olde
 _FINALISTS = 8  # Configs that are timed in the model.
 _MOST_KERNELS, _CLOSE_ENOUGH = 12, 0.02  # For a dynamic shape.
 _NOISE = 0.002  # A rival must beat the whole model's time by more than this.
-_LEAST_SHARE = 0.03  # Of the model's time. Noise would hide what a smaller workload gains.
+_LEAST_SHARE = 0.03  # Noise would hide the gain of a workload with less of the model's time.
 _UNTIMED_PENALTY = 1.15
 _HOPELESS = 3  # A config that should be this many times slower is not timed.
 
@@ -92,8 +92,8 @@ class Search:
                     self._time_all_alone(
                         timers, [w for w in self._sizes if bool(w.parts) == is_fused]
                     )
-                for values in self._unsettled(calls):
-                    self._settle(timers[0], calls, values)
+                for values in self._untimed_in_model(calls):
+                    self._time_in_model(timers[0], calls, values)
             except HarnessError as error:
                 raise CutlassError(
                     f"Timing failed: {error}. tune=False builds without it."
@@ -111,12 +111,12 @@ class Search:
 
         kept = dispatch.keep_few(tables, _MOST_KERNELS, _CLOSE_ENOUGH * len(measures(workload)))
         entries = {v: entry for v in sizes if (entry := self._any_entry(workload, v))}
-        settled = [values for values, entry in entries.items() if entry.in_model]
-        kept += [self._best(workload, values) for values in (*self._named(workload), *settled)]
+        in_model = [values for values, entry in entries.items() if entry.in_model]
+        kept += [self._best(workload, values) for values in (*self._named(workload), *in_model)]
         plan = Plan(*dispatch.thresholds(workload, paths, kept), options)
         plan = replace(plan, conditionals=conditionals, parts=tuple(map(self.plan, workload.parts)))
         # Where a timing contradicts a condition, or lies off the paths, it wins.
-        decided = entries if conditionals else (*self._named(workload), *settled)
+        decided = entries if conditionals else (*self._named(workload), *in_model)
         best = {values: self._best(workload, values) for values in decided}
         timed = [(v, config) for v, config in best.items() if config != plan.config_at(workload, v)]
         return replace(plan, timed=tuple(timed))
@@ -217,7 +217,7 @@ class Search:
             return config
         return RunParts(tuple(self._best(part, values) for part in workload.parts))
 
-    def _unsettled(self, calls: Sequence[Call]) -> Iterator[dict[Workload, Values]]:
+    def _untimed_in_model(self, calls: Sequence[Call]) -> Iterator[dict[Workload, Values]]:
         workloads = _with_parts(call.workload for call in calls)
         if len(calls) < 2 or self._options.find_first_valid:
             return
@@ -231,7 +231,7 @@ class Search:
                 yield values
 
     def _has_work(self, calls: Sequence[Call]) -> bool:
-        return any(map(self._untimed, self._sizes)) or any(self._unsettled(calls))
+        return any(map(self._untimed, self._sizes)) or any(self._untimed_in_model(calls))
 
     def _shortlist(self, workload: Workload) -> list[Config]:
         estimated = [self._estimates(workload, v) for v in self._sizes[workload]]
@@ -328,7 +328,7 @@ class Search:
         key, kernels = key_of(static, options), kernel_versions(workload)
         self._log.add(Entry(static.describe(), key, timer.gpu, tuple(timings), kernels))
 
-    def _settle(
+    def _time_in_model(
         self, timer: KernelTimer, calls: Sequence[Call], values: Mapping[Workload, Values]
     ) -> None:
         """Changes one workload at a time, and keeps what makes the whole model faster."""
@@ -357,7 +357,7 @@ class Search:
         # Parts are compared while they run, and so before their fused workload is.
         fused = [workload for workload in major if workload.parts]
         choice |= {workload: RunParts() for workload in fused}
-        for workload in tqdm(major * 2, "settle", unit="workload", leave=False, disable=None):
+        for workload in tqdm(major * 2, "in model", unit="workload", leave=False, disable=None):
             if any(workload in each.parts and choice[each] != RunParts() for each in fused):
                 continue
             rivals = finalists[workload]

@@ -26,7 +26,7 @@ _COLD_BYTES = 128 << 20  # Well past any L2 cache.
 _MOST_COPIES = 64
 _SCREENING_CALLS = 4  # Enough to see that a config has no chance.
 _SECONDS_A_SAMPLE = 1e-3
-_WITHIN_REACH = 1.5  # Of the best. A slower graph is timed only once.
+_WITHIN_REACH = 1.5  # A graph that is this much slower than the best is timed only once.
 # After 60 ms of heavy work an H100 meets its power limit, and its speed swings by a quarter.
 _REST = 1.0  # For each second of work.
 
@@ -229,7 +229,7 @@ def _operands(static: Workload, addresses: Sequence[Any]) -> bytes:
     for view in static.operands:
         start = addresses[view.buffer] + view.offset.coefficient * DTYPES[view.dtype].bytes
         sizes = [size.coefficient for size in (*view.shape, *view.strides)]
-        packed += struct.pack("10q", start, *sizes, static.signature.buffers[view.buffer].settled)
+        packed += struct.pack("10q", start, *sizes, static.signature.buffers[view.buffer].is_early)
     return packed
 
 

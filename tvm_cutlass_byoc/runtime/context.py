@@ -4,7 +4,6 @@ CUDA's runtime cannot do that: a thread with no context reports GPU 0, and going
 creates a context there. So this asks the driver.
 """
 
-import ctypes
 import functools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -21,58 +20,50 @@ class Context:
     """The primary context of a GPU, as a context manager for one thread at a time."""
 
     def __init__(self, index: int) -> None:
-        self._index, self._driver = index, _driver()
-        self._own, self._callers = _retain(self._driver, index), ctypes.c_void_p()
-        self._callers_address = ctypes.byref(self._callers)
+        self._index, self._driver = index, driver()
+        self._own, self._callers = _retain(self._driver, index), 0
 
     def __enter__(self) -> None:
-        self._driver.cuCtxGetCurrent(self._callers_address)
-        if self._callers.value != self._own.value:
+        self._callers = int(self._driver.cuCtxGetCurrent()[1])
+        if self._callers != self._own:
             self._driver.cuCtxSetCurrent(self._own)
 
     def __exit__(self, *_: object) -> None:
-        if self._callers.value != self._own.value:
+        if self._callers != self._own:
             self._driver.cuCtxSetCurrent(self._callers)
 
     def run_tvm(self, work: Callable[[], T]) -> T:
         """TVM calls cudaSetDevice, which a thread with no context to go back to would remember."""
-        if self._callers.value or self._index == 0:
+        if self._callers or self._index == 0:
             return work()
         with ThreadPoolExecutor(1, "", self._driver.cuCtxSetCurrent, (self._own,)) as thread:
             return thread.submit(work).result()
 
 
 def is_capturing(stream: int) -> bool:
-    status = ctypes.c_int()
-    error = _driver().cuStreamIsCapturing(ctypes.c_void_p(stream), ctypes.byref(status))
-    return bool(status.value) or error == _STREAM_CAPTURE_IMPLICIT
+    error, status = driver().cuStreamIsCapturing(stream)
+    return bool(status) or error == _STREAM_CAPTURE_IMPLICIT
 
 
 def synchronize(stream: int) -> None:
-    _check(_driver().cuStreamSynchronize(ctypes.c_void_p(stream)))
+    _checked(*driver().cuStreamSynchronize(stream))
 
 
 def synchronize_device() -> None:
-    _check(_driver().cuCtxSynchronize())
-
-
-def _driver() -> Any:
-    return driver()  # `load` has made sure that there is one.
+    _checked(*driver().cuCtxSynchronize())
 
 
 @functools.cache
-def _retain(cuda: Any, index: int) -> ctypes.c_void_p:
-    device, context = ctypes.c_int(), ctypes.c_void_p()
-    _check(cuda.cuDeviceGet(ctypes.byref(device), index))
-    _check(cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), device))
-    return context
+def _retain(cuda: Any, index: int) -> int:
+    return int(_checked(*cuda.cuDevicePrimaryCtxRetain(_checked(*cuda.cuDeviceGet(index)))))
 
 
-def _check(error: int) -> None:
+def _checked(error: int, result: Any = None) -> Any:
     if error == _OUT_OF_MEMORY:
         raise CutlassError("The GPU is out of memory. Free some, or use another GPU.")
     if error:
         raise CutlassError(
-            f"CUDA's driver failed with error {error}. "
+            f"CUDA's driver failed with error {int(error)}. "
             "Run `tvm-cutlass doctor` to check the driver and the GPU."
         )
+    return result

@@ -5,14 +5,13 @@ import functools
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from ..errors import CutlassError
 from ..gpus import GPUS
 
 OLDEST_DRIVER = (13, 0)
 _CUDART = "libcudart.so.13"
-# Values of CUdevice_attribute.
-_MULTIPROCESSOR_COUNT, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 75, 76
 
 
 @dataclass(frozen=True)
@@ -23,38 +22,34 @@ class GpuInfo:
 
 
 @functools.cache
-def driver() -> ctypes.CDLL | None:
-    """NVIDIA's driver library, if it is installed."""
+def driver() -> Any:
+    """NVIDIA's bindings of its driver, or None if no driver is installed."""
+    from cuda.bindings import driver
+
     try:
-        library = ctypes.CDLL("libcuda.so.1")
-    except OSError:
+        driver.cuDriverGetVersion()
+    except RuntimeError:
         return None
-    return library if hasattr(library, "cuInit") else None
+    return driver
 
 
 def driver_version() -> tuple[int, int] | None:
     """The newest CUDA release that the driver can run."""
-    cuda, version = driver(), ctypes.c_int()
-    if cuda is None or cuda.cuDriverGetVersion(ctypes.byref(version)):
-        return None
-    return version.value // 1000, version.value % 1000 // 10
+    error, version = driver().cuDriverGetVersion() if driver() else (True, 0)
+    return None if error else (version // 1000, version % 1000 // 10)
 
 
 def gpu_info(index: int = 0) -> GpuInfo | None:
     """What GPU `index` is, or None if there is none. Creates no CUDA context."""
-    cuda, handle = driver(), ctypes.c_int()
-    if cuda is None or cuda.cuInit(0) or cuda.cuDeviceGet(ctypes.byref(handle), index):
+    if (cuda := driver()) is None or cuda.cuInit(0)[0] or cuda.cuDeviceGet(index)[0]:
         return None
-    name = ctypes.create_string_buffer(256)
-    cuda.cuDeviceGetName(name, len(name), handle)
-
-    def attribute(which: int) -> int:
-        value = ctypes.c_int()
-        cuda.cuDeviceGetAttribute(ctypes.byref(value), which, handle)
-        return value.value
-
-    sm = 10 * attribute(_CAPABILITY_MAJOR) + attribute(_CAPABILITY_MINOR)
-    return GpuInfo(name.value.decode(), sm, attribute(_MULTIPROCESSOR_COUNT))
+    device = cuda.cuDeviceGet(index)[1]
+    major, minor, multiprocessors = (
+        cuda.cuDeviceGetAttribute(cuda.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{x}"], device)[1]
+        for x in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
+    )
+    name = cuda.cuDeviceGetName(256, device)[1].partition(b"\0")[0].decode()
+    return GpuInfo(name, 10 * major + minor, multiprocessors)
 
 
 def require_gpu(index: int, built_for: int | None = None, nvcc: tuple[int, ...] = ()) -> GpuInfo:

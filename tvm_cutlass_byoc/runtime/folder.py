@@ -44,7 +44,7 @@ def replacing(folder: Path, files: Mapping[str, bytes] | None = None) -> Iterato
                 _require_model_or_nothing(folder)
                 (draft := work / "new").mkdir(parents=True)
                 fcntl.flock(stack.enter_context(_descriptor(work)), fcntl.LOCK_EX)
-                stack.callback(_settle, work)
+                stack.callback(_finish, work)
                 for name, content in (files or {}).items():
                     (draft / name).parent.mkdir(parents=True, exist_ok=True)
                     (draft / name).write_bytes(content)
@@ -52,7 +52,7 @@ def replacing(folder: Path, files: Mapping[str, bytes] | None = None) -> Iterato
             yield draft
             with _taking_turns(folder):
                 _publish(folder, work)
-                _settle(work)
+                _finish(work)
     except OSError as error:
         raise CutlassError(
             f"Cannot write {folder}: {error}. Free some space, or choose another folder."
@@ -155,7 +155,7 @@ def _publish(folder: Path, work: Path) -> None:
     _flush([work])
 
 
-def _settle(work: Path) -> None:
+def _finish(work: Path) -> None:
     """Step 4, which also undoes the steps before 3."""
     folder, link = work.parent, work / "link"
     for name in {*_names(work / "old"), *_names(work / "new")}:
@@ -206,7 +206,7 @@ def _taking_turns(folder: Path) -> Iterator[None]:
         for work in list(folder.glob(f"{_WORK}{'[0-9a-f]' * 8}")):
             with suppress(BlockingIOError, FileNotFoundError), _descriptor(work) as other:
                 fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                _settle(work)
+                _finish(work)
         yield
 
 

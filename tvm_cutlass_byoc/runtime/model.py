@@ -54,7 +54,7 @@ class Model:
                 lambda: open_session(manifest, library, weights, self._device)
             )
             self._graph: Any = None  # The graph of the last call.
-            # These allocate all the memory and load most kernels, so a new shape starts quickly.
+            # These shapes allocate all the memory and load most kernels, so others start quickly.
             if not manifest.grows:
                 self._select_graph(manifest.largest_shapes())
                 self._select_graph(manifest.smallest_shapes())

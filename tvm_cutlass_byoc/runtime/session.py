@@ -72,7 +72,7 @@ class Session:
         self._capture.release_gil = False
 
     def with_weights(self, weights: Held) -> "Session":
-        """The same native session and memory, whose new graphs read other weights."""
+        """A copy that shares the native session's memory, and whose graphs read other weights."""
         session = copy.copy(self)
         session._weights = self._prepared(weights)
         return session

@@ -47,7 +47,7 @@ class Attention(Workload):
 
     @property
     def head_sizes(self) -> tuple[int, int]:
-        """That of the queries and keys, and that of the values."""
+        """The head size of the queries and keys, and that of the values."""
         return self.query.shape[COLUMN].coefficient, self.value.shape[COLUMN].coefficient
 
     @property

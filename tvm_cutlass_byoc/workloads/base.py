@@ -25,7 +25,7 @@ class Buffer:
     shape: Shape
     dtype: str | None
     constant: bool = False  # It is a weight, and so comes from memory and not from L2.
-    settled: bool = False  # No kernel in flight writes it, so a kernel may read it before its wait.
+    is_early: bool = False  # No kernel in flight writes it, so it may be read before the wait.
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ class Workload(ABC):
 
     @property
     def flops(self) -> int:
-        """Those of a static workload's matrix products."""
+        """The floating-point operations of a static workload's matrix products."""
         return 0
 
     @property
@@ -144,7 +144,7 @@ class Workload(ABC):
 
     @property
     def placed_parts(self) -> tuple["Workload", ...]:
-        """The same, with the buffers of this call."""
+        """The parts, with the buffers of this call."""
         return ()
 
     @property
@@ -161,7 +161,7 @@ class Workload(ABC):
         return [], []
 
     def typical_magnitude(self, buffer: int) -> float:
-        """Of a buffer's values in a model whose activations are near 1."""
+        """The size of a buffer's values in a model whose activations are near 1."""
         return 1.0
 
     def useful_workspace_bytes(self) -> int:
@@ -175,9 +175,9 @@ class Workload(ABC):
     def with_signature(self, **changes: Any) -> Self:
         return replace(self, signature=replace(self.signature, **changes))
 
-    def with_weights(self, weights: Container[int], settled: Container[int]) -> Self:
+    def with_weights(self, weights: Container[int], early: Container[int]) -> Self:
         buffers = enumerate(self.signature.buffers)
-        flagged = (replace(b, constant=n in weights, settled=n in settled) for n, b in buffers)
+        flagged = (replace(b, constant=n in weights, early=n in early) for n, b in buffers)
         return self.with_signature(buffers=tuple(flagged))
 
     def with_workspace(self, size: int | None = None) -> Self:

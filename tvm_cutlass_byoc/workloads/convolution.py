@@ -59,7 +59,7 @@ class Convolution(Gemm):
 
     @property
     def channels(self) -> int:
-        """Those that one group reads."""
+        """The channels that one group reads."""
         return self.image.shape[COLUMN].coefficient // self.groups
 
     @property

@@ -17,7 +17,7 @@ class Op:
     cuda: str | None = None  # Over kernels/common/math.cuh. Without it, the op stays with TVM.
     takes_integers: bool = False
     gives_bool: bool = False
-    attributes: tuple[str, ...] = ()  # Of the Relax op. They follow its arguments.
+    attributes: tuple[str, ...] = ()  # These attributes of the Relax op follow its arguments.
 
 
 def _exact(numpy: Callable[..., np.ndarray], cuda: str | None = None) -> Op:

@@ -32,7 +32,7 @@ _WORKSPACE_ELEMENTS = 2 * GPUS[90].multiprocessors * 64 * 64
 
 @dataclass(frozen=True)
 class Moments:
-    """Of each row of A. They are written before the epilogue runs, so that it may read them."""
+    """The moments of each row of A. The epilogue may read them, so they are written before it."""
 
     scale: View  # 1 / sqrt(variance + epsilon), or 0 for a constant row.
     mean: View | None

@@ -19,8 +19,8 @@ class Rotation:
     head: int
     # 1 pairs neighbours. Any other pairs the halves of a head's first 2 * distance columns.
     distance: int
-    columns: int  # Those of Q and K. The rest of a row passes through.
-    epsilon: float | None = None  # Of the norm, if there is one.
+    columns: int  # Q and K have this many columns. The rest of a row passes through.
+    epsilon: float | None = None  # The norm, if there is one, adds this.
 
     @property
     def partners(self) -> np.ndarray:

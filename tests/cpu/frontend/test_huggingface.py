@@ -5,6 +5,7 @@ import shutil
 
 import huggingface_hub
 import numpy as np
+import peft
 import pytest
 import safetensors.torch
 import torch
@@ -133,42 +134,29 @@ def test_a_revision_and_a_token_reach_the_hub(folder, tmp_path, monkeypatch):
         from_huggingface("me/mine")
 
 
-def save_adapter(folder, tensors, **settings):
-    config = {"peft_type": "LORA", "r": 2, "lora_alpha": 6} | settings
-    (folder / "adapter_config.json").write_text(json.dumps(config))
-    tensors = {f"base_model.model.{name}": tensor for name, tensor in tensors.items()}
-    safetensors.torch.save_file(tensors, folder / "adapter_model.safetensors")
+def with_adapter(folder, **settings):
+    """Saves a trained adapter beside the base weights, and returns PEFT's own model."""
+    config = peft.LoraConfig(r=2, target_modules=["value"], **settings)
+    model = peft.get_peft_model(hf.BertForQuestionAnswering.from_pretrained(folder), config)
+    for weight in (each for each in model.parameters() if each.requires_grad):
+        weight.data += torch.randn_like(weight) / 4
+    model.save_pretrained(folder)
+    return model.eval().requires_grad_(False)
 
 
 @pytest.mark.parametrize(
-    ("settings", "scale"), [({}, 3), ({"use_rslora": True, "alpha_pattern": {"value": 1}}, 2**-0.5)]
+    "settings", [{"modules_to_save": ["qa_outputs"]}, {"use_rslora": True}, {"use_dora": True}]
 )
-def test_a_lora_adapter_is_merged(folder, settings, scale):
-    reference = hf.BertForQuestionAnswering.from_pretrained(folder).requires_grad_(False)
-    layer, head = "bert.encoder.layer.0.attention.self.value", torch.randn(2, 32)
-    down, up = torch.randn(2, 32) / 4, torch.randn(32, 2) / 4
-    factors = {f"{layer}.lora_A.weight": down, f"{layer}.lora_B.weight": up}
-    save_adapter(folder, factors | {"qa_outputs.weight": head}, **settings)
-    reference.qa_outputs.weight.copy_(head)
-    reference.get_submodule(layer).register_forward_hook(
-        lambda _, x, y: y + scale * x[0] @ down.T @ up.T
-    )
-    assert error_of(folder, reference) < 1e-5
+def test_an_adapter_is_merged(folder, settings):
+    assert error_of(folder, with_adapter(folder, **settings).base_model.model) < 1e-5
+    assert "bert.encoder.layer.0.attention.self.value.weight" in from_huggingface(folder)[1]
 
 
-@pytest.mark.parametrize(
-    ("name", "settings", "cause"),
-    [
-        ("qa_outputs.bias", {"peft_type": "IA3"}, "of the type IA3"),
-        ("qa_outputs.bias", {"use_dora": True}, "sets use_dora"),
-        ("qa_outputs.bias", {"init_lora_weights": "pissa"}, "trained from pissa"),
-        ("classifier.bias", {}, r"tensor classifier\.bias does not suit"),
-        ("qa_outputs.lora_B.weight", {}, r"tensor qa_outputs\.lora_B\.weight does not suit"),
-    ],
-)
-def test_an_adapter_that_cannot_be_merged_is_named(folder, name, settings, cause):
-    save_adapter(folder, {name: torch.ones(2)}, **settings)
-    with pytest.raises(CutlassError, match=cause):
+def test_an_adapter_for_another_model_is_refused(folder):
+    with_adapter(folder)
+    tensors = safetensors.torch.load_file(path := folder / "adapter_model.safetensors")
+    safetensors.torch.save_file(tensors | {"base_model.model.classifier.bias": torch.ones(2)}, path)
+    with pytest.raises(CutlassError, match=r"does not suit .* at classifier\.bias"):
         from_huggingface(folder)
 
 

@@ -8,7 +8,7 @@ import pytest
 from tests.support.models import count_ops, run_llvm, serve_on_cpu
 from tvm_cutlass_byoc.errors import CutlassError
 from tvm_cutlass_byoc.frontend import from_onnx
-from zoo.saved_models import onnx_case, onnx_export, relative_error, run
+from zoo.saved_models import onnx_case, onnx_export, run, worst_error
 
 X = np.arange(8, dtype="float32").reshape(2, 4)
 W = np.arange(16, dtype="float32").reshape(4, 4)
@@ -49,7 +49,7 @@ def save_with_external_data(path, location="poids é.bin"):
 )
 def test_exports_match_onnxruntime_at_another_size(exporter, architecture, attention, opset):
     case = onnx_case(exporter, architecture, attention, opset)
-    assert relative_error(run(case.mod, case.inputs | case.params), case.expected) < 1e-5
+    assert worst_error(run(case.mod, case.inputs | case.params), case.expected) < 1e-5
 
 
 def test_names_and_ranges_are_kept():

@@ -1,6 +1,5 @@
 """A loaded model on a real GPU: bad input, streams, threads and memory."""
 
-import ctypes
 import gc
 import os
 import subprocess
@@ -169,14 +168,13 @@ def test_a_dropped_model_frees_its_weights(folder, monkeypatch):
 
 def test_a_new_thread_is_left_with_no_context(folder):
     def client():
-        model, context = load(folder), ctypes.c_void_p()
+        model = load(folder)
         assert_right(model(IDS, MASK), IDS, MASK)
         del model
-        assert device.driver().cuCtxGetCurrent(ctypes.byref(context)) == 0
-        return context.value
+        return tuple(map(int, device.driver().cuCtxGetCurrent()))
 
     with ThreadPoolExecutor(1) as thread:
-        assert thread.submit(client).result() is None
+        assert thread.submit(client).result() == (0, 0)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

@@ -20,7 +20,7 @@ _SIDE = 8192
 
 @dataclass(frozen=True)
 class Peaks:
-    flops: float  # Of 16-bit operands, a second.
+    flops: float  # The rate is for 16-bit operands, in a second.
     bytes: float  # From memory, a second.
     l2_bytes: int
 

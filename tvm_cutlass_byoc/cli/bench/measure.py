@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ...checking.comparison import relative_error
 from .autotvm import OldTvm
 from .engines import Engine
 
@@ -57,8 +58,8 @@ def time_interleaved(
 
 def relative_errors(outputs: Sequence[Any], references: Sequence[Any]) -> list[float]:
     """Each output's error in the L2 norm."""
-    errors = []
-    for pair in zip(outputs, references, strict=True):
-        found, expected = (torch.from_dlpack(tensor).double() for tensor in pair)
-        errors.append(float((found.to(expected.device) - expected).norm() / (expected.norm() or 1)))
-    return errors
+    arrays = (
+        [torch.from_dlpack(x).double().numpy(force=True) for x in xs]
+        for xs in (outputs, references)
+    )
+    return [relative_error(*pair) for pair in zip(*arrays, strict=True)]

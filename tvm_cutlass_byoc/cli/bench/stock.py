@@ -1,13 +1,12 @@
 """A static model as TVM builds it with no CUTLASS, at the precision that our kernels have."""
 
-import importlib
 from pathlib import Path
-from unittest import mock
 
 import tvm
 from tvm.relax import op
 
 from ...backend import library, widening
+from ...backend.patches import import_tensor_cores
 from ...graph import HALVES, Graph, Node, map_functions, map_regions, ops, rule
 from ...passes.lifting import with_weights_lifted
 from ...passes.simplify.attention import SWAP_HEADS
@@ -16,15 +15,9 @@ from ...passes.simplify.order import rewrite
 
 def build_stock(mod: tvm.IRModule, sm: int, path: Path) -> None:
     """With TVM's default pipeline, and so DLight's schedules. Work on weights runs at load."""
-    register_tensor_cores()
+    import_tensor_cores()
     mod = with_weights_lifted(with_wide_sums(mod))
     library.export(library.build_executable(mod, sm, stock=True), path)
-
-
-def register_tensor_cores() -> None:
-    # TVM's parser seeks the module of every stack frame, for minutes once PyTorch is loaded.
-    with mock.patch("inspect.getmodule", lambda *_: None):
-        importlib.import_module("tvm.s_tir.tensor_intrin.cuda")
 
 
 def with_wide_sums(mod: tvm.IRModule) -> tvm.IRModule:

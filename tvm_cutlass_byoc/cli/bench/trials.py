@@ -12,16 +12,16 @@ import tvm
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 
+from ...backend.patches import import_tensor_cores
 from ...backend.tvm_kernels import as_machine_code
 from ...codegen.toolchain.processes import tool_pool
 from ...runtime.device import load_tvm_cuda
-from .stock import register_tensor_cores
 
 _TOLERANCE = 2e-2  # Relative, in the L2 norm. Sums in another order stay well within it.
 
 
 def without_storage_rewrite() -> tvm.transform.PassContext:
-    """That pass gives an fp16 tile's memory to fp32 sums, and the schedule then fails to lower.
+    """StorageRewrite gives an fp16 tile's memory to fp32 sums, which then fail to lower.
 
     A later pass still shares the memory. `tirx.merge_static_smem` would break every reduction.
     """
@@ -34,7 +34,7 @@ class Builder(ms.builder.PyBuilder):
 
     def __init__(self, sm: int) -> None:
         super().__init__()
-        register_tensor_cores()
+        import_tensor_cores()
         self._sm = sm
 
     def build(self, inputs: Sequence[Any]) -> list[Any]:

@@ -12,24 +12,24 @@ from tvm.relax.backend.cuda.pipeline import legalize_passes
 from tvm.s_tir import meta_schedule as ms
 
 from ...backend import library
+from ...backend.patches import import_tensor_cores, with_wide_sums
 from ...passes.lifting import with_weights_lifted
 from .learned_cost import learned_cost_model
-from .stock import register_tensor_cores, with_wide_sums
 from .trials import Builder, agree, local_runner, mean_seconds, time_each, without_storage_rewrite
 
 _TRIALS_A_ROUND, _POPULATION = 32, 256
 _FAILED = 1e9  # MetaSchedule records a failure as more seconds than this.
-_LEAST_SHARE = 0.02  # Of the model's time under DLight. Smaller kernels get no trials.
+_LEAST_SHARE = 0.02  # A kernel with less of the model's time under DLight gets no trials.
 
 
 @dataclass(frozen=True)
 class Tuning:
-    trials: int  # Of this model's kernels, earlier runs' included.
+    trials: int  # The count covers this model's kernels, with earlier runs.
     trials_run: int  # The others did not build, or crashed.
-    minutes: float  # Of this run.
+    minutes: float  # The time is this run's alone.
     cost_model: str
     kernels_tuned: int
-    kernels_won: int  # Those with a right schedule that beat DLight's.
+    kernels_won: int  # These kernels have a right schedule that beat DLight's.
 
     def __str__(self) -> str:
         return (
@@ -42,7 +42,7 @@ class Tuning:
 def build_tuned(mod: tvm.IRModule, sm: int, path: Path, database: Path, trials: int) -> Tuning:
     """Tunes until `database` holds `trials` of this model's kernels. Equal layers are one task."""
     start, target = time.monotonic(), library.cuda_target(sm)
-    register_tensor_cores()
+    import_tensor_cores()
     *fuse, dlight = legalize_passes(target)
     with target:
         mod = tvm.transform.Sequential(fuse)(with_weights_lifted(with_wide_sums(mod)))

@@ -26,7 +26,7 @@ _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".pkl", ".gg
 @dataclass(frozen=True)
 class Checkpoint:
     name: str
-    options: dict[str, Any]  # Of the hub, for every function of transformers that reads a file.
+    options: dict[str, Any]  # The hub's options go to every function that reads a file.
 
     @classmethod
     def locate(cls, name: str, **options: Any) -> Checkpoint:

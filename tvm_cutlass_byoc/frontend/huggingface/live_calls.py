@@ -102,7 +102,7 @@ def _ranges(
 
 
 def _plain_copy(module: Any) -> Any:
-    """The same weights, with no stand-in. The module's own hooks run round its `forward`."""
+    """A copy with the same weights and no stand-in. The module's own hooks run round it."""
     shell = object.__new__(type(module))
     vars(shell).update(vars(module), forward=None, **{key: OrderedDict() for key in HOOKS})
     plain = own_copy(shell, next(module.parameters()).device)

@@ -10,7 +10,6 @@ import transformers
 from ...errors import CutlassError
 from ...runtime.text import embedding
 from ..torch.exporting import own_copy
-from .adapters import merge_adapter, refusal
 from .checkpoints import Checkpoint
 from .sentence_folders import SentenceFolder
 from .sentences import SentenceHead, Unsupported
@@ -95,9 +94,10 @@ def _from_checkpoint(checkpoint: Checkpoint, dtype: str | None, is_alone: bool) 
             checkpoint = folder.transformer
         config = _config(checkpoint, folder.config_overrides if folder else {})
         module, report = _load(_model_class(config), checkpoint, config, dtype)
-        # Where PEFT is installed, transformers has applied the adapter.
-        if not _has_adapter(module):
-            merge_adapter(module, checkpoint)
+        if _has_adapter(module):
+            from .adapters import merge_adapter
+
+            merge_adapter(module)
     # A class that transformers lacks, such as ColBERT's, may hold more than its transformer.
     foreign = [name for name in config.architectures or () if not hasattr(transformers, name)]
     if foreign and (unused := sorted(report["unexpected_keys"])) and not is_alone:
@@ -132,8 +132,14 @@ def _load(kind: Any, checkpoint: Checkpoint, config: Any, dtype: str | None) -> 
         trust_remote_code=False,
         **checkpoint.options,
     )
-    if _has_adapter(module) and (unset := sorted(report["missing_keys"])):
-        raise refusal(checkpoint, f"transformers leaves {unset[0]} unset")
+    if checkpoint.find("adapter_config.json"):
+        if not _has_adapter(module):
+            raise CutlassError(f"{checkpoint.name} has an adapter. Run `pip install peft`.")
+        if odd := sorted({*report["missing_keys"], *report["unexpected_keys"]}):
+            raise CutlassError(
+                f"The adapter in {checkpoint.name} does not suit a {type(module).__name__} at "
+                f"{odd[0]}. Load it with PEFT, call merge_and_unload(), and pass that module."
+            )
     return module, report
 
 

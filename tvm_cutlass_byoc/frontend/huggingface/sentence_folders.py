@@ -21,7 +21,7 @@ _TRANSFORMER_SETTINGS = (
     *("max_seq_length", "do_lower_case", "query_length", "document_length"),
     *("processing_kwargs", "processor_kwargs", "tokenizer_args"),
 )
-# These say how to use the outputs, or who wrote the folder.
+# These keys say how to use the outputs, or who wrote the folder.
 _NOTES = ("similarity_fn_name", "activation_fn", "__version__", "requirements")
 # These arguments of `from_pretrained` are ours to choose, or the loaded transformer shows them.
 _LOADING_SETTINGS = (

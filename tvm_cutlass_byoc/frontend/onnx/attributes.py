@@ -10,14 +10,14 @@ from ..settings import Settings
 
 # Attributes that cannot change the results that we give, whatever their values are.
 _INERT = {
-    # These serve training.
+    # These attributes serve training.
     "BatchNormalization": ("momentum",),
     "Dropout": ("ratio", "seed"),
-    # These shape a result that is refused, or belong to a type or a mode that is.
+    # These attributes shape a result that is refused, or belong to a type or a mode that is.
     "MaxPool": ("storage_order",),
     **dict.fromkeys(("Cast", "CastLike"), ("round_mode",)),
     "com.microsoft.Attention": ("rotary_embedding_dim",),
-    # These allow less precision inside an op, where we compute in at least fp32.
+    # These attributes allow less precision inside an op, where we compute in at least fp32.
     "Attention": ("softmax_precision", "qk_matmul_output_mode"),
     **dict.fromkeys(
         ("GroupNormalization", "RMSNormalization", "SimplifiedLayerNormalization", "Range"),

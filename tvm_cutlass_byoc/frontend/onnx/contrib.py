@@ -107,7 +107,7 @@ def _multi_head_attention(
         raise ValueError("a key-value cache is not supported")
     # A packed operand is [batch, tokens, heads, 3 or 2, depth].
     parts = [q, k, v] if k and v else [q, *indexing.unstack(k, 3)] if k else indexing.unstack(q, 3)
-    if k and v and len(k.shape) == 4:  # These are in heads already, and have their bias.
+    if k and v and len(k.shape) == 4:  # The keys and values are in heads already, with their bias.
         q = plus(q, bias and layout.slice_axis(bias, 0, 0, q.shape[-1]))
         return _attend(node, split_heads(q, node.attrs["num_heads"]), k, v, mask, score_bias)
     parts = [layout.reshape(part, (*part.shape[:2], -1)) for part in parts]

@@ -9,7 +9,7 @@ _DEVICES = ("device_type", "virtual_device", "is_fixed", "constrain_result", "co
 _CUBIC = ("cubic_alpha", "cubic_exclude")
 # Attributes that cannot change the results that we give, whatever their values are.
 _INERT = {
-    # These repeat what the operands say.
+    # These attributes repeat what the operands say.
     **dict.fromkeys(("nn.dense", "nn.matmul"), ("units",)),
     **{f"nn.conv{n}d": ("channels", "kernel_size") for n in (1, 2, 3)},
     "arange": ("start", "stop", "step"),
@@ -24,12 +24,12 @@ _INERT = {
     "dyn.strided_slice": ("begin", "end", "strides"),
     "dyn.broadcast_to": ("shape", "dtype"),
     **dict.fromkeys(("dyn.full", "dyn.zeros", "dyn.ones"), ("shape",)),
-    # These serve training, or a compiler's choices.
+    # These attributes serve training, or a compiler's choices.
     "nn.dropout": ("rate",),
     "annotation.cast_hint": ("dtype",),
     "on_device": _DEVICES,
     "device_copy": ("src_dev_type", "dst_dev_type", "src_virtual_device", "dst_virtual_device"),
-    # These belong to modes that are refused.
+    # These attributes belong to modes that are refused.
     **{f"image.resize{n}d": (*_CUBIC, "roi", "extrapolation_value") for n in (1, 2, 3)},
 }
 _NEUTRAL = {"reverse": "0", "allowzero": "0"}

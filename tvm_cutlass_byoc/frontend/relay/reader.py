@@ -76,7 +76,8 @@ class _ExpressionReader:
     def __init__(self, variables: dict[int, str], functions: dict[str, Object]) -> None:
         self.functions = functions
         self.open_calls: set[int] = set()
-        self.names = dict(variables)  # Of the expressions that are computed by now, by index.
+        # Each expression that is computed by now has a name, by its index.
+        self.names = dict(variables)
         self.constants: dict[str, Constant] = {}
         self.count = 0
 

@@ -96,7 +96,7 @@ def _test(op: str, otherwise: bool, site: Site, x: Value) -> Value:
 
 
 def _sign(site: Site, x: Value) -> Value:
-    """Of a NaN, it is 0."""
+    """The sign of a NaN is 0."""
     return apply("subtract", *(site.tensor(apply(op, x, 0)) for op in ("greater", "less")))
 
 

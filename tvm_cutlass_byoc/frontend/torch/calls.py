@@ -119,7 +119,7 @@ def describe_call(
 
 
 def parameter_names(module: torch.nn.Module) -> list[str]:
-    """Those of its class's `forward` after `self`, whatever stands in for that on the module."""
+    """The parameters of its class's `forward` after `self`, whatever stands in for that."""
     return list(inspect.signature(type(module).forward).parameters)[1:]
 
 

@@ -47,7 +47,7 @@ class Stored(NamedTuple):
 class Trace:
     inputs: Sequence[torch.fx.Node]
     stored: Mapping[torch.fx.Node, Stored]
-    calls: Sequence[torch.fx.Node]  # Those that the outputs need, in order.
+    calls: Sequence[torch.fx.Node]  # The outputs need just these calls, in this order.
     outputs: Sequence[torch.fx.Node]
     output_names: Sequence[str]
 

@@ -24,7 +24,7 @@ class Site:
 
     @property
     def dtype(self) -> str:
-        """Of the result, or of the first of several."""
+        """The type of the result, or of the first of several."""
         traced = self.node.meta["val"]
         return dtype_name((traced[0] if isinstance(traced, tuple | list) else traced).dtype)
 

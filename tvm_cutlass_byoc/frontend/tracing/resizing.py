@@ -18,7 +18,7 @@ from .dimensions import Dim, is_static, plain
 from .elementwise import apply, cast, clip, in_fp32, where
 from .values import Value, constant
 
-_LARGEST_DENOMINATOR = 1024  # Of a scale that applies to a size with no range.
+_LARGEST_DENOMINATOR = 1024  # The limit is for a scale that applies to a size with no range.
 
 
 class Filter(NamedTuple):
@@ -43,7 +43,7 @@ def cubic(a: float) -> Filter:
 
 
 def holds(condition: Any) -> Value:
-    """A condition on sizes as a tensor, which is a constant wherever their ranges settle it."""
+    """A condition on sizes as a tensor, which is a constant wherever their ranges decide it."""
     if isinstance(condition, sympy.And | sympy.Or):
         op = f"logical_{type(condition).__name__.lower()}"
         return functools.reduce(functools.partial(apply, op), map(holds, condition.args))

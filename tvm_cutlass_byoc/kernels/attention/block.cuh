@@ -12,7 +12,7 @@ template <class Config>
 struct AttentionParams {
   Operands<Config::kOperands> operands;
   unsigned query_blocks, heads, heads_per_key_head;
-  int64_t count;  // Of blocks of queries, in all heads and sequences.
+  int64_t count;  // The blocks of queries, in all heads and sequences.
   float scale;
   int const* packing;
 
@@ -25,7 +25,7 @@ struct AttentionParams {
         scale(call.scalar * kLog2E),
         packing(call.packing) {}
 
-  // Those of a variable-length call, each of which may leave one more block part empty.
+  // The sequences of a variable-length call. Each may leave one more block partly empty.
   __host__ __device__ int sequences() const {
     if constexpr (Config::kStarts < 0)
       return 0;
@@ -52,7 +52,7 @@ struct QueryBlock {
   AttentionParams<Config> const& params;
   int batch, head, first, queries, keys;
   int outer, first_row;   // Where its sequence lies.
-  int first_key_row = 0;  // Of a variable-length call, whose keys have starts of their own.
+  int first_key_row = 0;  // The keys of a variable-length call have starts of their own.
 
   __device__ QueryBlock(AttentionParams<Config> const& params, unsigned sequence_and_head,
                         int query_block)

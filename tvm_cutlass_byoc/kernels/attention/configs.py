@@ -92,8 +92,8 @@ class TiledAttention(_AttentionTile):
     def plainest(cls, attention: Attention, options: Options) -> Self:
         return super().plainest(attention, replace(options, sm=86))
 
-    def clocks(self, attention: Attention, gpu: Gpu) -> float:
-        return cost.tiled_clocks(self, attention, gpu)
+    def cycles(self, attention: Attention, gpu: Gpu) -> float:
+        return cost.tiled_cycles(self, attention, gpu)
 
     def template(self, workload: Workload) -> tuple[str, ...]:
         return f"{self.products.title()}Attention", f"kernels/attention/{self.products}.cuh"
@@ -123,7 +123,8 @@ class HopperAttention(_AttentionTile):
             return
         choices = _HOPPER_TILES, (2, 4), (False, True), (False, True)
         for (queries, keys), stages, overlaps, pingpong in itertools.product(*choices):
-            # A lone warpgroup or a wide head gains nothing by overlap, nor any by turns alone.
+            # Overlapping the softmax needs two warpgroups, and heads of at most 128. Ping-pong
+            # needs that overlap.
             if pingpong > overlaps or (overlaps and queries == 64):
                 continue
             if queries > _most_queries(attention) or (overlaps and max(attention.head_sizes) > 128):
@@ -145,19 +146,19 @@ class HopperAttention(_AttentionTile):
         return tiles if tiles == 2 or value_row > 256 else 0
 
     def _lookup_bytes(self, attention: Attention) -> int:
-        """Those of every warp's StagedRows, in kernels/attention/lookups.cuh."""
+        """The bytes of every warp's StagedRows, in kernels/attention/lookups.cuh."""
         shapes = {False: (16, self.keys), True: (self.keys, 16)}
         staged = attention.mask.lookups if _stages_lookups(attention) else ()
         elements = sum(rows * (2 * run + 8) for rows, run in (shapes[x.by_key] for x in staged))
         return self.queries // 16 * elements * 2
 
     def _registers(self, attention: Attention) -> int:
-        """Those of a consumer: scores, weights, sums and the rest."""
+        """A consumer's registers, for its scores, weights, accumulators and the rest."""
         others = self.keys // 4 + 32 if self.overlaps else self.keys // 8 + 40
         return self.keys // 2 + _row_bytes(attention)[1] // 4 + others
 
-    def clocks(self, attention: Attention, gpu: Gpu) -> float:
-        return cost.hopper_clocks(self, attention, gpu)
+    def cycles(self, attention: Attention, gpu: Gpu) -> float:
+        return cost.hopper_cycles(self, attention, gpu)
 
     def template(self, workload: Workload) -> tuple[str, ...]:
         return "HopperAttention", "kernels/attention/hopper.cuh"
@@ -190,7 +191,7 @@ class HopperAttention(_AttentionTile):
 
 
 def _row_bytes(attention: Attention) -> list[int]:
-    """Those of a key and of a value, in shared memory."""
+    """The bytes of a key and of a value, in shared memory."""
     size = DTYPES[attention.query.dtype].bytes
     return [ceil_div(width * size, 128) * 128 for width in attention.head_sizes]
 

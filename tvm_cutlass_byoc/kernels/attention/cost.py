@@ -1,10 +1,10 @@
-"""The clocks that the attention kernels should take."""
+"""The cycles that the attention kernels should take."""
 
 import functools
 import math
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 
@@ -12,17 +12,14 @@ from ...gpus import Gpu
 from ...workloads import Attention
 from ..config import ceil_div, longest
 
-if TYPE_CHECKING:
-    from .configs import HopperAttention, TiledAttention
-
 _GROUP = 64  # The queries of a warpgroup.
-# Times are in clocks. A step is one block of keys.
+# Times are in cycles. A step is one block of keys.
 TILED: dict[str, float] = {"launch": 1000, "block": 3700, "step": 1400, "rate": 740, "lookup": 60}
 HOPPER = {
     "launch": 1490,
     "block": 2200,  # To start and to end a block of queries, which other warpgroups may hide.
     "block_shown": 0.242,  # For each value that a warpgroup writes.
-    "products": 1.14,  # For each clock at the tensor cores' peak.
+    "products": 1.14,  # For each cycle at the tensor cores' peak.
     "softmax": 7.88,  # For each key, on the special function units.
     "issue": 141,  # For each step of a warpgroup.
     "step": 293,  # From here on, what one warpgroup waits for in turn.
@@ -39,7 +36,7 @@ HOPPER = {
 
 @dataclass(frozen=True)
 class Steps:
-    """Those of the blocks of queries of one head."""
+    """The steps that the blocks of queries of one head make."""
 
     mean: float
     most: int
@@ -75,7 +72,7 @@ def _tables(attention: Attention) -> int:
     return sum(each.has_rows for each in attention.mask.lookups)
 
 
-def tiled_clocks(config: "TiledAttention", attention: Attention, gpu: Gpu) -> float:
+def tiled_cycles(config: Any, attention: Attention, gpu: Gpu) -> float:
     c, (head, _) = SimpleNamespace(**config.fitted), attention.head_sizes
     heads, blocks, steps = _work(attention, (config.queries, config.keys))
     waves = ceil_div(heads * blocks, gpu.multiprocessors)
@@ -86,7 +83,7 @@ def tiled_clocks(config: "TiledAttention", attention: Attention, gpu: Gpu) -> fl
     return c.launch + waves * busy + waiting * ceil_div(waves, config.blocks_per_sm)
 
 
-def hopper_clocks(config: "HopperAttention", attention: Attention, gpu: Gpu) -> float:
+def hopper_cycles(config: Any, attention: Attention, gpu: Gpu) -> float:
     c, head = SimpleNamespace(**config.fitted), max(*attention.head_sizes, 64)
     heads, blocks, steps = _work(attention, (config.queries, config.keys))
     waves: float = ceil_div(heads * blocks, gpu.multiprocessors)

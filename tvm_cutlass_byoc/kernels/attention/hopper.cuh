@@ -1,17 +1,10 @@
 // Hopper's attention. One warp feeds pipelines of queries, keys and values by TMA, and warpgroups
 // of 64 queries drain them with wgmma. A block stays resident, and walks over blocks of queries.
-//
-// The tensor cores must have work while a softmax runs. With `kOverlaps`, a warpgroup starts the
-// previous block's P V before its softmax. With `kPingPong`, the warpgroups take turns to start
-// their products, so that one's softmax falls within another's products.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
 
-#include "kernels/attention/mask.cuh"
-#include "kernels/attention/softmax.cuh"
-#include "kernels/attention/wgmma.cuh"
-#include "kernels/common/tma.cuh"
+#include "kernels/attention/hopper_walk.cuh"
 
 namespace tvm_cutlass {
 
@@ -21,7 +14,6 @@ struct HopperAttention : Config {
   using Config::kQueries, Config::kKeys, Config::kHead, Config::kValueHead, Config::kStages;
   using Config::kQueryStages, Config::kConsumerRegisters;
   using Block = MaskedBlock<Config>;
-  using Products = WgmmaProducts<Config>;
   static constexpr int kGroups = kQueries / kAtomRows, kProducerWarp = kGroups * 4;
   // Only a whole producer warpgroup can hand its registers to the consumers.
   static constexpr bool kMovesRegisters = kConsumerRegisters > 0;
@@ -119,131 +111,6 @@ struct HopperAttention : Config {
     });
   }
 
-  // A warpgroup's walk over the keys of one block of queries.
-  struct Walk {
-    Block const& block;
-    Shared& shared;
-    Queries& queries;
-    PipelineState<kStages>& state;
-    int const group;
-    int first;
-    Softmax<kKeys, Products::kOutputColumns> softmax;
-    typename Products::Scores scores;
-    typename Products::Weights weights;
-
-    __device__ Walk(Block const& block, Shared& shared, Queries& queries,
-                    PipelineState<kStages>& state, int group)
-        : block(block),
-          shared(shared),
-          queries(queries),
-          state(state),
-          group(group),
-          first(block.begin) {}
-
-    __device__ void run() {
-      request_lookups();
-      while (first < block.end) {
-        if (!await_keys()) {
-          skip();
-          continue;
-        }
-        take_turn();
-        start_qk();
-        pass_turn();
-        finish_products(scores);
-        PipelineState<kStages> pending = weigh();
-        prepare_pv();
-        for (bool goes_on = Config::kOverlaps && first < block.end && await_keys(); goes_on;) {
-          take_turn();
-          start_qk();
-          start_pv(pending);
-          pass_turn();
-          finish_products<1>(scores);
-          PipelineState<kStages> const next = weigh();
-          // Left alone, ptxas waits for P V before the softmax. It cannot move that wait above this
-          // loop, which seems to need the weights' sum, though no sum is negative.
-          int const zero = softmax.row_sum[0] + softmax.row_sum[1] < 0;
-          goes_on = first < block.end && await_keys(zero);
-          finish_pv(pending);
-          prepare_pv();
-          pending = next;
-        }
-        start_pv(pending);
-        finish_pv(pending);
-      }
-    }
-
-    __device__ int first_query() const { return block.first + group * kAtomRows; }
-
-    __device__ Lookups& lookups() const { return shared.lookups[threadIdx.x / 32]; }
-
-    __device__ void request_lookups() const {
-      if (first < block.end) lookups().request(block, first_loaded(block, first));
-    }
-
-    __device__ void advance() {
-      first += kKeys, state.advance();
-      request_lookups();
-    }
-
-    // Returns whether this warpgroup sees any of them.
-    __device__ bool await_keys(int zero = 0) const {
-      shared.keys_full[state.stage].wait(state.phase ^ zero);
-      bool const is_idle = shared.masking[state.stage] == Masking::kHidden ||
-                           first_query() >= block.queries ||
-                           block.is_out_of_sight(first_query(), kAtomRows, first);
-      // The vote tells the compiler that a warp stays together, as wgmma needs.
-      return !__any_sync(~0u, is_idle);
-    }
-
-    __device__ void skip() {
-      take_turn();
-      pass_turn();
-      release(shared.keys_empty[state.stage]);
-      shared.values_full[state.stage].wait(state.phase);
-      release(shared.values_empty[state.stage]);
-      advance();
-    }
-
-    __device__ void start_qk() {
-      Products::start_qk(scores, queries, group * kAtomRows, shared.keys[state.stage]);
-    }
-
-    // Moves on to the next keys. Returns the stage that will hold these weights' values.
-    __device__ PipelineState<kStages> weigh() {
-      PipelineState<kStages> const own = state;
-      int const loaded = first_loaded(block, first);
-      bool const is_plain = shared.masking[own.stage] == Masking::kNone &&
-                            block.is_in_full_sight(first_query(), kAtomRows, loaded);
-      if (!is_plain) block.apply(scores, loaded, shared.key_bias[own.stage], lookups());
-      release(shared.keys_empty[own.stage]);
-      advance();
-      softmax.weigh(scores, is_plain ? block.params.scale : 1);
-      return own;
-    }
-
-    __device__ void prepare_pv() {
-      softmax.rescale();
-      Products::round(weights, scores);
-    }
-
-    __device__ void start_pv(PipelineState<kStages> at) {
-      shared.values_full[at.stage].wait(at.phase);
-      Products::start_pv(softmax.sums, weights, shared.values[at.stage]);
-    }
-
-    __device__ void finish_pv(PipelineState<kStages> at) {
-      finish_products(weights, softmax.sums);
-      release(shared.values_empty[at.stage]);
-    }
-
-    // Each warpgroup has one turn for each block of keys, even one that it skips.
-    __device__ void take_turn() const {
-      if constexpr (Config::kPingPong) cutlass::arch::NamedBarrier::sync(kTurnThreads, group);
-    }
-    __device__ void pass_turn() const { give_turn(group + 1 == kGroups ? 0 : group + 1); }
-  };
-
   static constexpr int kTurnThreads = 2 * kWarpgroupThreads;
 
   __device__ static void give_turn(int group) {
@@ -262,7 +129,7 @@ struct HopperAttention : Config {
     for_each_block(params, [&](Block const& block) {
       Queries& queries = shared.queries[query_state.stage];
       shared.queries_full[query_state.stage].wait(query_state.phase);
-      Walk walk(block, shared, queries, state, group);
+      KeyWalk<Config, HopperAttention> walk(block, shared, queries, state, group);
       walk.run();
       walk.softmax.template write<kValueHead>(queries);
       auto const release_queries = [&] {

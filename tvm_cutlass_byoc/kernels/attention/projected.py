@@ -30,7 +30,7 @@ _SHALLOW = 384
 
 @dataclass(frozen=True)
 class HopperProjectedAttention(Config[ProjectedAttention]):
-    rows: int = _LONGEST  # Of a tile, which is one sequence.
+    rows: int = _LONGEST  # A tile has this many rows, and holds one sequence.
 
     serves = ProjectedAttention
     stored_name = "HopperProjectedAttention"
@@ -66,7 +66,7 @@ class HopperProjectedAttention(Config[ProjectedAttention]):
         }
         return first_unmet(needs)
 
-    def clocks(self, workload: ProjectedAttention, gpu: Gpu) -> float:
+    def cycles(self, workload: ProjectedAttention, gpu: Gpu) -> float:
         tiles, length = (size.coefficient for size in _extents(workload))
         if self.rows == _SHORT:
             fits = _fewest_short_tiles(workload, gpu) <= tiles <= gpu.multiprocessors

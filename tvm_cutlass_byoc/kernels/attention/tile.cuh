@@ -103,7 +103,7 @@ struct Tile {
     }
   }
 
-  // The same one element at a time, for any alignment.
+  // This store moves one element at a time, and so takes any alignment.
   template <int Width, class Output>
   __device__ void store_own_elements(Output const& output, int rows) {
     __syncwarp();

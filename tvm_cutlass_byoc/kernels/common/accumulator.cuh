@@ -11,7 +11,7 @@ constexpr int kWarpRows = 16;
 // This lane's row among its warp's. `half` is 0 for the upper one, and 1 for the lower.
 __device__ inline int lane_row(int half = 0) { return threadIdx.x % 32 / 4 + half * 8; }
 
-// The same among the rows of a block whose warps lie one below the other.
+// This thread's row in a block whose warps lie one below the other.
 __device__ inline int thread_row(int half = 0) {
   return threadIdx.x / 32 * kWarpRows + lane_row(half);
 }

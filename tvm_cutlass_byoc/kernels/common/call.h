@@ -16,7 +16,7 @@ struct Operand {
   void* data;
   int64_t size[4];
   int64_t stride[4];
-  bool settled;  // No kernel in flight writes it, so it may be read before the previous one ends.
+  bool is_early;  // No kernel in flight writes it, so it may be read before the previous one ends.
 };
 
 struct Call {

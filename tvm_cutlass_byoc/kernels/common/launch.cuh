@@ -31,7 +31,7 @@ __device__ inline void launch_dependents() {
   if constexpr (kHasDependentLaunch) asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 }
 
-// Before this returns, a thread may read settled operands only, and may write no global memory.
+// Before this returns, a thread may read early operands only, and may write no global memory.
 __device__ inline void grid_dependency_wait() {
   if constexpr (kHasDependentLaunch) asm volatile("griddepcontrol.wait;" ::: "memory");
   launch_dependents();

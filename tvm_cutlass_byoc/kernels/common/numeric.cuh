@@ -71,7 +71,7 @@ __device__ Pack<To, N> convert(Pack<From, N> const& from) {
     to = bit_cast<Pack<To, N>>(pairs);
   } else if constexpr (std::is_class_v<To> && sizeof(To) == 1 && !std::is_same_v<From, To> &&
                        N > 1) {
-    // The same for fp8, which saturates.
+    // One instruction rounds two values to fp8 too, and saturates.
     Pack<__nv_fp8x2_storage_t, N / 2> pairs;
 #pragma unroll
     for (int i = 0; i < N; i += 2) {

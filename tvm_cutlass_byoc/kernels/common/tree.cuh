@@ -114,8 +114,8 @@ struct Evaluator<Tree, List<Sources...>, List<Outputs...>> {
            (Outputs::allows(operands, columns) && ...);
   }
 
-  __device__ static bool are_settled(Operand const* operands) {
-    return ((operands[Sources::kNumber].settled && Sources::kKind != Kind::kGathered) && ...);
+  __device__ static bool may_read_early(Operand const* operands) {
+    return ((operands[Sources::kNumber].is_early && Sources::kKind != Kind::kGathered) && ...);
   }
 
   // A tuple of `visit(source)`, or of `visit(source, its entry in the tuple given)`.

@@ -10,7 +10,7 @@ __device__ void for_each_vector(Visit visit) {
 #pragma unroll(Step > 1 ? 16 : 1)
   for (unsigned first = 0; first < kCount; first += Threads) {
     if constexpr (Threads % kPerRow == 0 && kCount % Threads == 0) {
-      // The same column each time, which lets the compiler step addresses by a constant.
+      // The column never changes, so the compiler steps addresses by a constant.
       visit(first / kPerRow + threadIdx.x / kPerRow, threadIdx.x % kPerRow * Step);
     } else if (unsigned const i = first + threadIdx.x; i < kCount) {
       visit(i / kPerRow, i % kPerRow * Step);

@@ -59,7 +59,7 @@ class StripDepthwise(Config[Depthwise]):
     def plainest(cls, layer: Depthwise, options: Options) -> Self:
         return cls(1, 1)
 
-    def clocks(self, layer: Depthwise, gpu: Gpu) -> float:
+    def cycles(self, layer: Depthwise, gpu: Gpu) -> float:
         """Counts instructions. Too few warps cannot hide the latency of their loads."""
         batch, height, width, channels = (size.coefficient for size in layer.image.shape)
         down, across = layer.windows

@@ -67,7 +67,7 @@ struct HopperGemm {
     typename Epilogue::Params epilogue;
     Problem problem;
     int swizzle_size;
-    bool settled[2];  // As `Operand::settled`, for A and B.
+    bool is_early[2];  // As `Operand::is_early`, for A and B.
   };
 
   // Loads this block's part of each tile of one operand, for itself and the peers that share it.
@@ -83,7 +83,7 @@ struct HopperGemm {
     Position tile = scheduler.corner(scheduler.first);
     Loader::prefetch_edge(params.maps, params.problem);
     // Weights start on their way while the previous kernel is still running.
-    if (!params.settled[Which]) wait_after_locating(tile);
+    if (!params.is_early[Which]) wait_after_locating(tile);
     PipelineState<Config::kStages> state;
     for (unsigned work = scheduler.first;; tile = scheduler.corner(work)) {
       Loader const loader(params.maps, params.problem, params.epilogue.operands.all, tile, part);
@@ -200,7 +200,7 @@ struct HopperGemm {
                   typename Epilogue::Params(call),
                   Problem(call),
                   int(call.runtime_setting),
-                  {call.operands[kA].settled, call.operands[kB].settled}};
+                  {call.operands[kA].is_early, call.operands[kB].is_early}};
     if (params.problem.k == 0) return kDeclined;
     int capacity;
     dim3 grid;

@@ -136,13 +136,13 @@ class HopperGemm(Config[Gemm]):
         deepest = (replace(config, stages=config._most_stages(layout)) for config in configs)
         return [config for config in deepest if config._is_legal(layout)]
 
-    def clocks(self, gemm: Gemm, gpu: Gpu) -> float:
-        return self.clocks_of([self], gemm, gpu)[0]
+    def cycles(self, gemm: Gemm, gpu: Gpu) -> float:
+        return self.cycles_of([self], gemm, gpu)[0]
 
     @classmethod
-    def clocks_of(cls, configs: Sequence[Self], gemm: Gemm, gpu: Gpu) -> Sequence[float]:
+    def cycles_of(cls, configs: Sequence[Self], gemm: Gemm, gpu: Gpu) -> Sequence[float]:
         tilings = Tilings(*np.array([config._tiling for config in configs]).T)
-        return hopper_cost.clocks(tilings, cls.fitted, gemm, gpu).tolist()
+        return hopper_cost.cycles(tilings, cls.fitted, gemm, gpu).tolist()
 
     def launch_count(self, gemm: Gemm) -> int:
         return 1 + bool(gemm.moments and not self.fuses_moments)

@@ -1,4 +1,4 @@
-"""The clocks that Hopper's GEMM should take, for hundreds of configs at once."""
+"""The cycles that Hopper's GEMM should take, for hundreds of configs at once."""
 
 from collections.abc import Mapping
 from types import SimpleNamespace
@@ -17,7 +17,7 @@ ROW_BYTES = 128  # The depth of a pipeline stage.
 _FILLED_BY_LARGE_CLUSTERS = 10 / 11
 _MOMENTS_RUN = 6  # As kRunLength in kernels/gemm/scheduler.cuh.
 _LIGHT_OPS = ("bias", "residual", "relu", "astype", "add", "subtract", "multiply")
-# Times are in clocks, and bandwidths in bytes a clock.
+# Times are in cycles, and bandwidths in bytes a cycle.
 FITTED = {
     "sm_bandwidth": 232,
     "l2_bandwidth": 6420,
@@ -33,7 +33,7 @@ FITTED = {
     "crowding": 0.124,  # Where blocks may pair up, and leave other multiprocessors idle.
     "no_overlap": 1340,  # Lost where a block leaves no room for the next kernel's.
     "fills": 227,  # Where blocks take most multiprocessors, so that the next kernel starts late.
-    "fills_paired": 928,  # The same, for blocks that leave half of one.
+    "fills_paired": 928,  # The delay is this where blocks leave half of a multiprocessor.
     "exchange": 209,
     "exchange_value": 0.461,
     "epilogue": 0.0655,  # For each value of a tile.
@@ -66,7 +66,7 @@ class Tilings(NamedTuple):
     takes_turns: Any
 
 
-def clocks(t: Tilings, fitted: Mapping[str, float], gemm: Gemm, gpu: Gpu) -> np.ndarray:
+def cycles(t: Tilings, fitted: Mapping[str, float], gemm: Gemm, gpu: Gpu) -> np.ndarray:
     c, k_bytes = SimpleNamespace(**fitted), tma_depth(gemm, ROW_BYTES) or 1
     m, n, batch = (max(size.coefficient, 1) for size in (gemm.m, gemm.n, gemm.batch))
     cluster = t.cluster_m * t.cluster_n * t.split_k

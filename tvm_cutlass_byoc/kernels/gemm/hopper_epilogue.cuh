@@ -24,7 +24,8 @@ struct HopperEpilogue : HopperTree<Config, Tree, Atoms, Width, 1, (Config::kSlot
   static constexpr int kStagedSource = Config::kStagedSource;  // An operand's number, or -1.
   static constexpr bool kStaged = kSlots > 0;
   static constexpr int kRowBytes = Width * sizeof(Element);
-  static constexpr int kChunkBytes = std::min(kRowBytes & -kRowBytes, 128);  // Of one row.
+  // A chunk's row is this long.
+  static constexpr int kChunkBytes = std::min(kRowBytes & -kRowBytes, 128);
   static constexpr int kChunkColumns = kChunkBytes / sizeof(Element);
   static constexpr int kChunks = Width / kChunkColumns;
   static_assert(kStagedSource < 0 || kSlots == Atoms * kChunks);

@@ -157,7 +157,8 @@ struct QuantizedMainLoop {
     int const steps = ceil_div(last_k - first_k, kTileK);
     auto const k_of = [&](int step) { return first_k + step * kTileK; };
     // Weights start on their way while the previous kernel is still running.
-    if (!operands[kB].settled || (kGroup > 0 && !operands[kScales].settled)) grid_dependency_wait();
+    if (!operands[kB].is_early || (kGroup > 0 && !operands[kScales].is_early))
+      grid_dependency_wait();
 #pragma unroll 1
     for (int step = 0; step < min(kStages - 1, steps); ++step)
       request_weights(stages[step], operands, corner, k_of(step), last_k);

@@ -10,11 +10,11 @@ from ...options import Options
 from ...workloads import QuantizedGemm, Workload
 from ...workloads.views import COLUMN
 from ..config import Config, Members
-from .tiled import operand_members, slices_of_k, tiled_clocks
+from .tiled import operand_members, slices_of_k, tiled_cycles
 
 # Rows and columns of a block's tile and of a warp's.
 _TILES = ((16, 128, 16, 32), (16, 256, 16, 32), (64, 128, 32, 64), (128, 128, 64, 32))
-_LONE_STEP = 450  # The clocks of a step, where no other block hides its latencies.
+_LONE_STEP = 450  # The cycles of a step, where no other block hides its latencies.
 
 
 @dataclass(frozen=True)
@@ -40,11 +40,11 @@ class AmpereQuantizedGemm(Config[QuantizedGemm]):
     def plainest(cls, gemm: QuantizedGemm, options: Options) -> Self:
         return cls(*_TILES[0], is_aligned=False)
 
-    def clocks(self, gemm: QuantizedGemm, gpu: Gpu) -> float:
+    def cycles(self, gemm: QuantizedGemm, gpu: Gpu) -> float:
         stage, stages = self._stage_bytes(gemm), self._stages(gemm)
         # Decoding a weight costs about as much as multiplying it by 16 rows.
         rate, resident = 900 / (1 + 16 / self.warp_m), gpu.shared_memory() // (stage * stages)
-        return tiled_clocks(self, gemm, gpu, stage, rate, 32, _LONE_STEP, resident)
+        return tiled_cycles(self, gemm, gpu, stage, rate, 32, _LONE_STEP, resident)
 
     def launch_count(self, gemm: QuantizedGemm) -> int:
         return 1 + (self.split_k > 1)

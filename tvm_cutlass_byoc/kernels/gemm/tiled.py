@@ -42,7 +42,7 @@ _INSTRUCTIONS = {
     "float64": ((8, 8, 4), "OpMultiplyAdd", 16),
     "hopper_float64": ((16, 8, 4), "OpMultiplyAdd", 16),
 }
-# Multiply-adds a clock that one multiprocessor reaches.
+# Multiply-adds a cycle that one multiprocessor reaches.
 _RATES = {"16bit": 900, "int8": 1800, "tf32": 400, "float16": 450, "3xtf32": 150, "exact": 80}
 _RATES["float8"] = _RATES["int8"]
 
@@ -99,13 +99,13 @@ class AmpereGemm(Config[Gemm]):
                     for slices in slices_of_k(gemm, options):
                         yield cls(*tile, stages, math, alignment, slices)
 
-    def clocks(self, gemm: Gemm, gpu: Gpu) -> float:
+    def cycles(self, gemm: Gemm, gpu: Gpu) -> float:
         size = DTYPES[gemm.a.dtype].bytes
         bandwidth = 32 * (self.alignment * size / 16) ** 0.5 if size < 4 else 32
         stage = _stage_bytes(self, gemm)
         resident = gpu.shared_memory() // (stage * self.stages)
         rate, latency = _RATES.get(self.math, 100), 800 / (self.stages - 1)
-        return tiled_clocks(self, gemm, gpu, stage, rate, bandwidth, latency, resident)
+        return tiled_cycles(self, gemm, gpu, stage, rate, bandwidth, latency, resident)
 
     def launch_count(self, gemm: Gemm) -> int:
         return 1 + bool(gemm.moments) + (self.split_k > 1)
@@ -166,10 +166,10 @@ class AnyGemm(Config[Gemm]):
     def plainest(cls, gemm: Gemm, options: Options) -> Self:
         return cls()
 
-    def clocks(self, gemm: Gemm, gpu: Gpu) -> float:
+    def cycles(self, gemm: Gemm, gpu: Gpu) -> float:
         size = DTYPES[gemm.a.dtype].bytes
         stage, rate = _stage_bytes(self, gemm), 300 if size <= 2 else 30
-        return tiled_clocks(
+        return tiled_cycles(
             self, gemm, gpu, stage, rate, bandwidth=4 * size, latency=1000, resident=3
         )
 
@@ -208,7 +208,7 @@ def _stage_bytes(config: _Tiling, gemm: Gemm) -> int:
     return (config.tile_m + config.tile_n) * config.tile_k * DTYPES[gemm.a.dtype].bytes
 
 
-def tiled_clocks(
+def tiled_cycles(
     config: _Tiling,
     gemm: Gemm,
     gpu: Gpu,

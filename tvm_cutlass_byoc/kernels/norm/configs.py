@@ -39,7 +39,7 @@ class RowNorm(Config[Norm]):
     def plainest(cls, norm: Norm, options: Options) -> Self:
         return replace(super().plainest(norm, options), vector=1)
 
-    def clocks(self, norm: Norm, gpu: Gpu) -> float:
+    def cycles(self, norm: Norm, gpu: Gpu) -> float:
         # Each multiprocessor has four schedulers.
         warps = ceil_div(norm.work.coefficient * self.row_threads // 32, 4 * gpu.multiprocessors)
         values = ceil_div(norm.width, self.row_threads * self.vector) * self.vector

@@ -58,13 +58,13 @@ struct Norm {
     if (blockIdx.x * kRows >= rows) return grid_dependency_wait();
 
     // The gain and the shift are usually weights, and their trip from memory the longest wait.
-    bool const are_settled = After::are_settled(operands);
+    bool const may_read_early = After::may_read_early(operands);
     decltype(After::template load<kVector>(operands, {})) epilogue_sources[kPacks];
-    if (!are_settled) grid_dependency_wait();
+    if (!may_read_early) grid_dependency_wait();
 #pragma unroll
     for (int pack = 0; pack < kPacks; ++pack)
       epilogue_sources[pack] = After::template load<kVector>(operands, at(pack));
-    if (are_settled) grid_dependency_wait();
+    if (may_read_early) grid_dependency_wait();
 
     Pack<float, kVector> values[kPacks];
 #pragma unroll

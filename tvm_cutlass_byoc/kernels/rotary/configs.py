@@ -13,7 +13,7 @@ from ..config import Config, Members
 from ..gemm.hopper import HopperGemm
 from ..parts import first_unmet, reads_only_vectors
 
-_LAUNCH_CLOCKS, _BYTES_A_CLOCK = 3000, 1000
+_LAUNCH_CYCLES, _BYTES_A_CYCLE = 3000, 1000
 
 
 @dataclass(frozen=True)
@@ -26,9 +26,9 @@ class WarpRotary(Config[Rotary]):
     def candidates(cls, rotary: Rotary, options: Options) -> Iterator[Self]:
         yield cls()
 
-    def clocks(self, rotary: Rotary, gpu: Gpu) -> float:
+    def cycles(self, rotary: Rotary, gpu: Gpu) -> float:
         elements = (rotary.work * rotary.rows.shape[COLUMN]).coefficient
-        return _LAUNCH_CLOCKS + 2 * elements * DTYPES[rotary.rows.dtype].bytes / _BYTES_A_CLOCK
+        return _LAUNCH_CYCLES + 2 * elements * DTYPES[rotary.rows.dtype].bytes / _BYTES_A_CYCLE
 
     def template(self, workload: Workload) -> tuple[str, ...]:
         return "Rotary", "kernels/rotary/rotary.cuh"
@@ -76,11 +76,11 @@ class HopperRotaryGemm(HopperGemm):
         return first_unmet(needs)
 
     @classmethod
-    def clocks_of(cls, configs: Sequence[Self], workload: Any, gpu: Gpu) -> Sequence[float]:
+    def cycles_of(cls, configs: Sequence[Self], workload: Any, gpu: Gpu) -> Sequence[float]:
         gemm, rotary = workload.pair
         plain = list(HopperGemm.candidates(gemm, Options(gpu.sm)))
-        apart = min(HopperGemm.clocks_of(plain, gemm, gpu)) + WarpRotary().clocks(rotary, gpu)
-        return [each / apart for each in super().clocks_of(configs, gemm, gpu)]
+        apart = min(HopperGemm.cycles_of(plain, gemm, gpu)) + WarpRotary().cycles(rotary, gpu)
+        return [each / apart for each in super().cycles_of(configs, gemm, gpu)]
 
     def template(self, workload: Workload) -> tuple[str, ...]:
         return "RotaryGemm", "kernels/rotary/hopper.cuh", *self.atom_headers

@@ -56,7 +56,7 @@ class _Visibility:
     """A choice, by what its conditions depend on."""
 
     fill: float
-    keys: Node | None  # Those that it keeps.
+    keys: Node | None  # The choice keeps these keys.
     distances: np.ndarray  # Whether it keeps each.
     hides_queries: bool
     per_key: list[Node]  # The terms that its fill replaces.

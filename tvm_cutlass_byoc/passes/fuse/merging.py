@@ -57,7 +57,7 @@ class Projection:
         return graph.reshape(self.bias, (self.width,))
 
     def with_weights(self, graph: Graph, weight: Node, bias: Node | None) -> Node:
-        """The same layer with another [K, N] weight and bias."""
+        """This layer with another [K, N] weight and bias."""
         result = graph.rebuild(self.matmul, [self.rows, weight])
         return graph.cast(
             graph.call(relax.op.add, result, bias) if bias else result, self.result.dtype
@@ -91,7 +91,7 @@ def merge_dense_layers(graph: Graph) -> None:
 
 
 def merge_quantized_layers(graph: Graph) -> None:
-    """The same for 8-bit layers, whose sums go through equal steps with scales of their own."""
+    """Merges 8-bit layers, whose products go through equal steps with scales of their own."""
     users, groups, fused = graph.users(), defaultdict(list), fused_into(graph)
     for node in filter(_is_quantized_layer, graph.nodes()):
         chain = _scaling_from(node, users)

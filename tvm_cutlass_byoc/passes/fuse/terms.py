@@ -18,7 +18,7 @@ from ..simplify.ramps import Ramp, ramp_of
 from .distances import Distances
 
 _SIGNS = {"add": 1, "subtract": -1}
-_LOWEST = -65504  # Of float16.
+_LOWEST = -65504  # float16 holds nothing lower.
 # Far past any model's bias. Its terms may be shared, in a number of ways that doubles at each step.
 _MOST_STEPS = 128
 

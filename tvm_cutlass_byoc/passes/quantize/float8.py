@@ -23,7 +23,7 @@ from ..simplify.linear import is_dense, weight_rows
 from .scales import as_operand
 
 FLOAT8, LARGEST = "float8_e4m3fn", 448.0
-SMALLEST_PEAK = 1e-30  # That of a column of zeros, which would otherwise divide by zero.
+SMALLEST_PEAK = 1e-30  # A column of zeros gets this peak, so that nothing divides by zero.
 _FUSION = "float8"
 _ALIGNMENT = 16  # Elements in the 16 bytes that tensor cores' loaders move.
 
@@ -56,7 +56,7 @@ def quantize(program: Program) -> None:
 
 
 def find_readers(program: Program) -> list[Readers]:
-    """Those that could run in fp8, in order. Records why each other dense layer cannot."""
+    """The layers that could run in fp8, in order. Records why each other dense layer cannot."""
     return [each for graph in program.functions["main"].graphs for each in _readers_in(graph)]
 
 

@@ -47,7 +47,7 @@ def _multiply_by_reciprocal(graph: Graph, node: Node) -> Node | None:
 
 @rule("multiply", "subtract")
 def _read_scale_as_operand(graph: Graph, node: Node) -> Node | None:
-    """Of a dequantizing step. Its zero point is read so too."""
+    """A dequantizing step reads its scale and its zero point from memory."""
     source, number = node.args
     while source.op in ("astype", "subtract") and source.dtype not in BYTES:
         source = source.args[0]

@@ -99,7 +99,7 @@ def _factors(graph: Graph, weight: Node) -> _Factors | None:
 
 
 def _side_by_side(graph: Graph, layers: Sequence[_Factors | None]) -> _Factors | None:
-    """Those of layers that were merged."""
+    """The factors of layers that were merged."""
     if not (parts := [each for each in layers if each]):
         return None
     kinds = {each.scales and (each.scales.shape[0], each.scales.dtype) for each in parts}

@@ -47,7 +47,7 @@ def index_as_reshape(graph: Graph, node: Node) -> Node | None:
 
 @rule("gather_nd")
 def gather_nd_as_reshape(graph: Graph, node: Node) -> Node | None:
-    """The same, as ONNX spells it: the indices are stacked along a last axis."""
+    """ONNX spells such a reshape with the indices stacked along a last axis."""
     x, indices = node.args
     if node.attrs.batch_dims or indices.shape[-1] != x.rank:
         return None

@@ -1,6 +1,6 @@
 """Keeps images channels-last from one convolution to the next, as the kernels need them.
 
-Each tensor that such an op gives has a twin with its channels last, and later ops work on twins. A
+Each tensor that such an op gives has an NHWC form, with its channels last, which later ops use. A
 permute is left only where something reads the tensor as it was.
 """
 
@@ -18,7 +18,7 @@ _NARROW = 32  # With fewer channels, Hopper's kernel takes a whole row of a wind
 
 
 def move_channels_last(graph: Graph) -> None:
-    graph.apply((), _Twins(graph).rebuild)
+    graph.apply((), _ChannelsLast(graph).rebuild)
 
 
 def align_channels(graph: Graph) -> None:
@@ -69,10 +69,10 @@ def _is_epilogue(node: Node, steps: int = _LONGEST_EPILOGUE) -> bool:
     )
 
 
-class _Twins:
+class _ChannelsLast:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._twins: dict[Node, Node] = {}
+        self._nhwc: dict[Node, Node] = {}
 
     def rebuild(self, old: Node, args: list[Node]) -> Node:
         graph = self._graph
@@ -82,24 +82,24 @@ class _Twins:
             and ops.axes_of(node) == _to_first(node.rank)
             and node.rank > 2
         ):
-            self._twins[node] = args[0]
-        elif node.op in _REDUCTIONS and args[0] in self._twins:
+            self._nhwc[node] = args[0]
+        elif node.op in _REDUCTIONS and args[0] in self._nhwc:
             return self._reduced(node)
-        elif (twin := self._twin_of(node)) is not None:
-            return self._restored(twin)
+        elif (nhwc := self._nhwc_of(node)) is not None:
+            return self._restored(nhwc)
         elif node.op == "nn.conv2d" and node.attrs.data_layout == node.attrs.out_layout == "NHWC":
             return self._convolution(node, args[0])
         return node
 
-    def _restored(self, twin: Node) -> Node:
-        node = self._graph.permute(twin, _to_first(twin.rank))
-        self._twins[node] = twin
+    def _restored(self, nhwc: Node) -> Node:
+        node = self._graph.permute(nhwc, _to_first(nhwc.rank))
+        self._nhwc[node] = nhwc
         return node
 
     def _last(self, node: Node, rank: int) -> Node:
         """`node` with its channels last, as an operand of an op whose result has this rank."""
-        if node in self._twins and node.rank == rank:
-            return self._twins[node]
+        if node in self._nhwc and node.rank == rank:
+            return self._nhwc[node]
         if not node.rank:
             return node
         graph, shape = self._graph, sizes.pad(node.shape, rank)
@@ -107,7 +107,7 @@ class _Twins:
             return graph.reshape(node, (shape[0], *shape[2:], shape[1]))
         return graph.permute(graph.reshape(node, shape), [0, *range(2, rank), 1])
 
-    def _twin_of(self, node: Node) -> Node | None:
+    def _nhwc_of(self, node: Node) -> Node | None:
         graph, args, rank = self._graph, node.args, node.rank
         if node.op == "nn.conv2d" and node.attrs.data_layout == node.attrs.out_layout == "NCHW":
             return self._convolution(node, self._last(args[0], 4))
@@ -123,26 +123,26 @@ class _Twins:
                 **settings,
             )
         operands = args[0].args if node.op == "concat" else args
-        if node.is_fixed or not any(each in self._twins for each in operands):
+        if node.is_fixed or not any(each in self._nhwc for each in operands):
             return None
         if node.op == "reshape" and rank > 2 and node.shape[:2] == args[0].shape[:2]:
             batch, channels, *sides = node.shape
-            return graph.reshape(self._twins[args[0]], (batch, *sides, channels))
-        if node.op in ops.ELEMENTWISE and any(x in self._twins and x.rank == rank for x in args):
+            return graph.reshape(self._nhwc[args[0]], (batch, *sides, channels))
+        if node.op in ops.ELEMENTWISE and any(x in self._nhwc and x.rank == rank for x in args):
             return graph.rebuild(node, [self._last(each, rank) for each in args])
         if node.op == "concat":
             axis = _to_first(rank)[node.attrs.axis % rank]
             return graph.call(relax.op.concat, [self._last(x, rank) for x in operands], axis=axis)
-        if node.op == "take" and args[0] in self._twins and args[1].rank == 1:
+        if node.op == "take" and args[0] in self._nhwc and args[1].rank == 1:
             axis, mode = _to_first(rank)[node.attrs.axis % rank], node.attrs.mode
-            return graph.call(relax.op.take, self._twins[args[0]], args[1], axis=axis, mode=mode)
+            return graph.call(relax.op.take, self._nhwc[args[0]], args[1], axis=axis, mode=mode)
         return None
 
     def _reduced(self, node: Node) -> Node:
         graph, (x,) = self._graph, node.args
         axes = [_to_first(x.rank)[int(axis)] for axis in node.attrs.axis or range(x.rank)]
-        twin = graph.call(getattr(relax.op, node.op), self._twins[x], axis=axes, keepdims=True)
-        return graph.reshape(self._restored(twin), node.shape)
+        nhwc = graph.call(getattr(relax.op, node.op), self._nhwc[x], axis=axes, keepdims=True)
+        return graph.reshape(self._restored(nhwc), node.shape)
 
     def _convolution(self, node: Node, image: Node) -> Node:
         graph, layout, settings = self._graph, node.attrs.kernel_layout, _settings(node)
@@ -165,7 +165,7 @@ class _Twins:
 
 
 def _to_first(rank: int) -> list[int]:
-    """For each axis of a tensor with its channels first, the same axis of its twin."""
+    """For each axis of a tensor with its channels first, the same axis of its NHWC form."""
     return [0, rank - 1, *range(1, rank - 1)]
 
 

@@ -35,7 +35,7 @@ class Term:
 
     frame: Extents
     value: Node  # A bias to add, or with `fill`, where the scores are kept.
-    factor: float = 1.0  # Of the bias.
+    factor: float = 1.0  # The bias is multiplied by this.
     fill: float | None = None
 
     def times(self, factor: float) -> "Term":

@@ -21,7 +21,7 @@ class Encoder:
     bias: Node  # The one mask of its attention layers.
     # The calls that pass tokens to or from attention, each with the arguments that hold tokens.
     calls: Mapping[Node, set[int]]
-    workloads: Mapping[Node, Workload]  # Of every call of the graph, at sampled sizes.
+    workloads: Mapping[Node, Workload]  # Every call of the graph has one, at sampled sizes.
     batch: Size  # Sampled too, as is the length.
     length: Size
 

@@ -185,7 +185,7 @@ class HiddenReads:
         return replace(self._taints[arg], places=self._graph.reshape(small, tuple(kept)))
 
     def _selected(self, node: Node, axes: Sequence[int]) -> Node:
-        """The same selection from the taint, which is not expanded for that."""
+        """The node's selection applied to the taint, which is not expanded for that."""
         graph, (source, *rest) = self._graph, node.args
         rows = self._by_token(source) if node.op == "take" and axes == [0] else None
         per_token = sizes.quotient(source.shape[0], self._tokens)

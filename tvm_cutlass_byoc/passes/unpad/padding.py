@@ -91,7 +91,7 @@ def _with_table(workload: Workload, args: Sequence[Node]) -> Workload:
     *others, table = args
     buffers, number = workload.signature.buffers, len(others)
     weights = [n for n, arg in enumerate(others) if arg.is_fixed]
-    workload = workload.with_weights(weights, [n for n in weights if buffers[n].settled])
+    workload = workload.with_weights(weights, [n for n in weights if buffers[n].is_early])
     wider = list(workload.signature.buffers)
     wider.insert(number, Buffer((Size(int(table.expr.ty.shape[0])),), table.dtype))
     numbers = [old + (old >= number) for old in range(len(buffers))]

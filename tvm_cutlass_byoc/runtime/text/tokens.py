@@ -13,7 +13,7 @@ from .words import FEW, WordTokenizer, encode_all, end_to_end, splits_at_spaces
 
 
 class Tokens:
-    """Those of several texts. `ids` and `types` have them end to end, and None is all zeros."""
+    """The token ids and types of several texts, concatenated. Types of None are all zeros."""
 
     def __init__(
         self, ids: np.ndarray, types: np.ndarray | None, lengths: np.ndarray, pad_id: int

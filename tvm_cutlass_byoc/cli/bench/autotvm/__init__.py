@@ -33,12 +33,12 @@ class RelayJob:
 class AutoTvmTuning:
     version: str
     tasks: int
-    fewest_trials: int  # Of any task, earlier runs' included.
-    untuned_tasks: int  # Those with no schedule that ran.
+    fewest_trials: int  # The count is the least of any task, with earlier runs.
+    untuned_tasks: int  # No schedule of these tasks ran.
     last_gain: float | None  # How much faster the last 100 trials made the tasks, as a share.
     sums: list[str]  # The types that its products sum in.
     has_cuda_graph: bool
-    minutes: float  # Of this run.
+    minutes: float  # The time is this run's alone.
 
     def __str__(self) -> str:
         gain = "" if self.last_gain is None else f", whose last 100 gained {self.last_gain:.1%}"
@@ -96,7 +96,7 @@ class OldTvm:
             return list(arrays.values())
 
     def time_ms(self) -> float:
-        """Of a call and a synchronize, by the worker's clock, so that the pipe costs it nothing."""
+        """The time of a call and a synchronize, by the worker's clock: without the pipe."""
         return float(self._ask("time_ms"))
 
     def close(self) -> None:
