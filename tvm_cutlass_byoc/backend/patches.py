@@ -62,7 +62,12 @@ class _PartitionerFinder:
         sys.meta_path.remove(cls)
         spec: Any = importlib.util.find_spec(name)
         load = spec.loader.exec_module
-        spec.loader.exec_module = lambda module: load(module) or _review_partitions_in(module)
+
+        def load_and_patch(module: Any) -> None:
+            load(module)
+            _review_partitions_in(module)
+
+        spec.loader.exec_module = load_and_patch
         return spec
 
 

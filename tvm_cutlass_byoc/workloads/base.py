@@ -177,7 +177,7 @@ class Workload(ABC):
 
     def with_weights(self, weights: Container[int], early: Container[int]) -> Self:
         buffers = enumerate(self.signature.buffers)
-        flagged = (replace(b, constant=n in weights, early=n in early) for n, b in buffers)
+        flagged = (replace(b, constant=n in weights, is_early=n in early) for n, b in buffers)
         return self.with_signature(buffers=tuple(flagged))
 
     def with_workspace(self, size: int | None = None) -> Self:

@@ -12,9 +12,10 @@ from tvm.relax.backend.cuda.pipeline import legalize_passes
 from tvm.s_tir import meta_schedule as ms
 
 from ...backend import library
-from ...backend.patches import import_tensor_cores, with_wide_sums
+from ...backend.patches import import_tensor_cores
 from ...passes.lifting import with_weights_lifted
 from .learned_cost import learned_cost_model
+from .stock import with_wide_sums
 from .trials import Builder, agree, local_runner, mean_seconds, time_each, without_storage_rewrite
 
 _TRIALS_A_ROUND, _POPULATION = 32, 256

@@ -142,11 +142,11 @@ struct HopperGemm {
         locate_now(next);
         moments.finish(epilogue, params.problem, at, vectors);
       };
-      main_loop.run(scheduler.depth, each_step, while_last_runs, [&](auto& sums) {
-        if constexpr (kSplitK > 1)
-          SplitK::reduce(sums, shared.partials, shared.partials_landed, scheduler);
-        epilogue.finish(sums, vectors, at);
-      });
+      typename Tiling::Accumulators sums;
+      main_loop.run(sums, scheduler.depth, each_step, while_last_runs);
+      if constexpr (kSplitK > 1)
+        SplitK::reduce(sums, shared.partials, shared.partials_landed, scheduler);
+      epilogue.finish(sums, vectors, at);
       if (kSplitK > 1) break;
       at = next;
       moments.are_new = !Scheduler::shares_rows(params.problem, top, at);

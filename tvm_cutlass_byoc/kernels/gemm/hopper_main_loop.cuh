@@ -30,11 +30,16 @@ struct HopperMainLoop {
                            (at.n_rank + lane - Config::kClusterM + 1) % Config::kClusterN,
                            at.k_rank)) {}
 
-  // Three functions overlap the products or follow them. `each_step(step, stage)` may read the
-  // stage, `while_last_runs()` comes before the last wait, and `finish` takes the accumulators.
-  template <class EachStep, class WhileLastRuns, class Finish>
-  __device__ void run(int depth, EachStep each_step, WhileLastRuns while_last_runs, Finish finish) {
-    Accumulators sums, totals = {};
+  // Two functions overlap the products: `each_step(step, stage)` may read the stage, and
+  // `while_last_runs()` comes before the last wait.
+  template <class EachStep, class WhileLastRuns>
+  __device__ void run(Accumulators& totals, int depth, EachStep each_step,
+                      WhileLastRuns while_last_runs) {
+    Accumulators of_one_stage;
+    Accumulators& sums = Config::kPromotes ? of_one_stage : totals;
+#pragma unroll
+    for (int i = 0; Config::kPromotes && i < kAtoms * Config::kTileN / 2; ++i)
+      totals[i % kAtoms][i / kAtoms] = 0;
     int previous = 0, step = 0;
     // Were the loop allowed not to run, ptxas would copy the sums, and serialize every wgmma.
 #pragma unroll 1
@@ -64,7 +69,6 @@ struct HopperMainLoop {
       fence_registers(sums);
       release(previous);
     }
-    finish(Config::kPromotes ? totals : sums);
   }
 
  private:
