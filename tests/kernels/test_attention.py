@@ -6,7 +6,7 @@ from scipy import special
 from tvm import relax, tirx
 from tvm.relax import op
 
-from tests.support.models import run_llvm
+from tests.support.models import kernels_of, run_llvm
 from tvm_cutlass_byoc import explain, partition_for_cutlass
 from zoo.programs import assert_close, program, random_array
 
@@ -36,6 +36,20 @@ def test_attention(offload, dtype, queries, keys, groups, head, bias, corner):
         scores = np.where(np.tri(queries, keys, shift), scores, -np.inf)
     mod = program(lambda *x: op.nn.attention(*x, causal_mask=corner), *shapes, dtype=dtype)
     assert_close(offload(mod)(*arrays), (special.softmax(scores, -1) @ v).swapaxes(1, 2), dtype)
+
+
+def test_a_tree_of_scalars_is_attentions_epilogue(offload):
+    def body(*operands):
+        scaled = op.multiply(op.nn.attention(*operands), relax.const(8, "float16"))
+        return op.clip(scaled, -1, 2)
+
+    random, shapes = np.random.default_rng(0), [(2, 70, 4, 64)] * 3
+    arrays = [random_array(random, shape, "float16") for shape in shapes]
+    q, k, v = (x.swapaxes(1, 2) for x in arrays)
+    expected = (special.softmax(q @ k.swapaxes(2, 3) / 8, -1) @ v).swapaxes(1, 2)
+    mod = program(body, *shapes)
+    assert len(kernels_of(mod, {})) == 1
+    assert_close(offload(mod)(*arrays), np.clip(8 * expected, -1, 2), "float16")
 
 
 def causal(q, k, v, window=None):

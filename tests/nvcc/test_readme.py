@@ -41,7 +41,7 @@ def test_the_shell_example(capsys):
     commands = map(shlex.split, re.findall(r"^tvm-cutlass (.*)", README, re.MULTILINE))
     assert list(map(main, commands)) == [0, 0 if HAS_GPU else 2]
     assert "output sentence_embedding" in capsys.readouterr().out
-    assert Path("out/minilm/tokenizer").is_dir()
+    assert Path("out/minilm/embedding/tokenizer.json").exists()
 
 
 @pytest.mark.parametrize("script", ["dense_layer.py", "relay_bert.py"])

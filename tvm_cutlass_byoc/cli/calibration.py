@@ -7,6 +7,7 @@ from typing import Any
 
 from ..errors import CutlassError
 from . import arrays, corpus, source, text
+from .text import texts_of
 
 _MOST_TEXTS, _TEXTS_A_BATCH = 128, 8  # Few, since the CPU runs them.
 
@@ -32,7 +33,7 @@ def read(arguments: argparse.Namespace) -> dict[str, Any] | list[str] | None:
     if path.suffix.lower() == ".npz":
         return arrays.read(path)
     typical = corpus.Corpus.named(path, arguments)
-    if not (texts := list(itertools.islice(filter(str.strip, typical.texts()), _MOST_TEXTS))):
+    if not (texts := list(itertools.islice(filter(str.strip, texts_of(typical)), _MOST_TEXTS))):
         raise CutlassError(f"{typical.name} holds no text. Put some typical texts in it.")
     return texts
 

@@ -69,13 +69,6 @@ class Corpus:
             path.stat()  # A mistyped name should not wait for a model to load.
         return corpus
 
-    def texts(self) -> Iterator[str]:
-        if self.format == "parquet":
-            from . import parquet
-
-            return parquet.texts(self)
-        return (text for text, _ in self.rows())
-
     def rows(self, needs_all_columns: bool = False) -> Iterator[Row]:
         """The rows of any format but Parquet."""
         with self._open() as file:

@@ -8,6 +8,7 @@ from tqdm import tqdm
 
 from ..errors import CutlassError
 from . import arrays, corpus
+from .text import texts_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,7 +49,7 @@ def run(arguments: argparse.Namespace) -> None:
 
             count, width = write(source, lambda x: counted(model.encode(x, prompt=prompt)), output)
         else:
-            chunks = model._encode_in_chunks(source.texts(), prompt)
+            chunks = model._encode_in_chunks(texts_of(source), prompt)
             count, width = arrays.write_rows(map(counted, chunks), output)
     print(f"Wrote {count} vectors of {width} values to {output}.")
 

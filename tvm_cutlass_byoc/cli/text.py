@@ -2,13 +2,14 @@
 
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from .. import frontend
 from ..errors import CutlassError
 from ..runtime.manifest import TOKENIZER, Manifest
+from .corpus import Corpus
 
 
 def tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
@@ -64,3 +65,11 @@ def encode(
         return_tensors="np",
     )
     return {spec.name: encoded[spec.name] for spec in manifest.inputs if spec.name in encoded}
+
+
+def texts_of(corpus: Corpus) -> Iterator[str]:
+    if corpus.format == "parquet":
+        from . import parquet
+
+        return parquet.texts(corpus)
+    return (text for text, _ in corpus.rows())

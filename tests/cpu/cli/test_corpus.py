@@ -52,7 +52,7 @@ def test_each_format_plain_gzipped_and_piped(name, data, column, texts, tmp_path
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
     plain, zipped = (corpus_of(tmp_path / each, column) for each in (name, f"{name}.gz"))
     for corpus in (plain, zipped, corpus_of(Path("-"), column, plain.format)):
-        assert list(corpus.texts()) == texts
+        assert list(texts_of(corpus)) == texts
 
 
 FAULTS = [
@@ -80,7 +80,7 @@ FAULTS = [
 def test_what_cannot_be_read_is_named(name, data, cause, tmp_path):
     (tmp_path / name).write_bytes(data)
     with pytest.raises(CutlassError, match=cause):
-        list(corpus_of(tmp_path / name).texts())
+        list(texts_of(corpus_of(tmp_path / name)))
 
 
 def test_calibration_reads_a_corpus(tmp_path):

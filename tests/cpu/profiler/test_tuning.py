@@ -291,7 +291,8 @@ def test_a_candidates_stored_moments_are_compared_too(gpu, log):
     mod = program(block, (64, 64), (64, 64), (64, 64), (64,), (64,), num_input=1)
     params = dict.fromkeys(["x1", "x2", "x3", "x4"])
     as_compiled(mod, params, Options.parse({"sm": 90, "log": log, "find_first_valid": True}))
-    assert gpu.compared["float32"] == 2 * gpu.compared["float16"] / 3  # One of three GEMMs has two.
+    # One of three GEMMs has two.
+    assert gpu.compared["float32"] == 2 * gpu.compared["float16"] / 3 > 0
 
 
 def attention_layer(log, batch, **options):

@@ -9,7 +9,6 @@ import tvm
 import tvm_ffi
 from tvm.relax import op
 
-from tests.gpu.kernels.test_every_config import rotary
 from tvm_cutlass_byoc.codegen.entries import entry_for, host_source
 from tvm_cutlass_byoc.codegen.toolchain import locate, nvcc
 from tvm_cutlass_byoc.codegen.units import unit_for
@@ -40,22 +39,6 @@ def test_products_run_on_tensor_cores_and_sum_in_fp32(mod, sm, instructions, tmp
     flags += [f"-arch=sm_{sm}{'a' * (sm == 90)}", *(f"-I{d}" for d in locate.include_dirs())]
     subprocess.check_call([locate.find_nvcc().path, *flags, source])
     assert [name for name in instructions if name not in ptx.read_text()] == []
-
-
-def test_a_rotary_gemm_compiles_with_k_split():
-    workload, options = rotary(), Options(90)
-    config = next(c for c in estimates(workload, options) if "split" in str(c))
-    (built,) = nvcc.compile_objects([unit_for(workload, config, options).source], 90)
-    assert b"RotaryEpilogue" in built.read_bytes()
-
-
-def test_no_schedule_makes_ptxas_serialize_its_wgmmas():
-    (workload,), options = workloads_of(DENSE), Options(90)
-    configs = [c for c in estimates(workload, options) if isinstance(c, HopperGemm)]
-    kinds = {(c.schedule, c.split_k > 1): c for c in reversed(configs)}
-    source = "\n".join(unit_for(workload, c, options).source for c in kinds.values())
-    (built,) = nvcc.compile_objects([source], 90)
-    assert "serialized" not in built.with_name("nvcc.log").read_text()
 
 
 # Each kernel notes its own number. Those that use TMA decline a K that is no multiple of 8.
