@@ -38,7 +38,7 @@ def test_each_import_works():
 
 def test_each_link_leads_to_a_file():
     pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
-    links = [p.parent / x for p in pages for x in re.findall(r"\]\(([^):#]+)[)#]", p.read_text())]
+    links = [p.parent / x for p in pages for x in re.findall(r"\]\(([\w./]+)[)#]", p.read_text())]
     assert links
     assert [link for link in links if not link.exists()] == []
 

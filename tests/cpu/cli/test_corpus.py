@@ -14,6 +14,7 @@ import pytest
 from tvm_cutlass_byoc import CutlassError
 from tvm_cutlass_byoc.cli import calibration, main, parquet, run, source
 from tvm_cutlass_byoc.cli.corpus import Corpus
+from tvm_cutlass_byoc.cli.text import texts_of
 
 
 def as_parquet(**columns):
