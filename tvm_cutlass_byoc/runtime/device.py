@@ -43,10 +43,14 @@ def gpu_info(index: int = 0) -> GpuInfo | None:
     """What GPU `index` is, or None if there is none. Creates no CUDA context."""
     if (cuda := driver()) is None or cuda.cuInit(0)[0] or cuda.cuDeviceGet(index)[0]:
         return None
-    device = cuda.cuDeviceGet(index)[1]
+    device, kinds = cuda.cuDeviceGet(index)[1], cuda.CUdevice_attribute
     major, minor, multiprocessors = (
-        cuda.cuDeviceGetAttribute(cuda.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{x}"], device)[1]
-        for x in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
+        cuda.cuDeviceGetAttribute(kind, device)[1]
+        for kind in (
+            kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+            kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+            kinds.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
+        )
     )
     name = cuda.cuDeviceGetName(256, device)[1].partition(b"\0")[0].decode()
     return GpuInfo(name, 10 * major + minor, multiprocessors)
