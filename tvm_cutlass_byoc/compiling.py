@@ -42,7 +42,7 @@ def _program(mod: tvm.IRModule, params: Params, options: Options, packs: bool = 
     # Sized at the upper bounds, the outputs too, one set of buffers serves every shape.
     main = signature.inputs_first(mod["main"], params)
     mod["main"] = main.with_attr("relax.memory_plan_dynamic_func_output", 1)
-    return Program(mod, options, True, packs, may_pack=IGNORES_PADDING in main.attrs)
+    return Program(mod, options, packs, may_pack=IGNORES_PADDING in main.attrs)
 
 
 def calibrated(

@@ -10,20 +10,18 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tvm
 from tvm import relax
-from tvm.relax.analysis import BaseCheckResult
 
 from . import profiler
-from .backend import library, patches
+from .backend import library
 from .backend.calls import with_external_calls
 from .backend.cpu import Runner, on_cpu
 from .backend.kernels import compile_kernels
 from .backend.manifest import signature
 from .backend.manifest.overflow import watched
-from .backend.outlining import from_partitions, num_cutlass_partitions, with_partitions
-from .backend.partitions import CONFIG, partitions, read_workload
+from .backend.outlining import from_partitions, num_cutlass_partitions
+from .backend.partitions import CONFIG, described, partitions, read_workload
 from .checking import own_graph
 from .checking.comparison import CheckFailed, compare, runs_here
 from .codegen.toolchain import cache, locate, processes
@@ -31,7 +29,9 @@ from .compiling import Calibration, Params, as_compiled, calibrated
 from .errors import CutlassError
 from .files import replacing_file
 from .frontend.carried import files_of
-from .frontend.sample import attached, without_sample
+from .frontend.relax import from_relax
+from .frontend.sample import attached
+from .frontend.tracing.inputs import Shapes
 from .graph.relax_ir import require_module
 from .options import Options
 from .passes import Program
@@ -40,14 +40,12 @@ from .runtime.folder import replacing
 from .runtime.library import open_library, sha256_of
 from .runtime.manifest import LIBRARY, TOKENIZER, WEIGHTS, Manifest
 from .runtime.weights import write_weights
-from .stages import run_stages
+from .transform import partition_for_cutlass as partition_for_cutlass
 
 # Calls that bring a tensor's values to the host, which a CUDA graph cannot do.
 _READS_ON_HOST = re.compile(
     r"call +(vm\.builtin\.(?:read_if_cond|tensor_to_shape|to_device)|relax\.run\.\w+)"
 )
-
-patches.install(replaces_tvms_own=True)
 
 
 def has_cutlass() -> bool:
@@ -60,32 +58,6 @@ def has_cutlass() -> bool:
     return True
 
 
-def partition_for_cutlass(
-    mod: tvm.IRModule, params: Params | None = None, annotate_codegen: bool = True
-) -> tvm.IRModule:
-    """Rewrite `mod`, and move what CUTLASS can run into functions of their own.
-
-    `params` are bound as constants. Without `annotate_codegen`, the result compiles for any target.
-    """
-    mod = without_sample(require_module(mod))
-    if params:
-        known = {var.name: var for var in signature.main_of(mod).params}
-        if unknown := [name for name in params if name not in known]:
-            raise CutlassError(
-                f"main has no parameter {', '.join(unknown)}. Pass the params of this module."
-            )
-        constants = {name: tvm.runtime.tensor(array) for name, array in _arrays(params).items()}
-        for name, tensor in constants.items():
-            given = relax.TensorType(tensor.shape, str(tensor.dtype))
-            if relax.analysis.type_base_check(known[name].ty, given) == BaseCheckResult.FAIL_L0:
-                raise CutlassError(
-                    f"params gives {name} as {given}, but main takes {known[name].ty}. "
-                    "Pass the params of this module."
-                )
-        mod = relax.transform.BindParams("main", constants)(mod)
-    return with_partitions(run_stages(Program(mod, Options.parse({}))), annotate_codegen)
-
-
 def tune_cutlass_kernels(mod: tvm.IRModule, sm: int, **options: Any) -> tuple[tvm.IRModule, int]:
     """Choose each partition's kernel: by timing where there is a GPU, else by rule.
 
@@ -95,8 +67,8 @@ def tune_cutlass_kernels(mod: tvm.IRModule, sm: int, **options: Any) -> tuple[tv
     profiler.choose_kernels(program)
     tuned = mod.clone()
     for name, function in partitions(mod):
-        if plan := program.plans.get(read_workload(function)):
-            tuned[name] = function.with_attr(CONFIG, plan.to_text())
+        if plan := program.plans.get(workload := read_workload(function)):
+            tuned[name] = described(function, workload).with_attr(CONFIG, plan.to_text())
     return tuned, num_cutlass_partitions(mod)
 
 
@@ -116,10 +88,13 @@ def build_cutlass_kernels(
 @cache.using()
 def compile_model(
     mod: tvm.IRModule,
-    params: Params | None,
+    params: Mapping[str, Any] | None,
     folder: str | os.PathLike[str],
     sm: int | None = None,
     *,
+    entry: str | None = None,
+    shapes: Shapes | None = None,
+    dtype: str | None = None,
     drop_padding: bool = False,
     calibration: Calibration | None = None,
     check: bool = True,
@@ -128,13 +103,15 @@ def compile_model(
 ) -> Path:
     """Compile a model into `folder`, for `load`.
 
+    `entry` names the function, and `shapes` and `dtype` are as a frontend's.
     Needs no GPU. Where there is one, it times the kernels on it, unless `tune=False`. With
     `drop_padding`, the tokens that the attention mask hides are not computed, and come back as 0.
     With `quantize="float8"`, dense layers run in fp8, at scales that suit `calibration`.
     With `check`, a build whose outputs are not its source's is refused, and replaces nothing.
     """
     parsed = Options.parse({"sm": sm, **options})
-    folder, params = _utf8(Path(folder).expanduser().resolve()), _arrays(params or {})
+    folder = _utf8(Path(folder).expanduser().resolve())
+    mod, params = from_relax(mod, params, entry, shapes, dtype)
     main = signature.inputs_first(signature.main_of(mod), params)
     manifest = signature.describe(main, params, parsed.sm)
     nvcc = locate.find_nvcc(parsed.sm)
@@ -205,13 +182,6 @@ def _utf8(path: Path) -> Path:
     except UnicodeEncodeError:
         raise CutlassError(f"The path {str(path)!a} is not UTF-8. Choose one that is.") from None
     return path
-
-
-def _arrays(params: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    return {
-        name: value.numpy() if isinstance(value, tvm.runtime.Tensor) else np.asarray(value)
-        for name, value in params.items()
-    }
 
 
 def _require_capturable(executable: relax.VMExecutable) -> None:

@@ -1,4 +1,4 @@
-"""The stages in their order. Compiling, explaining, tuning and checking all run this one list."""
+"""The stages in their order. Every way into the compiler runs this one list."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,17 +20,15 @@ from .passes.unpad import padding
 class Stage:
     name: str
     run: Callable[[Program], object]
-    # Only compile_model runs it: it needs a step at load, or makes what no partition can hold.
-    needs_load: bool = False
 
 
-def _on_each_graph(change: Callable[[Graph], None], needs_load: bool = False) -> Stage:
+def _on_each_graph(change: Callable[[Graph], None]) -> Stage:
     def run(program: Program) -> None:
         for graph in program.graphs():
             if not graph.is_mutable:  # A rewrite may let two tensors become one.
                 change(graph)
 
-    return Stage(change.__name__, run, needs_load)
+    return Stage(change.__name__, run)
 
 
 def _compute_only_pooled_tokens(program: Program) -> None:
@@ -43,43 +41,43 @@ STAGES = (
     # One spelling for each thing that a kernel computes. Each pass gives the reason for its place.
     *map(_on_each_graph, order.PASSES),
     # Before the stages that make ops of our own, which it need not know.
-    Stage("compute_only_pooled_tokens", _compute_only_pooled_tokens, needs_load=True),
+    Stage("compute_only_pooled_tokens", _compute_only_pooled_tokens),
     # After layers are merged, and before any fold could turn their integers into floats.
     _on_each_graph(packed_weights.find_quantized_layers),
-    _on_each_graph(batch_norms.fold_batch_norms, needs_load=True),
+    _on_each_graph(batch_norms.fold_batch_norms),
     # These two stages read a dense layer as a matmul and a bias, so they come before the fold.
-    _on_each_graph(rotary.fuse_rotary, needs_load=True),
-    _on_each_graph(gating.unpack_gates, needs_load=True),
+    _on_each_graph(rotary.fuse_rotary),
+    _on_each_graph(gating.unpack_gates),
     # After the rotation is found, which needs to know only Relax's own attention.
-    _on_each_graph(masking.shrink_masks, needs_load=True),
-    _on_each_graph(folding.fold_norms, needs_load=True),
+    _on_each_graph(masking.shrink_masks),
+    _on_each_graph(folding.fold_norms),
     # After the fold, which needs 16-bit weights to centre, and moves the input of a dense layer.
-    Stage("quantize", float8.quantize, needs_load=True),
+    Stage("quantize", float8.quantize),
     # After the merge, which joins constants, and before the partitioner compiles any in.
-    _on_each_graph(integers.simplify_requantizing, needs_load=True),
+    _on_each_graph(integers.simplify_requantizing),
     # After the fold and fp8, which then need to know nothing of pairs.
-    _on_each_graph(gating.pair_gates, needs_load=True),
+    _on_each_graph(gating.pair_gates),
     _on_each_graph(merging.note_unmerged_layers),
     Stage("partition", Program.partition),
     # After partitioning, so that each workload says how it wants its weights stored.
-    Stage("lift_weights", lifting.lift_weights, needs_load=True),
+    Stage("lift_weights", lifting.lift_weights),
     # Before the join, since some fused kernels take packed tokens and some do not.
-    Stage("drop_padding", padding.drop_padding, needs_load=True),
-    Stage("join_calls", joining.join_calls, needs_load=True),
+    Stage("drop_padding", padding.drop_padding),
+    Stage("join_calls", joining.join_calls),
     # Last, so that the chain that is timed is the one that runs.
-    Stage("choose_kernels", profiler.choose_kernels, needs_load=True),
+    Stage("choose_kernels", profiler.choose_kernels),
 )
 
 
-def run_stages(program: Program, before: str | None = None) -> Program:
-    """Runs every stage that applies and has not yet run, or those that come before a named one."""
+def run_stages(program: Program, before: str | None = None, without: str = "") -> Program:
+    """Runs every stage that has not yet run, or those that come before a named one."""
     names = [stage.name for stage in STAGES]
-    prefix = STAGES[: names.index(before) if before else None]
-    stages = [stage for stage in prefix if program.is_loaded or not stage.needs_load]
+    stages = STAGES[: names.index(before) if before else None]
     progress = tqdm(stages[program.stages_run :], unit="stage", leave=False, disable=None, delay=1)
     for stage in progress:
         progress.set_description(stage.name, refresh=False)
-        stage.run(program)
+        if stage.name != without:
+            stage.run(program)
         program.stages_run = number = program.stages_run + 1
         if folder := program.options.dump_dir:
             with replacing_file(

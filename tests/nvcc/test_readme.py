@@ -44,7 +44,7 @@ def test_the_shell_example(capsys):
     assert Path("out/minilm/embedding/tokenizer.json").exists()
 
 
-@pytest.mark.parametrize("script", ["dense_layer.py", "relay_bert.py"])
+@pytest.mark.parametrize("script", ["dense_layer.py", "relay_bert.py", "tvm_script.py"])
 def test_script(script, capsys, monkeypatch):
     monkeypatch.setattr("sys.argv", [script])
     runpy.run_path(str(ROOT / "models" / script))

@@ -70,7 +70,11 @@ def kernels_of(mod, params, **options):
     del lowered["prepare_weights"]
     parts = {symbol: each.parts or [each] for symbol, each in workloads.items()}
     labels = {symbol: [part.label for part in each] for symbol, each in parts.items()}
-    return [label for name in tvm_launches(lowered) for label in labels.get(name, [f"tvm:{name}"])]
+    return [
+        label
+        for name in tvm_launches(lowered)["main"]
+        for label in labels.get(name, [f"tvm:{name}"])
+    ]
 
 
 def errors_beside_torch(run, model, requests, dtype="float16", device="cpu"):

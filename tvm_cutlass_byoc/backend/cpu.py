@@ -1,8 +1,9 @@
 """Runs a module or a program with no GPU."""
 
 import functools
+import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -35,7 +36,7 @@ def on_cpu(program: Program, params: Mapping[str, np.ndarray]) -> Runner:
     """Each kernel's NumPy reference stands in its place. A thread prepares the weights."""
     main = program.source["main"]
     inputs, weights = main.params[: main.attrs["num_input"]], relax_ir.weights(main)
-    executable = _compiled(serve_with_numpy(program), params)
+    executable = _compiled(serve_with_numpy(program), params.values())
 
     def prepare() -> Runner:
         machine = relax.VirtualMachine(executable, tvm.cpu())
@@ -46,9 +47,19 @@ def on_cpu(program: Program, params: Mapping[str, np.ndarray]) -> Runner:
     return lambda **arrays: runner.result()(**arrays)
 
 
+def evaluate(program: Program, name: str, arguments: Sequence[tvm_ffi.Tensor]) -> Sequence[Any]:
+    """Calls a function, in a thread that has none of the caller's target and pass settings."""
+
+    def call() -> Any:
+        executable = _compiled(serve_with_numpy(program), arguments)
+        return relax.VirtualMachine(executable, tvm.cpu())[name](*arguments)
+
+    return _on_all_cores(call).result()
+
+
 def interpret(mod: tvm.IRModule, params: Mapping[str, np.ndarray]) -> Runner:
     """The graph op by op, with no rewrite and no partition."""
-    machine = relax.VirtualMachine(_compiled(widen(mod), params), tvm.cpu())
+    machine = relax.VirtualMachine(_compiled(widen(mod), params.values()), tvm.cpu())
     variables = mod["main"].params
     return lambda **arrays: _run(machine, *_tensors(variables, {**params, **arrays}))
 
@@ -151,7 +162,7 @@ class _InParallel(dlight.ScheduleRule):
         return schedule
 
 
-def _compiled(mod: tvm.IRModule, params: Mapping[str, np.ndarray]) -> relax.VMExecutable:
+def _compiled(mod: tvm.IRModule, weights: Iterable[Any]) -> relax.VMExecutable:
     lowerings: dict[str, Callable[..., relax.Expr]] = {
         "matmul": _lower_matmul,
         "nn.conv2d": _lower_conv2d,
@@ -162,7 +173,7 @@ def _compiled(mod: tvm.IRModule, params: Mapping[str, np.ndarray]) -> relax.VMEx
     lowerings = dict.fromkeys(_REPEATED, _lower_as_usual) | lowerings
     legalize = transform.LegalizeOps({f"relax.{op}": _once(each) for op, each in lowerings.items()})
     passes = [keeping_types(legalize)]
-    if sum(array.size for array in params.values()) >= _MANY_WEIGHTS:
+    if sum(math.prod(each.shape) for each in weights) >= _MANY_WEIGHTS:
         # The generic x86 CPU has no instruction that converts float16.
         flags = {"avx2", "f16c"}.intersection(Path("/proc/cpuinfo").read_text().split())
         target = tvm.target.Target(

@@ -139,6 +139,14 @@ def _if_equal(graph: Graph, x: Node, number: float, then: Node | float, otherwis
     return graph.call(_op.where, condition, then, otherwise)
 
 
+def _running_any(graph: Graph, node: Node) -> Node:
+    """TVM's importer leaves sums of booleans, which LLVM cannot add."""
+    if node.dtype != "bool":
+        return node
+    attrs, counts = node.attrs, graph.cast(node.args[0], "int32")
+    return graph.cast(graph.call(_op.cumsum, counts, attrs.axis, None, attrs.exclusive), "bool")
+
+
 def _is_nan(graph: Graph, x: Node) -> Node:
     return graph.call(_op.isnan, graph.cast(x, "float32") if x.dtype in HALVES else x)
 
@@ -151,6 +159,7 @@ SPELLINGS: dict[str, Callable[[Graph, Node], Node]] = {
     **dict.fromkeys(("equal", "not_equal", "less", "less_equal"), _compare),
     **dict.fromkeys(("greater", "greater_equal"), _compare),
     **dict.fromkeys(("floor_mod", "floor_divide"), _floored),
+    "cumsum": _running_any,
     "sign": _sign,
     "power": _small_power,
 }

@@ -13,10 +13,10 @@ from ..errors import CutlassError
 from ..kernels import Plan
 from ..options import Options
 from ..profiler.search import plan_all
-from ..workloads import Declined, Norm, Workload
+from ..workloads import Norm, Workload
 from .kernels import compile_kernels, has_kernels
 from .lowering import without_gemv
-from .partitions import CONFIG, read_workload
+from .partitions import CONFIG, is_stale, workload_of
 from .patches import guard_default_pipeline
 
 # TVM's options that replace a norm's own epsilon, as TVM spells them: whether each is LayerNorm's.
@@ -56,13 +56,7 @@ def _epsilon(name: str, value: Any) -> float:
 
 
 def _workload(function: relax.Function, epsilons: Mapping[bool, float]) -> Workload:
-    try:
-        workload = read_workload(function)
-    except Declined as declined:
-        raise CutlassError(
-            f"Cannot compile the partition {_symbol(function)}: {declined}. "
-            "tvm_cutlass_byoc.partition_for_cutlass leaves such work to TVM."
-        ) from None
+    workload = workload_of(_symbol(function), function)
     if isinstance(workload, Norm):
         return replace(workload, epsilon=epsilons.get(workload.subtracts_mean, workload.epsilon))
     return workload
@@ -70,7 +64,7 @@ def _workload(function: relax.Function, epsilons: Mapping[bool, float]) -> Workl
 
 def _stored_plan(function: relax.Function, options: Options) -> Plan | None:
     """The profiler's plan, unless this build asks for what that plan was not made for."""
-    if CONFIG not in function.attrs:
+    if CONFIG not in function.attrs or is_stale(function):
         return None
     plan = Plan.from_text(str(function.attrs[CONFIG]))
     asked = replace(plan.options, **replace(options.numerics(), multiprocessors=None).to_dict())

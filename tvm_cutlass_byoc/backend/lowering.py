@@ -1,6 +1,7 @@
 """TVM's own CUDA pipeline, for whatever is not offloaded."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import tvm
@@ -9,7 +10,7 @@ from tvm.relax.backend.cuda import pipeline
 from tvm.s_tir import dlight
 
 from ..errors import CutlassError
-from ..graph import relax_ir
+from ..graph import is_offloaded, relax_ir
 from .inlining import bound_inlining
 
 _EXTERNAL_CALL = "call_dps_packed"
@@ -36,17 +37,24 @@ def without_gemv(target: tvm.target.Target) -> tvm.transform.Pass:
     )
 
 
-def tvm_launches(mod: tvm.IRModule) -> list[str]:
-    """The name of each kernel and external call that a module launches, once TVM has fused."""
+def tvm_launches(mod: tvm.IRModule) -> dict[str, list[str]]:
+    """The kernels and external calls that each function launches, once TVM has fused."""
     target = tvm.target.Target("llvm")
     *fusion, _ = pipeline.legalize_passes(target)
     with target:
         passes = [bound_inlining, *fusion, relax.transform.RewriteDataflowReshape()]
         mod = tvm.transform.Sequential(passes)(mod)
-    bodies = (function.body for _, function in relax_ir.functions(mod))
-    values = (binding.value for body in bodies for binding in relax_ir.bindings(body))
-    callees = (v.args[0] for v in values if relax_ir.op_name(v) in ("call_tir", _EXTERNAL_CALL))
-    return [str(getattr(each, "name_hint", None) or each.global_symbol) for each in callees]
+    offloaded = {name for name, function in relax_ir.functions(mod) if is_offloaded(function)}
+
+    def launches(function: relax.Function) -> Iterator[str]:
+        for value in (binding.value for binding in relax_ir.bindings(function.body)):
+            if relax_ir.op_name(value) in ("call_tir", "call_tir_inplace", _EXTERNAL_CALL):
+                yield str(getattr(value.args[0], "name_hint", None) or value.args[0].global_symbol)
+            elif isinstance(value, relax.Call) and value.op in offloaded:
+                yield str(value.op.name_hint)
+
+    functions = (item for item in relax_ir.functions(mod) if item[0] not in offloaded)
+    return {str(name.name_hint): list(launches(function)) for name, function in functions}
 
 
 def keeping_types(legalize: tvm.transform.Pass) -> tvm.transform.Pass:

@@ -12,40 +12,39 @@ from ..graph.graph import post_order
 from ..kernels import Plan
 from ..options import Options
 from ..passes.program import DECLINED, Program
-from ..patterns.partitioner import arguments_of
-from ..patterns.regions import Region
+from ..patterns.partitioner import Body, results_of
 from ..patterns.table import expansions
 from ..workloads import Workload
 from .bounds import within_bounds
 from .partitions import (
     CONFIG,
-    ORIGINAL,
     READ_EARLY,
     WEIGHTS,
     WORKSPACE,
+    described,
     is_partition,
+    is_stale,
     partitions,
-    read_workload,
+    workload_of,
 )
 from .widening import widen
 
 
 def with_partitions(program: Program, annotate_codegen: bool) -> tvm.IRModule:
     """Without `annotate_codegen`, partitions are plain functions that any target compiles."""
-    builder, names = relax.BlockBuilder(program.source.clone()), {}
+    builder = relax.BlockBuilder(program.source.clone())
+    names: dict[Workload, relax.GlobalVar] = {}
 
     def call_partition(graph: Graph, kernel: Node) -> Node:
         if (workload := kernel.attrs) not in names:
-            function = _outline(graph, program.regions[workload], workload)
-            label, taken = f"cutlass.{workload.label}", builder.get()
+            function = _outline(graph, kernel, program.bodies[graph][workload])
+            taken = builder.get()
             free = (f"cutlass_{workload.label}_{number}" for number in itertools.count())
             name = next(name for name in free if name not in taken)
             if annotate_codegen:
-                function = _for_codegen(function, label, name)
+                function = function.with_attrs({"Codegen": "cutlass", "global_symbol": name})
             else:
-                function = function.with_attrs(
-                    {"Composite": label, ORIGINAL: tvm.ir.save_json(function)}
-                )
+                function = function.with_attr("Composite", f"cutlass.{workload.label}")
             names[workload] = builder.add_func(function, name)
         return graph.add(relax.Call(names[workload], [arg.handle for arg in kernel.args]))
 
@@ -56,15 +55,16 @@ def with_partitions(program: Program, annotate_codegen: bool) -> tvm.IRModule:
     mod = within_bounds(widen(program.to_relax()))
     for name in program.functions:
         mod[name] = _Retyper(mod).visit_expr(mod[name])
-        if declined := program.declined(name):
-            mod[name] = mod[name].with_attr(DECLINED, declined)
+        mod[name] = mod[name].with_attr(DECLINED, program.declined(name))
+    for workload, name in names.items():
+        mod[name] = described(mod[name], workload)
     return mod
 
 
 def from_partitions(mod: tvm.IRModule, options: Options) -> Program:
     """The program of a partitioned module, with the plans that its partitions hold."""
     program = Program(mod, options)
-    workloads = {name: read_workload(function) for name, function in partitions(mod)}
+    workloads = {name: workload_of(name.name_hint, function) for name, function in partitions(mod)}
     for graph in program.graphs():
         calls = (n for n in graph.nodes() if n.op == "call" and n.args[0].expr in workloads)
         graph.substitute(
@@ -76,7 +76,7 @@ def from_partitions(mod: tvm.IRModule, options: Options) -> Program:
     program.source = mod.clone()
     for name, workload in workloads.items():
         del program.source[name]
-        if CONFIG in mod[name].attrs:
+        if CONFIG in mod[name].attrs and not is_stale(mod[name]):
             program.plans[workload] = Plan.from_text(str(mod[name].attrs[CONFIG]))
     return program
 
@@ -89,52 +89,26 @@ def num_cutlass_partitions(mod: tvm.IRModule) -> int:
     return sum(isinstance(value, relax.Call) and value.op in names for value in values)
 
 
-def _outline(graph: Graph, region: Region, workload: Workload) -> relax.Function:
-    """The region as a function, which keeps its caller's bounds on the dynamic dimensions."""
-    arguments = enumerate(arguments_of(graph, region))
-    parameters = {node: relax.Var(f"p{number}", node.expr.ty) for number, node in arguments}
-    results = [relax.Var("result", node.expr.ty) for node in region.results]
-    nodes, roots = _in_relax_ops(graph, region)
-    bindings = list(write_bindings(nodes, roots, results, parameters=parameters))
-    signature = workload.signature
+def _outline(caller: Graph, kernel: Node, body: Body) -> relax.Function:
+    """A kernel's ops as a function, which keeps its caller's bounds on the dynamic dimensions."""
+    graph, signature = Graph(), kernel.attrs.signature
+    parameters = [relax.Var(f"p{number}", arg.expr.ty) for number, arg in enumerate(kernel.args)]
+    with graph.under_rules(expansions()):
+        roots = body(graph, list(map(graph.add, parameters)))
+    results = [relax.Var("result", each.expr.ty) for each in results_of(caller, kernel)]
+    bindings = list(write_bindings(post_order(roots), roots, results))
+    symbols = signature.symbols
     attributes: dict[str, Any] = {
         WEIGHTS: [number for number, buffer in enumerate(signature.buffers) if buffer.constant],
         READ_EARLY: [number for number, buffer in enumerate(signature.buffers) if buffer.is_early],
-        relax_ir.LOWER_BOUNDS: {s.name: s.low for s in signature.symbols if s.name in graph.lows},
-        relax_ir.UPPER_BOUNDS: {s.name: s.high for s in signature.symbols if s.name in graph.highs},
+        relax_ir.LOWER_BOUNDS: {s.name: s.low for s in symbols if s.name in caller.lows},
+        relax_ir.UPPER_BOUNDS: {s.name: s.high for s in symbols if s.name in caller.highs},
     }
     if size := signature.workspace_bytes:
         results.append(relax.Var("workspace", relax.TensorType([size], "uint8")))
         bindings.append(relax.VarBinding(results[-1], relax.op.zeros([size], "uint8")))
         attributes[WORKSPACE] = True
-    function = _function(list(parameters.values()), bindings, results, attributes)
-    return relax.utils.copy_with_new_vars(function)
-
-
-def _in_relax_ops(graph: Graph, region: Region) -> tuple[list[Node], list[Node]]:
-    """Its nodes and its results."""
-    new: dict[Node, Node] = {}
-    nodes: list[Node] = []
-    for node in region.nodes:
-        args = [new.get(arg, arg) for arg in node.args]
-        with graph.under_rules(expansions()):
-            new[node] = graph.rebuild(node, args)
-        known = set(post_order(args)) if node.own_attrs is not None else None
-        nodes += [n for n in post_order([new[node]]) if n not in known] if known else [new[node]]
-    return nodes, [new[result] for result in region.results]
-
-
-def _for_codegen(function: relax.Function, label: str, symbol: str) -> relax.Function:
-    """The form that `RunCodegen` takes: an outer function that calls the composite one."""
-    composite = relax.utils.copy_with_new_vars(function)
-    composite = relax.Function(composite.params, composite.body, composite.ret_ty)
-    local, result = relax.Var("composite", composite.ty), relax.Var("result", function.ret_ty)
-    bindings = [
-        relax.VarBinding(local, composite.with_attr("Composite", label)),
-        relax.VarBinding(result, relax.Call(local, list(function.params))),
-    ]
-    attributes = {**function.attrs, "Codegen": "cutlass", "global_symbol": symbol}
-    return _function(list(function.params), bindings, [result], attributes)
+    return relax.utils.copy_with_new_vars(_function(parameters, bindings, results, attributes))
 
 
 def _function(
@@ -143,6 +117,7 @@ def _function(
     results: list[relax.Expr],
     attributes: dict[str, Any],
 ) -> relax.Function:
+    """Its block is no dataflow block, so TVM's passes that fold and fuse leave it alone."""
     single = len(results) == 1
     body = relax.SeqExpr(
         [relax.BindingBlock(bindings)], results[0] if single else relax.Tuple(results)

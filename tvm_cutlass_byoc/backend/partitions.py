@@ -1,22 +1,29 @@
-"""A partition is a Relax function for `RunCodegen`. Its meaning is read from its body alone."""
+"""A partition is a Relax function for `RunCodegen`.
 
-from collections.abc import Sequence
+One of ours carries its workload, which holds for as long as its body is the same. Any other
+partition's meaning is read from its body, and never from its name.
+"""
+
+import hashlib
 
 import tvm
+import tvm_ffi
 from tvm import relax
 
+from ..errors import CutlassError
 from ..graph import Graph, Node, relax_ir
 from ..graph.graph import post_order
 from ..passes.quantize import packed_weights
 from ..patterns.table import is_anchor, read_region
-from ..workloads import Declined, Workload
+from ..workloads import Declined, Workload, stored
 
 # Attributes of a partition.
 WEIGHTS = "cutlass.constants"  # The numbers of the parameters that are weights.
 READ_EARLY = "cutlass.settled"  # The weights that were written before the caller's call began.
 WORKSPACE = "cutlass.workspace"  # Present if the last result is scratch memory.
-ORIGINAL = "cutlass.original"  # In one that TVM compiles: itself, before it was widened for that.
 CONFIG = "cutlass.config"  # The profiler's choice.
+_WORKLOAD, _DIGEST = "cutlass.workload", "cutlass.digest"
+_ORIGINAL = "cutlass.original"  # Stored modules may hold it: the body, before it was widened.
 
 
 def is_partition(function: tvm.ir.BaseFunc) -> bool:
@@ -30,13 +37,67 @@ def partitions(mod: tvm.IRModule) -> list[tuple[relax.GlobalVar, relax.Function]
     return [item for item in relax_ir.functions(mod) if is_partition(item[1])]
 
 
+def described(function: relax.Function, workload: Workload) -> relax.Function:
+    return function.with_attrs({_WORKLOAD: stored.to_text(workload), _DIGEST: _digest(function)})
+
+
+def is_stale(function: relax.Function) -> bool:
+    """Whether a pass has changed its body since its workload and its plan were written down."""
+    return _DIGEST in function.attrs and function.attrs[_DIGEST] != _digest(function)
+
+
 def read_workload(function: relax.Function) -> Workload:
     """What a partition computes. Raises Declined if no kernel can."""
-    if ORIGINAL in function.attrs:
-        function = tvm.ir.load_json(function.attrs[ORIGINAL])
+    if _ORIGINAL in function.attrs:
+        return _read_body(tvm.ir.load_json(function.attrs[_ORIGINAL]))
+    if _WORKLOAD not in function.attrs:
+        return _read_body(function)
+    if not is_stale(function):
+        return stored.from_text(str(function.attrs[_WORKLOAD]))
+    try:
+        return _read_body(function)
+    except Declined as declined:
+        raise Declined(
+            f"a later pass changed it, and now {declined}. Run that pass before "
+            "PartitionForCutlass, or after RunCodegen"
+        ) from None
+
+
+def workload_of(name: str, function: relax.Function) -> Workload:
+    try:
+        return read_workload(function)
+    except Declined as declined:
+        advice = (
+            "" if _DIGEST in function.attrs else " PartitionForCutlass leaves such work to TVM."
+        )
+        raise CutlassError(f"Cannot compile the partition {name}: {declined}.{advice}") from None
+
+
+def _as_graph(function: relax.Function) -> tuple[Graph, list[Node], Node]:
     graph = Graph()
     arguments = [graph.add(parameter) for parameter in function.params]
-    returned = _inline(graph, function, arguments)
+    return graph, arguments, graph.inline(function, arguments)
+
+
+def _digest(function: relax.Function) -> str:
+    """Of its graph, so names, blocks and repeated bindings make no difference."""
+    _, arguments, returned = _as_graph(function)
+    numbers = {node: number for number, node in enumerate(post_order([*arguments, returned]))}
+
+    def line(node: Node) -> object:
+        if node.op == "leaf":
+            return str(node.expr.ty if isinstance(node.expr, relax.Var) else node.expr)
+        is_call = isinstance(node.expr, relax.Call)
+        own = node.attrs if is_call else node.expr.index if node.op == "item" else None
+        own = node.expr if node.op == "const" else own
+        return node.op, [numbers[arg] for arg in node.args], tvm_ffi.structural_hash(own)
+
+    lines = [*map(line, numbers), [sorted(each.items()) for each in relax_ir.bounds(function)]]
+    return hashlib.sha256(repr(lines).encode()).hexdigest()[:16]
+
+
+def _read_body(function: relax.Function) -> Workload:
+    graph, arguments, returned = _as_graph(function)
     nodes = post_order([returned])
     if not all(
         relax_ir.is_readable(node.expr.ty) for node in (*arguments, *nodes) if node.is_tensor
@@ -61,31 +122,3 @@ def _with_packed_weights(graph: Graph, returned: Node) -> Node:
     packed_weights.find_quantized_layers(graph)
     is_found = any(node.own_attrs is not None for node in graph.nodes())
     return graph.roots[0] if is_found else returned
-
-
-def _inline(graph: Graph, function: relax.Function, arguments: Sequence[Node]) -> Node:
-    """The result of a function, through the composite functions that it calls."""
-    for parameter, argument in zip(function.params, arguments, strict=True):
-        graph.bind(parameter, argument)
-    composites = {}
-    for binding in (binding for block in function.body.blocks for binding in block.bindings):
-        value = binding.value
-        if isinstance(value, relax.Function):
-            composites[binding.var] = value
-        elif isinstance(value, relax.Call) and value.op in composites:
-            callee = _in_callers_symbols(composites[value.op], value)
-            graph.bind(binding.var, _inline(graph, callee, list(map(graph.add, value.args))))
-        else:
-            graph.bind(binding.var, graph.add(value))
-    return graph.add(function.body.body)
-
-
-def _in_callers_symbols(callee: relax.Function, call: relax.Call) -> relax.Function:
-    extents = ([relax_ir.dimensions(x) or () for x in each] for each in (callee.params, call.args))
-    symbols = {
-        inner: outer
-        for shapes in zip(*extents, strict=True)
-        for inner, outer in zip(*shapes, strict=False)
-        if isinstance(inner, relax.Var) and not inner.same_as(outer)
-    }
-    return callee.bind_symbolic_vars(symbols) if symbols else callee

@@ -1,7 +1,6 @@
 """Compile a model into a folder, and check it against its source. Needs nvcc, but no GPU."""
 
 import argparse
-import re
 import time
 from pathlib import Path
 
@@ -23,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from ..checking.comparison import CheckFailed
+    from ..report import SLOW_PRODUCTS
 
     start = time.monotonic()
     try:
@@ -39,10 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
             print(f"  {kind:6} {printable(spec.name)}: {spec.dtype} {spec.describe_shape()}")
     for name, (low, high) in manifest.dimensions.items():
         print(f"  {printable(name)} may be {low} to {high}")
-    is_exact = manifest.float32 == "exact" and not arguments.dtype
-    if is_exact and re.search(
-        r"cutlass\.(dense|batch_matmul|conv2d)\w* float32", manifest.explanation
-    ):
+    if SLOW_PRODUCTS in manifest.explanation and not arguments.dtype:
         print(
             "Its products are in float32, which uses no tensor cores. --dtype float16 does, and so "
             "does -O float32=tf32."

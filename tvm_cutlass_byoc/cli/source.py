@@ -2,7 +2,7 @@
 
 import argparse
 import json
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,16 +12,20 @@ from ..errors import CutlassError
 from ..frontend.onnx import hub
 from ..runtime.manifest import LIBRARY, MANIFEST
 
-MODEL_HELP = "a HuggingFace hub name or folder, a .onnx file, or a Relay .json file"
+MODEL_HELP = "a HuggingFace hub name or folder, a .onnx or .pt2 file, or a Relay or Relax .json"
 HUGGINGFACE, ONNX, RELAY = "a HuggingFace model", "an ONNX file", "a Relay file"
+RELAX, EXPORTED = "a Relax file", "an exported PyTorch program"
 _OPTION_FLAGS = ("sm", "log", "budget", "tracker", "sizes", "quantize")
 _HUB_FLAGS = ("revision", "token", "subfolder")
 _IMPORT_FLAGS = ("outputs", "image_size", "choices", "decoder_seq")
+_HUGGINGFACE_FLAGS = ("batch", "seq", *_IMPORT_FLAGS, *_HUB_FLAGS)
 # The flags that each kind of model has no use for.
 _FOREIGN_FLAGS = {
-    HUGGINGFACE: ("shape", "params"),
-    ONNX: ("batch", "seq", "params", *_IMPORT_FLAGS, *_HUB_FLAGS),
-    RELAY: ("batch", "seq", *_IMPORT_FLAGS, *_HUB_FLAGS),
+    HUGGINGFACE: ("shape", "params", "entry"),
+    ONNX: (*_HUGGINGFACE_FLAGS, "params", "entry"),
+    EXPORTED: (*_HUGGINGFACE_FLAGS, "params", "entry"),
+    RELAY: (*_HUGGINGFACE_FLAGS, "entry"),
+    RELAX: _HUGGINGFACE_FLAGS,
 }
 
 
@@ -58,8 +62,9 @@ def add_model_arguments(
     add("--revision", metavar="NAME", help="HuggingFace: a branch, tag or commit on the hub")
     add("--token", help="HuggingFace: for a private model; default: your login, or $HF_TOKEN")
     add("--subfolder", metavar="PATH", help="HuggingFace: where the model is in its repository")
-    add("--shape", type=_shape, action="append", metavar="INPUT=1:8,128", help="ONNX and Relay")
-    add("--params", type=Path, metavar="FILE", help="Relay: the weights")
+    add("--shape", type=_shape, action="append", metavar="INPUT=1:8,128", help="any file")
+    add("--params", type=Path, metavar="FILE", help="Relay and Relax: the weights")
+    add("--entry", metavar="NAME", help="Relax: the function to compile")
     add(
         "--dtype",
         choices=("float16", "bfloat16", "float32"),
@@ -120,6 +125,19 @@ def import_model(arguments: argparse.Namespace) -> ImportedModel:
         mod, params = frontend.from_relay(path, arguments.params, shapes, arguments.dtype)
         _require_weights(mod["main"], declared=shapes or {})
         return ImportedModel(mod, params)
+    if kind == RELAX:
+        from ..frontend.relax import from_relax, saved
+
+        params = arguments.params and saved.read_params_file(arguments.params)
+        module = saved.read_module_file(path)
+        mod, params = from_relax(module, params, arguments.entry, shapes, arguments.dtype)
+        _require_weights(mod["main"], declared={*params, *(shapes or ())})
+        return ImportedModel(mod, params)
+    if kind == EXPORTED:
+        frontend._require_extra("huggingface", "torch")
+        from ..frontend.torch.saved import from_saved
+
+        return ImportedModel(*from_saved(path, shapes, arguments.dtype))
     frontend._require_extra("huggingface", "torch", "transformers")
     from ..frontend.huggingface import import_module, load_model
 
@@ -129,8 +147,8 @@ def import_model(arguments: argparse.Namespace) -> ImportedModel:
     return ImportedModel(*import_module(module, hub=hub_options(arguments), **options), module)
 
 
-def _require_weights(main: Any, declared: Mapping[str, Any]) -> None:
-    """Relay makes no difference between an input and a weight that --params does not supply."""
+def _require_weights(main: Any, declared: Container[str]) -> None:
+    """A weight that --params does not supply looks like an input."""
     from ..backend.manifest.signature import inputs_read_as_weights
 
     if names := [name for name in inputs_read_as_weights(main) if name not in declared]:
@@ -165,7 +183,11 @@ def kind_of(arguments: argparse.Namespace) -> str:
     if Path(model).is_dir():
         return HUGGINGFACE
     if model.lower().endswith((".json", ".json.gz")):
-        return RELAY
+        from ..frontend.relax.saved import is_relax
+
+        return RELAX if is_relax(Path(model).expanduser()) else RELAY
+    if model.lower().endswith(".pt2"):
+        return EXPORTED
     is_on_the_hub = hub.is_hub_name(model) and not hub_options(arguments)
     is_onnx = model.lower().endswith(".onnx") or (is_on_the_hub and hub.holds_only_onnx(model))
     return ONNX if is_onnx else HUGGINGFACE

@@ -57,7 +57,7 @@ def convert(
         return mod, params
 
     # Norms and GELU must be recognised while their constants are exact: 1e-12 is 0 in fp16.
-    flat = tvm.IRModule({"main": rewrite_function(main)})
+    flat = tvm.IRModule({"main": rewrite_function(main, merges=False)})
     flat = relax.transform.ToNonDataflow()(flat)
     source, scales = _with_filters_folded(flat["main"], params, dtype)
     dtypes = defaultdict(lambda: dtype, dict.fromkeys(scales, "float32"))

@@ -2,20 +2,21 @@
 
 A region is a run of bindings, within one block, that are pure and have known shapes and types. Each
 region is one graph. Anything else (`match_cast`, `if`, a call with effects) stays where it is,
-between two regions.
+between two regions. A binding whose value is later written in place is a region of its own.
 """
 
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import tvm
 from tvm import relax
 
 from . import relax_ir
-from .graph import Graph
+from .graph import Graph, post_order
 from .node import Node
+from .ops import under
 
 # TVM calls these pure, but they name or write memory.
 _MEMORY_OPS = ("relax.memory.", "relax.vm.", "relax.builtin.", "relax.call_builtin_with_ctx")
@@ -43,7 +44,7 @@ class Function:
         self.graphs: list[Graph] = []
         self.opaque: list[relax.Expr] = []  # The values of the bindings that no graph holds.
         self._skip, self._only = skip, only
-        self._writes_in_place = only is None and relax_ir.may_write_tensors(source)
+        self._written = set() if only else relax_ir.written(source)
         self._write_body = self._read(source.body)
 
     @classmethod
@@ -95,11 +96,12 @@ class Function:
             return is_wanted and _is_plain(binding, is_known)
 
         new_var = relax.DataflowVar if isinstance(block, relax.DataflowBlock) else relax.Var
-        for is_region, group in itertools.groupby(block.bindings, is_open):
+        kinds = itertools.groupby(block.bindings, lambda b: (is_open(b), b.var in self._written))
+        for (is_region, is_written), group in kinds:
             if not is_region:
                 yield from map(self._read_opaque, group)
                 continue
-            for region in [[binding] for binding in group] if self._only else [list(group)]:
+            for region in [[b] for b in group] if self._only or is_written else [list(group)]:
                 yield self._read_region(region, reads, new_var)
 
     def _read_opaque(self, binding: relax.Binding) -> _Writer:
@@ -113,14 +115,31 @@ class Function:
     def _read_region(
         self, bindings: list[relax.VarBinding], reads: Counter, new_var: type[relax.Var]
     ) -> _Writer:
-        graph = Graph(None if self._only else self.source, self._writes_in_place)
+        is_mutable = bindings[0].var in self._written
+        graph = Graph(None if self._only else self.source, is_mutable, self._written)
         for binding in bindings:
             graph.bind(binding.var, graph.add(binding.value, binding.var.name))
         inner_reads = _count_reads([binding.value for binding in bindings])
         outputs = [b.var for b in bindings if reads[b.var] > inner_reads[b.var]]
         graph.roots = [graph.add(var) for var in outputs]
         self.graphs.append(graph)
-        return lambda: write_bindings(graph.nodes(), graph.roots, outputs, new_var)
+        were_views = list(map(_is_view_of_leaf, graph.roots))
+
+        def write() -> Iterator[relax.VarBinding]:
+            # A rewrite may turn `x + 0` into `x`, which a later call may then write.
+            roots = [
+                graph.call(relax.op.maximum, root, root)
+                if self._written and _is_view_of_leaf(root) and not (was_view or root.is_fixed)
+                else root
+                for root, was_view in zip(graph.roots, were_views, strict=True)
+            ]
+            return write_bindings(post_order(roots), roots, outputs, new_var)
+
+        return write
+
+
+def _is_view_of_leaf(node: Node) -> bool:
+    return node.is_tensor and under(node, *relax_ir.RESHAPES, "item").op == "leaf"
 
 
 def write_bindings(
@@ -128,10 +147,10 @@ def write_bindings(
     roots: Sequence[Node],
     outputs: Sequence[relax.Var],
     new_var: type[relax.Var] = relax.Var,
-    parameters: Mapping[Node, relax.Var] = {},
 ) -> Iterator[relax.VarBinding]:
     """Each root gets its variable of `outputs`, so nothing that reads those has to change."""
-    names, values = dict(zip(roots, outputs, strict=True)), dict(parameters)
+    names = dict(zip(roots, outputs, strict=True))
+    values: dict[Node, relax.Expr] = {}
     for node in nodes:
         if node.op in ("const", "leaf"):
             values[node] = node.expr

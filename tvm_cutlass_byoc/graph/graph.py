@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -40,7 +40,12 @@ class Graph:
     graph and leave the tidying to the others.
     """
 
-    def __init__(self, function: relax.Function | None = None, is_mutable: bool = False) -> None:
+    def __init__(
+        self,
+        function: relax.Function | None = None,
+        is_mutable: bool = False,
+        written: Set[relax.Expr] = frozenset(),
+    ) -> None:
         """`function` says which variables are weights, and bounds the dynamic dimensions.
 
         If other code may write to the graph's tensors, two equal values must stay two tensors.
@@ -50,10 +55,10 @@ class Graph:
         self.lows, self.highs = relax_ir.bounds(function) if function is not None else ({}, {})
         # Why each fusion was not made, by its name and its node.
         self.declined: dict[tuple[str, Node], str] = {}
-        # Nothing can be computed beforehand from a weight that may change between calls.
-        self.borrows_weights = function is not None and relax_ir.BORROWS_WEIGHTS in function.attrs
-        has_fixed_weights = function is not None and not self.borrows_weights
-        self._weights = set(relax_ir.weights(function) if has_fixed_weights else ())
+        weights = () if function is None else relax_ir.fixed_weights(function)
+        self._weights = {var for var in weights if var not in written}
+        # A CPU computes what is fixed in such a function, and may lack the functions that it calls.
+        self._is_bound = function is not None and relax_ir.BOUND in function.attrs
         self._builder = relax.BlockBuilder()
         self._nodes: dict[Hashable, Node] = {}
         self._by_handle: dict[relax.Expr, Node] = {}
@@ -175,6 +180,22 @@ class Graph:
         """Let this graph build on nodes of others."""
         self._by_handle |= {each.handle: each for each in post_order(nodes)}
 
+    def inline(self, function: relax.Function, arguments: Sequence[Node]) -> Node:
+        """The result of a function with no branch, through the inner functions that it calls."""
+        function = relax_ir.in_callers_symbols(function, [each.expr for each in arguments])
+        for parameter, argument in zip(function.params, arguments, strict=True):
+            self.bind(parameter, argument)
+        inner = {}
+        for binding in (binding for block in function.body.blocks for binding in block.bindings):
+            value = binding.value
+            if isinstance(value, relax.Function):
+                inner[binding.var] = value
+            elif isinstance(value, relax.Call) and value.op in inner:
+                self.bind(binding.var, self.inline(inner[value.op], [*map(self.add, value.args)]))
+            else:
+                self.bind(binding.var, self.add(value))
+        return self.add(function.body.body)
+
     def rebuild(self, node: Node, args: Sequence[Node]) -> Node:
         """`node`'s op on other operands."""
         if tuple(args) == node.args:
@@ -236,7 +257,7 @@ class Graph:
         return self._rewrite(node)
 
     def _is_fixed(self, op: str, args: tuple[Node, ...], expr: relax.Expr) -> bool:
-        if self.is_mutable or op == "call":
+        if self.is_mutable or op == "call" or (self._is_bound and op.startswith("call_")):
             return False
         if op != "leaf":
             return all(arg.is_fixed for arg in args)

@@ -10,10 +10,16 @@ from ..errors import CutlassError
 LOWER_BOUNDS, UPPER_BOUNDS = "tir_var_lower_bound", "tir_var_upper_bound"
 # A period and its allowed remainders, for each dimension that skips some sizes in its range.
 REMAINDERS = "tir_var_remainders"
-# These attributes are flags of `main`.
+# These attributes of a function say how it is compiled.
 GROWS = "cutlass.grows"  # Its memory is not planned at the upper bounds.
 BORROWS_WEIGHTS = "cutlass.borrows_weights"  # Its caller may write its weights between calls.
+# The number of last parameters that become constants. The caller passes any other weight.
+BOUND = "cutlass.bound"
 IGNORES_PADDING = "cutlass.ignores_padding"  # No output shows a token that its mask hides.
+
+RESHAPES = ("reshape", "expand_dims", "squeeze", "flatten")
+# The names of the ops whose result may be an operand's memory start so.
+_ALIASING = (*RESHAPES, "call_", "memory.", "to_vdevice")
 
 
 def require_module(mod: object) -> tvm.IRModule:
@@ -95,6 +101,30 @@ def weights(function: relax.Function) -> list[relax.Var]:
     return list(function.params)[int(function.attrs.get("num_input", len(function.params))) :]
 
 
+def fixed_weights(function: relax.Function) -> list[relax.Var]:
+    """Nothing can be computed beforehand from a weight that may change between calls."""
+    if BOUND in function.attrs:
+        return list(function.params)[len(function.params) - int(function.attrs[BOUND]) :]
+    return [] if BORROWS_WEIGHTS in function.attrs else weights(function)
+
+
+def with_parameters(function: relax.Function, parameters: Iterable[relax.Var]) -> relax.Function:
+    return relax.Function(
+        list(parameters), function.body, function.ret_ty, function.is_pure, function.attrs
+    )
+
+
+def in_callers_symbols(callee: relax.Function, arguments: Iterable[relax.Expr]) -> relax.Function:
+    extents = ([dimensions(x) or () for x in each] for each in (callee.params, arguments))
+    symbols = {
+        inner: outer
+        for shapes in zip(*extents, strict=True)
+        for inner, outer in zip(*shapes, strict=False)
+        if isinstance(inner, relax.Var) and not inner.same_as(outer)
+    }
+    return callee.bind_symbolic_vars(symbols) if symbols else callee
+
+
 def bounds(function: relax.Function) -> tuple[dict[str, int], ...]:
     """The lower bounds and the upper bounds that a function gives its dynamic dimensions."""
     given = (function.attrs.get(key, {}) for key in (LOWER_BOUNDS, UPPER_BOUNDS))
@@ -128,14 +158,23 @@ def is_readable(ty: relax.Type) -> bool:
     )
 
 
-def may_write_tensors(function: relax.Function) -> bool:
-    callees = (b.value.op for b in bindings(function.body) if isinstance(b.value, relax.Call))
-    return any(
-        "inplace" in callee.name
-        if isinstance(callee, tvm.ir.Op)
-        else isinstance(callee.ty, relax.FuncType) and not callee.ty.purity
-        for callee in callees
-    )
+def written(function: relax.Function) -> set[relax.Expr]:
+    """The values that a call may write in place, and those whose memory they may share."""
+    found: set[relax.Expr] = set()
+    for binding in reversed(list(bindings(function.body))):
+        value, name = binding.value, op_name(binding.value)
+        if "inplace" in name:
+            arguments = value.args[1].fields if name == "call_tir_inplace" else value.args[1:]
+            places = (int(place) for place in value.attrs.inplace_indices if int(place) >= 0)
+            found.update(x for place in places for x in operands(arguments[place]))
+        is_impure = isinstance(value, relax.Call) and not name and not _is_pure(value.op.ty)
+        if is_impure or (binding.var in found and (not name or name.startswith(_ALIASING))):
+            found.update(operands(value))
+    return found
+
+
+def _is_pure(callee: relax.Type) -> bool:
+    return not isinstance(callee, relax.FuncType) or bool(callee.purity)
 
 
 def describe(op: str, operands: Iterable[relax.Expr]) -> str:

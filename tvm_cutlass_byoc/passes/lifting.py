@@ -1,4 +1,4 @@
-"""Moves all that depends on weights alone into `prepare_weights`, which runs once at load.
+"""Moves all that depends on weights alone into `prepare_weights`, which runs once.
 
     main(x, q, k):                            prepare_weights(q, k):
         w = concat([q, k], axis=1)      =>        return (permute_dims(concat([q, k], axis=1)),)
@@ -9,40 +9,30 @@ It comes after partitioning, so each workload says in which layout it wants its 
 """
 
 import functools
-from collections.abc import Set
+from collections import ChainMap
+from collections.abc import Sequence
 
 import tvm
 from tvm import relax
 
+from ..errors import CutlassError
 from ..graph import Function, Graph, Node, relax_ir
 from ..graph.ops import VIEWS, under
 from ..options import Options
+from ..patterns.partitioner import Body
+from ..workloads import Workload
 from .program import Program
 
 PREPARE = "prepare_weights"
 
 
 def lift_weights(program: Program) -> None:
-    main = program.functions["main"]
-    count = main.source.attrs["num_input"]
-    inputs, weights = main.parameters[:count], main.parameters[count:]
-    if relax_ir.BORROWS_WEIGHTS in main.source.attrs:
-        program.replace_kernels(functools.partial(_with_weights_in_place, set(weights)))
-        return
-    program.replace_kernels(_with_weights_prepared)
-    # What no graph holds reads a weight as it is.
-    read_directly = {var for value in main.opaque for var in relax.analysis.free_vars(value)}
-    read_directly.update(relax.analysis.free_vars(main.source.body.body))
-    prepared = {var: Graph().add(var) for var in weights if var in read_directly}
-    for graph in main.graphs:
-        stored = {
-            node: node.expr if node.op == "leaf" else relax.Var(node.name, node.expr.ty)
-            for node in _values_to_store(graph)
-        }
-        prepared |= {var: node for node, var in stored.items()}
-        graph.substitute({node: graph.add_weight(var) for node, var in stored.items() if node.args})
-    main.parameters = [*inputs, *prepared]
-    program.functions[PREPARE] = Function.computing(PREPARE, weights, list(prepared.values()))
+    for name, function in list(program.functions.items()):
+        for graph in function.graphs:
+            flagged = functools.partial(_with_weights, function, program.bodies.get(graph, {}))
+            program.replace_kernels(flagged, [graph])
+        if relax_ir.BORROWS_WEIGHTS not in function.source.attrs:
+            _lift(program, name)
 
 
 def with_weights_lifted(mod: tvm.IRModule) -> tvm.IRModule:
@@ -51,22 +41,54 @@ def with_weights_lifted(mod: tvm.IRModule) -> tvm.IRModule:
     return program.to_relax()
 
 
-def _with_weights_prepared(graph: Graph, kernel: Node) -> Node:
+def _lift(program: Program, name: str) -> None:
+    function = program.functions[name]
+    weights = relax_ir.fixed_weights(function.source)
+    # What no graph holds reads a weight as it is, and so does a graph that may see it written.
+    read_directly = {var for value in function.opaque for var in relax.analysis.free_vars(value)}
+    read_directly.update(relax.analysis.free_vars(function.source.body.body))
+    nodes = (node for graph in function.graphs for node in graph.nodes())
+    read_directly.update(node.expr for node in nodes if node.op == "leaf" and not node.is_fixed)
+    prepared = {var: Graph().add(var) for var in weights if var in read_directly}
+    for graph in function.graphs:
+        stored = {
+            node: node.expr if node.op == "leaf" else relax.Var(node.name, node.expr.ty)
+            for node in _values_to_store(graph)
+        }
+        prepared |= {var: node for node, var in stored.items()}
+        graph.substitute({node: graph.add_weight(var) for node, var in stored.items() if node.args})
+    function.parameters[len(function.parameters) - len(weights) :] = prepared
+    preparer = program.preparers[name] = PREPARE if name == "main" else f"{name}_{PREPARE}"
+    if preparer in program.functions:
+        raise CutlassError(f"The name {preparer} is kept for the work on weights. Rename it.")
+    program.functions[preparer] = Function.computing(preparer, weights, list(prepared.values()))
+    bodies = ChainMap(*(program.bodies.get(graph, {}) for graph in function.graphs))
+    program.bodies |= {graph: dict(bodies) for graph in program.functions[preparer].graphs}
+
+
+def _with_weights(
+    function: Function, bodies: dict[Workload, Body], graph: Graph, kernel: Node
+) -> Node:
+    """The kernel knows which operands are weights, and gets the fixed ones in its best layout."""
     if kernel.is_fixed:
         return kernel
-    weights = [number for number, arg in enumerate(kernel.args) if arg.is_fixed]
-    # A kernel of ours may end `prepare_weights`, and still be running as `main` starts.
-    early = [n for n in weights if under(kernel.args[n], "item", *VIEWS).op != "kernel"]
-    workload, transposed = kernel.attrs.with_weights(weights, early).with_preferred_layout()
-    args = [graph.permute(a, (1, 0)) if n in transposed else a for n, a in enumerate(kernel.args)]
-    return graph.own_op("kernel", args, workload, kernel.expr.ty)
+    weights, args = set(relax_ir.weights(function.source)), kernel.args
+    passed = [n for n, x in enumerate(args) if under(x, "reshape", "item").expr in weights]
+    if relax_ir.BORROWS_WEIGHTS in function.source.attrs:
+        workload = kernel.attrs.with_weights(passed, passed)
+        return graph.own_op("kernel", args, workload, kernel.expr.ty)
+    fixed = [n for n, arg in enumerate(args) if arg.is_fixed]
+    # A kernel of ours that is still running may be writing a weight that a script passes, or one
+    # that ends `prepare_weights`.
+    early = [n for n in fixed if under(args[n], "item", *VIEWS).op != "kernel"]
+    workload, transposed = kernel.attrs.with_weights(fixed, early).with_preferred_layout()
+    workload = workload.with_weights([*fixed, *passed], early)
 
+    def swapped(graph: Graph, args: Sequence[Node]) -> list[Node]:
+        return [graph.permute(a, (1, 0)) if n in transposed else a for n, a in enumerate(args)]
 
-def _with_weights_in_place(weights: Set[relax.Var], graph: Graph, kernel: Node) -> Node:
-    """A borrowed weight keeps its layout, but a kernel may still load it before its wait."""
-    places = [n for n, arg in enumerate(kernel.args) if under(arg, "reshape").expr in weights]
-    workload = kernel.attrs.with_weights(places, places)
-    return graph.own_op("kernel", kernel.args, workload, kernel.expr.ty)
+    bodies.setdefault(workload, lambda at, args: bodies[kernel.attrs](at, swapped(at, args)))
+    return graph.own_op("kernel", swapped(graph, kernel.args), workload, kernel.expr.ty)
 
 
 def _values_to_store(graph: Graph) -> list[Node]:

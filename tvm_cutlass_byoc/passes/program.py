@@ -1,6 +1,6 @@
 """A module on its way through the stages."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import tvm
@@ -12,7 +12,7 @@ from ..graph.ops import under
 from ..kernels import Config, Plan
 from ..options import Options
 from ..patterns.operands import RESHAPES
-from ..patterns.regions import Region
+from ..patterns.partitioner import Body
 from ..runtime.manifest import Recipe
 from ..workloads import Workload
 
@@ -30,19 +30,10 @@ class Program:
     """Each Relax function as graphs. Once it is partitioned, each `kernel` node is a call."""
 
     def __init__(
-        self,
-        mod: tvm.IRModule,
-        options: Options,
-        is_loaded: bool = False,
-        packs: bool = False,
-        may_pack: bool = False,
+        self, mod: tvm.IRModule, options: Options, packs: bool = False, may_pack: bool = False
     ) -> None:
-        """`is_loaded` says that `load` will run it.
-
-        With `packs` it must drop its padding, and with `may_pack` it does so if it can.
-        """
-        self.may_pack = may_pack
-        self.source, self.options, self.is_loaded, self.packs = mod, options, is_loaded, packs
+        """With `packs` it must drop its padding, and with `may_pack` it does so if it can."""
+        self.source, self.options, self.packs, self.may_pack = mod, options, packs, may_pack
         self.functions = {
             str(name.name_hint): Function(function)
             for name, function in relax_ir.functions(mod)
@@ -50,7 +41,8 @@ class Program:
         }
         self.stages_run = 0
         self.recipe: Recipe | None = None  # With one, dense layers run in fp8.
-        self.regions: dict[Workload, Region] = {}
+        self.bodies: dict[Graph, dict[Workload, Body]] = {}
+        self.preparers: dict[str, str] = {}  # The function that prepares each one's weights.
         self.plans: dict[Workload, Plan] = {}
 
     def graphs(self) -> Iterator[Graph]:
@@ -58,10 +50,12 @@ class Program:
 
     def partition(self) -> None:
         for graph in self.graphs():
-            self.regions |= patterns.partition(graph, self.is_loaded, self.packs or self.may_pack)
+            self.bodies[graph] = patterns.partition(graph, self.packs or self.may_pack)
 
-    def replace_kernels(self, change: Callable[[Graph, Node], Node]) -> None:
-        for graph in self.graphs():
+    def replace_kernels(
+        self, change: Callable[[Graph, Node], Node], graphs: Iterable[Graph] | None = None
+    ) -> None:
+        for graph in graphs or self.graphs():
             kernels = (node for node in graph.nodes() if node.op == "kernel")
             graph.substitute(
                 {node: new for node in kernels if (new := change(graph, node)) is not node}
@@ -90,7 +84,7 @@ class Program:
         mod = self.source.clone()
         for name, function in self.functions.items():
             mod[name] = function.to_relax()
-            if name not in self.source:  # It shares its parameters with `main`.
+            if name not in self.source:  # It shares its parameters with another function.
                 mod[name] = relax.utils.copy_with_new_vars(mod[name])
         return mod
 

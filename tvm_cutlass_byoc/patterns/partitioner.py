@@ -7,7 +7,8 @@ TVM's `FuseOpsByPattern` cannot do this: it matches fixed patterns, not trees of
 turns a tree's scalars into arguments that a code generator cannot read.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 from tvm import relax
 
@@ -17,12 +18,14 @@ from .regions import Region, RegionFinder
 from .table import read_region
 
 OFFLOAD = "offload"  # The name under which an anchor is declined.
+# Builds the ops that a kernel stands for, from its arguments to its results.
+Body = Callable[[Graph, Sequence[Node]], list[Node]]
 
 
-def partition(graph: Graph, lifts: bool, packs: bool = False) -> dict[Workload, Region]:
-    """Returns a region for each distinct workload."""
-    finder = RegionFinder(graph, lifts, packs)
-    regions: dict[Workload, Region] = {}
+def partition(graph: Graph, packs: bool = False) -> dict[Workload, Body]:
+    """Returns a body for each distinct workload."""
+    finder = RegionFinder(graph, packs)
+    bodies: dict[Workload, Body] = {}
     replacements: dict[Node, Node] = {}
     for anchor in finder.anchors:
         for region in finder.regions(anchor):
@@ -32,7 +35,7 @@ def partition(graph: Graph, lifts: bool, packs: bool = False) -> dict[Workload, 
             except Declined as declined:
                 reason = str(declined)
                 continue
-            regions.setdefault(workload, region)
+            bodies.setdefault(workload, functools.partial(_replay, region, arguments))
             finder.claimed |= region.owned
             results = add_kernel(graph, workload, arguments, [n.expr.ty for n in region.results])
             replacements |= zip(region.results, results, strict=True)
@@ -40,7 +43,15 @@ def partition(graph: Graph, lifts: bool, packs: bool = False) -> dict[Workload, 
         else:
             graph.decline(OFFLOAD, anchor, reason)
     graph.substitute(replacements)
-    return regions
+    return bodies
+
+
+def _replay(region: Region, old: Sequence[Node], graph: Graph, args: Sequence[Node]) -> list[Node]:
+    graph.adopt(region.results)
+    new = dict(zip(old, args, strict=True))
+    for node in region.nodes:
+        new[node] = graph.rebuild(node, [new.get(arg, arg) for arg in node.args])
+    return [new[result] for result in region.results]
 
 
 def add_kernel(
@@ -79,7 +90,4 @@ def arguments_of(graph: Graph, region: Region) -> list[Node]:
 
 def _read(graph: Graph, region: Region, arguments: Sequence[Node]) -> Workload:
     workload = read_region(region.anchor, arguments, region.results, graph.lows, graph.highs)
-    # The kernel before may still be writing a weight that the caller passes in.
-    weights = [n for n, node in enumerate(arguments) if node.is_fixed and not node.args]
-    constants = [n for n in weights if arguments[n].op == "const"]
-    return workload.with_weights(weights, constants).with_workspace()
+    return workload.with_workspace()

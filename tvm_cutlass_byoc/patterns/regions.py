@@ -56,7 +56,7 @@ def fused_into(graph: Graph) -> dict[Node, Node]:
 
     A pass asks this whether an op will fuse, and does not guess.
     """
-    finder, anchors = RegionFinder(graph, lifts=True), {}
+    finder, anchors = RegionFinder(graph), {}
     for anchor in finder.anchors:
         owned = next(finder.regions(anchor)).owned
         finder.claimed |= owned
@@ -65,14 +65,14 @@ def fused_into(graph: Graph) -> dict[Node, Node]:
 
 
 class RegionFinder:
-    """With `lifts`, work on weights alone will run at load, so no other region may take it.
+    """Work on weights alone will be lifted, so no other region may take it.
 
     With `packs`, padded tokens may be dropped, and no kernel will then write their results.
     """
 
-    def __init__(self, graph: Graph, lifts: bool, packs: bool = False) -> None:
-        self._lifts, self._users = lifts, graph.users()
-        self._nodes = sorted(graph.nodes(), key=lambda node: not self._is_lifted(node))
+    def __init__(self, graph: Graph, packs: bool = False) -> None:
+        self._users = graph.users()
+        self._nodes = sorted(graph.nodes(), key=lambda node: not node.is_fixed)
         self._position = {node: index for index, node in enumerate(self._nodes)}
         self.anchors = [node for node in self._nodes if is_anchor(node.op)]
         layers = (self._position[node] for node in self.anchors if is_anchor(node.op, "attention"))
@@ -111,9 +111,6 @@ class RegionFinder:
     def _products(self, anchor: Node) -> list[Node]:
         """What an epilogue starts from: the anchor, or each item of a pair."""
         return [anchor] if anchor.is_tensor else self._users[anchor]
-
-    def _is_lifted(self, node: Node) -> bool:
-        return self._lifts and node.is_fixed
 
     def _in_order(self, nodes: Iterable[Node]) -> list[Node]:
         return sorted(nodes, key=self._position.__getitem__)
@@ -154,7 +151,7 @@ class RegionFinder:
                 and not self._may_fill_padding(node, anchor)
                 and takes is not None
                 and takes(node, [arg for arg in node.args if arg not in owned])
-                and self._is_lifted(node) == self._is_lifted(anchor)
+                and node.is_fixed == anchor.is_fixed
             ):
                 owned.add(node)
                 for user in filter(self._position.__contains__, self._users[node]):
@@ -204,7 +201,7 @@ class RegionFinder:
 
     def _is_open(self, node: Node, anchor: Node, owned: set[Node]) -> bool:
         is_taken = node in owned or node in self.claimed
-        return not is_taken and self._is_lifted(node) == self._is_lifted(anchor)
+        return not is_taken and node.is_fixed == anchor.is_fixed
 
     def _trailing_reshapes(self, owned: set[Node]) -> set[Node]:
         """TVM would copy a reshaped result that a function returns."""

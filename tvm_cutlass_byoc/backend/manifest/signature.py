@@ -33,15 +33,12 @@ def inputs_first(main: relax.Function, params: Mapping[str, np.ndarray]) -> rela
     count = main.attrs.get("num_input", len(main.params))
     inputs = [var for var in main.params[:count] if var.name not in params]
     weights = [var for var in main.params if var not in set(inputs)]
-    reordered = relax.Function(
-        [*inputs, *weights], main.body, main.ret_ty, main.is_pure, main.attrs
-    )
-    return reordered.with_attr("num_input", len(inputs))
+    return relax_ir.with_parameters(main, [*inputs, *weights]).with_attr("num_input", len(inputs))
 
 
 def inputs_read_as_weights(main: relax.Function) -> list[str]:
     """The inputs of static size that are a dense layer's matrix or a convolution's filters."""
-    sources = {var: var for var in main.params[: main.attrs["num_input"]]}
+    sources = {var: var for var in main.params[: main.attrs.get("num_input")]}
     found: dict[str, None] = {}
     for binding in relax_ir.bindings(main.body):
         op, args = relax_ir.op_name(binding.value), getattr(binding.value, "args", [])

@@ -24,9 +24,7 @@ class Columns:
         while is_view(base) or is_free_cast(base):
             base = base.args[0]
         layer = Projection.ending_in(base)
-        if layer is None or not all(
-            each.is_fixed for each in (layer.matmul.args[1], layer.bias) if each
-        ):
+        if layer is None or not layer.is_fixed:
             raise Declined("it does not come straight from a dense layer with weights")
         operands = Operands([base], [node])
         view, width = operands.view(node), Size(layer.width)

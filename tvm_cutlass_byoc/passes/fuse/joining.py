@@ -11,7 +11,6 @@ from collections.abc import Mapping, Sequence
 from ...graph import Graph, Node
 from ...graph.graph import post_order
 from ...kernels import require_fused_kernel
-from ...options import Options
 from ...patterns.partitioner import add_kernel, results_of
 from ...workloads import Declined, Fused, ProjectedAttention, RotaryProjection
 from ..program import Program, tensors_of
@@ -21,23 +20,23 @@ FUSIONS: tuple[type[Fused], ...] = (RotaryProjection, ProjectedAttention)
 
 def join_calls(program: Program) -> None:
     for fusion in FUSIONS:
-        for graph in program.functions["main"].graphs:
+        for graph in program.graphs():
             users, replacements = graph.users(), dict[Node, Node]()
             for node in graph.nodes():
                 if node.op == "kernel" and isinstance(node.attrs, fusion.kinds[1]):
                     try:
-                        replacements |= _join(graph, fusion, node, users, program.options)
+                        replacements |= _join(program, graph, fusion, node, users)
                     except Declined as declined:
                         graph.decline("join to its producer", node, str(declined))
             graph.substitute(replacements)
 
 
 def _join(
+    program: Program,
     graph: Graph,
     fusion: type[Fused],
     consumer: Node,
     users: Mapping[Node, Sequence[Node]],
-    options: Options,
 ) -> dict[Node, Node]:
     passed, *others = consumer.args
     producer = passed.args[0] if passed.op == "item" and passed.expr.index == 0 else passed
@@ -52,8 +51,16 @@ def _join(
     names = [(*node.args, *tensors_of(node)[len(node.args) :]) for node in pair]
     names[1] = ((producer, 0), *names[1][1:])
     workload, order = fusion.of(producer.attrs, consumer.attrs, names)
-    require_fused_kernel(workload, options)
+    require_fused_kernel(workload, program.options)
     old = [result for node in pair for result in results_of(graph, node)]
     arguments = [name for name in order if isinstance(name, Node)]
     new = add_kernel(graph, workload, arguments, [result.expr.ty for result in old])
+    bodies = program.bodies[graph]
+
+    def body(at: Graph, args: Sequence[Node]) -> list[Node]:
+        given = dict(zip(arguments, args, strict=True))
+        first = bodies[producer.attrs](at, [given[arg] for arg in producer.args])
+        return [*first, *bodies[consumer.attrs](at, [first[0], *(given[arg] for arg in others)])]
+
+    bodies.setdefault(workload, body)
     return dict(zip(old, new, strict=True))

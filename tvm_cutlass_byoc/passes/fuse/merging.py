@@ -45,6 +45,11 @@ class Projection:
         )
 
     @property
+    def is_fixed(self) -> bool:
+        """Whether its weights can be prepared beforehand."""
+        return all(each.is_fixed for each in (self.matmul.args[1], self.bias) if each)
+
+    @property
     def width(self) -> int:
         return int(self.result.expr.ty.shape[-1])
 
@@ -84,7 +89,7 @@ def merge_dense_layers(graph: Graph) -> None:
             groups[layer.rows, node.args[1].dtype, node.dtype, layer.result.dtype].append(layer)
     replacements: dict[Node, Node] = {}
     for group in (group for group in groups.values() if len(group) > 1):
-        if graph.borrows_weights and not _lie_side_by_side(graph, group):
+        if not (all(layer.is_fixed for layer in group) or _lie_side_by_side(graph, group)):
             continue  # Every call would copy them.
         replacements |= zip((layer.result for layer in group), _merged(graph, group), strict=True)
     graph.substitute(replacements)
@@ -111,12 +116,18 @@ def note_unmerged_layers(graph: Graph) -> None:
     for node in (node for node in graph.nodes() if is_dense(node) and not node.is_fixed):
         if first_readers.setdefault(ops.under(node.args[0], "reshape"), node) is not node:
             reason = "it or a layer on the same input has its own epilogue, type or computed weight"
+            if not node.args[1].is_fixed:
+                reason = "each call would copy the weights, which are neither bound nor lifted"
             graph.decline("merge dense layers", node, reason)
 
 
 def _ends_here(node: Node, users: Users, fused: Container[Node]) -> bool:
-    """Whether a slice of a wider result would serve as well: no epilogue follows, and no output."""
-    return all(
+    """Whether a slice of a wider result would serve as well: no epilogue follows, and no output.
+
+    A result that is sliced, as a rotation's is, is stored whatever else reads it.
+    """
+    is_sliced = any(user.op == "strided_slice" for user in users[node])
+    return (is_sliced and OUTPUT not in users[node]) or all(
         _ends_here(user, users, fused)
         if unwidened(user) or (user.op == "reshape" and OUTPUT in users[user])
         else user is not OUTPUT and not (user in fused and user.op in ops.ELEMENTWISE)
@@ -223,4 +234,4 @@ def _is_bias(vector: Node, total: Node) -> bool:
 
 def _is_given(node: Node) -> bool:
     """Whether no other layer can be needed to compute this."""
-    return node.is_fixed or not ops.under(node, "astype", "strided_slice", *ops.VIEWS).args
+    return node.is_fixed or not ops.under(node, "astype", "strided_slice", "item", *ops.VIEWS).args

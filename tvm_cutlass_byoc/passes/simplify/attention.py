@@ -76,6 +76,18 @@ def simplify_attention(graph: Graph, node: Node) -> Node | None:
     return _attention(graph, q, k, v, bias, scale * q_scale * k_scale, causal)
 
 
+def note_unfused(graph: Graph) -> None:
+    """Says why a product of a softmax is still no attention."""
+    for node in graph.nodes():
+        softmax = _softmax_under(node.args[0]) if node.op == "matmul" and node.rank > 2 else None
+        if softmax and graph.is_shared(node.args[0]):
+            graph.decline("attention", softmax, "its result has another reader")
+        elif softmax and read_scores(graph, softmax.args[0]):
+            graph.decline("attention", softmax, "its types, its shapes or its mask fit no kernel")
+        elif softmax:
+            graph.decline("attention", softmax, "its scores are no scaled and masked product")
+
+
 def _attention(
     graph: Graph, q: Node, k: Node, v: Node, bias: Node | None, scale: float, causal: str | None
 ) -> Node:

@@ -6,6 +6,8 @@ from ...graph import HALVES, Graph, Node, ops, rule
 
 # Kernels and `widen` compute these in fp32 whatever their operands' type.
 _WIDE_INSIDE = ("nn.softmax", *ops.SEVERAL_STEPS, *ops.NORMS)
+# Layers that divide by the same one of these share their kernels.
+_DIVISORS = (8, 64, 512)
 # Each type, and those that hold all its values.
 _HELD_BY = {
     "bool": ("int32", "int64", *HALVES, "float32", "float64"),
@@ -69,8 +71,56 @@ def narrow_residual(graph: Graph, node: Node) -> Node | None:
     return None
 
 
+@rule("astype")
+def narrow_product(graph: Graph, node: Node) -> Node | None:
+    """half(matmul(a, b, out_dtype="float32"))  ->  matmul(a, b), which sums in fp32 too"""
+    wide = node.args[0]
+    if wide.op != "matmul" or wide.dtype != "float32" or graph.is_shared(wide):
+        return None
+    is_narrow = node.dtype in HALVES and all(arg.dtype == node.dtype for arg in wide.args)
+    return graph.call(relax.op.matmul, *wide.args) if is_narrow else None
+
+
+@rule("astype")
+def narrow_rows(graph: Graph, node: Node) -> Node | None:
+    """half(norm(x, epsilon))  ->  norm(half(x / n), epsilon / n^2), for a sum of n 16-bit terms
+
+    Mixed-precision tools keep a pre-norm model's residual in fp32. Its mean over the terms cannot
+    overflow, and a norm of that can be folded into the dense layers after it.
+    """
+    norm = node.args[0]
+    if norm.op not in ops.NORMS or (node.dtype, norm.dtype) != ("float16", "float32"):
+        return None
+    count = _count_of_narrow_terms(norm.args[0])
+    if graph.is_shared(norm) or not count or not all(x.is_fixed for x in norm.args[1:]):
+        return None
+    divisor = next(each for each in _DIVISORS if count <= each)
+    mean = graph.call(relax.op.multiply, norm.args[0], graph.const(1 / divisor, "float32"))
+    settings = {"axes": [*map(int, norm.attrs.axes)], "epsilon": norm.attrs.epsilon / divisor**2}
+    if norm.op == "nn.layer_norm":
+        settings |= {"center": bool(norm.attrs.center), "scale": bool(norm.attrs.scale)}
+    operands = (graph.cast(each, "float16") for each in (mean, *norm.args[1:]))
+    return graph.call(getattr(relax.op.nn, norm.op.removeprefix("nn.")), *operands, **settings)
+
+
+def _count_of_narrow_terms(total: Node) -> int:
+    """0 unless each term is a float16 value or an embedding, and one at least is the former."""
+    pending, terms = [total], []
+    while pending and len(terms) + len(pending) <= _DIVISORS[-1]:
+        node = ops.under(pending.pop(), "reshape")
+        if node.op == "add" and not node.is_fixed:
+            pending += node.args
+        else:
+            terms.append(node)
+    narrow = [x for x in terms if (source := unwidened(x)) and source.dtype == "float16"]
+    stored = [x for x in terms if x not in narrow and ops.under(x, "take").is_fixed]
+    return len(terms) if narrow and not pending and len(narrow + stored) == len(terms) else 0
+
+
 def _is_packed(node: Node) -> bool:
     return node.dtype.startswith(("float4", "float6", "int4", "uint4"))
 
 
 RULES = (drop_casts_round_op, narrow_residual)
+# These read a dense layer with its epilogue, so they come once its reshapes have moved.
+LATE_RULES = (narrow_product, *RULES, narrow_rows)

@@ -35,6 +35,18 @@ def take_as_slice(graph: Graph, node: Node) -> Node | None:
     return graph.broadcast(rows, node.shape)
 
 
+@rule("take")
+def take_by_given_indices(graph: Graph, node: Node) -> Node | None:
+    """take(table, reshape(int32(ids)))  ->  reshape(take(table, ids)), which a norm can read"""
+    table, indices = node.args
+    if node.attrs.mode != "fast" or node.attrs.axis != 0 or not indices.is_tensor:
+        return None
+    given = ops.under(indices, "reshape")
+    if given.op == "astype" and (given.args[0].dtype, given.dtype) == ("int64", "int32"):
+        return graph.reshape(graph.rebuild(node, [table, given.args[0]]), node.shape)
+    return None
+
+
 @rule("index_tensor")
 def index_as_reshape(graph: Graph, node: Node) -> Node | None:
     """mask[arange(b)[:, None, None, None], arange(s)]  ->  reshape(mask, [b, 1, 1, s])"""
@@ -137,6 +149,7 @@ def _identity_gather(source: Extents, indices: list[Node], result: Extents) -> E
 RULES = (
     select_from_uniform,
     take_as_slice,
+    take_by_given_indices,
     index_as_reshape,
     gather_nd_as_reshape,
     simplify_slice,

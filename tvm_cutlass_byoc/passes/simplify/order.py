@@ -70,6 +70,7 @@ def fuse_attention(graph: Graph) -> None:
     after:  permute(attention(q, k, v, mask, scale=0.125))
     """
     graph.apply((*TIDY, *attention.RULES))
+    attention.note_unfused(graph)
 
 
 def join_epilogues(graph: Graph) -> None:
@@ -80,6 +81,17 @@ def join_epilogues(graph: Graph) -> None:
     """
     linear.lift_reshapes(graph, TIDY)
     graph.apply((linear.put_linear_first,))
+
+
+def drop_mixed_precision(graph: Graph) -> None:
+    """Remove the casts that `ToMixedPrecision` puts after each product and round each norm.
+
+    before: half(rms_norm(embedding + float(half(matmul(a, w, out_dtype="float32")))))
+    after:  rms_norm(half((embedding + float(a @ w)) / 8))
+    """
+    if any(node.op == "matmul" and node.dtype != node.args[0].dtype for node in graph.nodes()):
+        graph.apply((*TIDY, *casts.LATE_RULES))
+        graph.apply((linear.put_linear_first,))
 
 
 def merge_layers(graph: Graph) -> None:
@@ -100,6 +112,7 @@ PASSES = (
     drop_casts,
     fuse_attention,
     join_epilogues,
+    drop_mixed_precision,
     merge_layers,
 )
 
@@ -112,9 +125,11 @@ def rewrite(mod: tvm.IRModule) -> tvm.IRModule:
     return map_functions(mod, rewrite_function)
 
 
-def rewrite_function(function: relax.Function) -> relax.Function:
+def rewrite_function(function: relax.Function, merges: bool = True) -> relax.Function:
+    """A merge copies weights, which is free only where they are later bound or lifted."""
+
     def run_passes(graph: Graph) -> None:
-        for each in () if graph.is_mutable else PASSES:
+        for each in () if graph.is_mutable else PASSES if merges else PASSES[:-1]:
             each(graph)
 
     return map_regions(function, run_passes)
