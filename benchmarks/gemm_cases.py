@@ -16,7 +16,7 @@ DYNAMIC_ROWS += (8191, 12288, 16384)
 @dataclass
 class Case:
     name: str
-    shapes: list  # As samples.programs.program takes them.
+    shapes: list  # As zoo.programs.program takes them.
     body: Callable
     peers: dict[str, Callable]  # The first computes the same values.
     dtype: str = "float16"

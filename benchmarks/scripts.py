@@ -20,14 +20,14 @@ from tvm_cutlass_byoc.cli.bench import engines
 from tvm_cutlass_byoc.cli.bench.measure import relative_errors, time_interleaved
 from tvm_cutlass_byoc.frontend import from_huggingface
 from tvm_cutlass_byoc.runtime.device import gpu_info
-from zoo import saved_models
 from zoo.encoders import random_encoder
+from zoo.saved_models import import_by
 
 # The most that a script may take, over `compile_model`'s time or torch.compile's.
 ROWS = {
-    "bert-base:1x128": 1.10,
-    "bert-base:8x128": 1.05,
-    "bert-base:8x128:dynamic": None,
+    "bert:1x128": 1.10,
+    "bert:8x128": 1.05,
+    "bert:8x128:dynamic": None,
     "modernbert:8x512": 1.03,
     "qwen3:8x512": 1.03,
     "bert-large:8x128:relay": 1 / 1.2,
@@ -49,7 +49,8 @@ def compare(settings, title):
     inputs, sizes = request(model, shape, is_unpadded=False), extents(shape)
     if variant == "relay":
         folder.mkdir(exist_ok=True)
-        mod, params = saved_models.through_relay(model, sizes, folder)
+        arrays = {key: x.numpy(force=True) for key, x in inputs.items()}
+        mod, params = import_by("relay-pytorch", model, arrays, folder)
         peer = engines.torch_compile(model, inputs, "float16")
     else:
         ranges = [(1, size) if variant else size for size in sizes]

@@ -3,6 +3,7 @@
 Those in kernels/ run on both sides: by NumPy references on a CPU, and by kernels on a GPU.
 """
 
+import gc
 import types
 from pathlib import Path
 
@@ -23,6 +24,12 @@ def pytest_collection_modifyitems(items):
             item.add_marker(folder)
         if item.get_closest_marker("gpu") and not has_gpu:
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+def pytest_collection_finish():
+    """The collector would walk all of PyTorch and transformers again and again."""
+    gc.freeze()
+    gc.set_threshold(100_000)
 
 
 @pytest.fixture(scope="module", params=["mock", pytest.param("real", marks=pytest.mark.gpu)])

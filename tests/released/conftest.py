@@ -9,6 +9,8 @@ fixtures/0.1.0.tar.xz holds what that release wrote, and is never made again:
 fixtures/8c560a9.tar.xz holds what that commit wrote, with its source paths blanked:
 
     mock_convolution/   convolution.py's model with that commit's session, on the mock of CUDA
+
+fixtures/8c560a9.json.gz is a dense layer that it partitioned, tuned and saved.
 """
 
 import shutil

@@ -8,8 +8,10 @@ import torch
 import tvm
 from tvm import relax
 
+from tvm_cutlass_byoc import partition_for_cutlass
 from tvm_cutlass_byoc.backend.calls import with_external_calls
 from tvm_cutlass_byoc.backend.lowering import tvm_launches
+from tvm_cutlass_byoc.backend.outlining import from_partitions
 from tvm_cutlass_byoc.backend.widening import widen
 from tvm_cutlass_byoc.checking.cpu import simulate
 from tvm_cutlass_byoc.compiling import as_compiled
@@ -65,16 +67,21 @@ def workloads_in(mod, params, **options):
 
 def kernels_of(mod, params, **options):
     """What one call runs, in order: each workload's label, or `tvm:` and a kernel of TVM's."""
-    program = compiled(mod, params, before="choose_kernels", **options)
+    return _kernels(compiled(mod, params, before="choose_kernels", **options))
+
+
+def kernels_of_a_script(mod, params):
+    return _kernels(from_partitions(partition_for_cutlass(mod, params), Options(90)))
+
+
+def _kernels(program):
     lowered, workloads = with_external_calls(program)
-    del lowered["prepare_weights"]
+    if "prepare_weights" in lowered:
+        del lowered["prepare_weights"]
     parts = {symbol: each.parts or [each] for symbol, each in workloads.items()}
     labels = {symbol: [part.label for part in each] for symbol, each in parts.items()}
-    return [
-        label
-        for name in tvm_launches(lowered)["main"]
-        for label in labels.get(name, [f"tvm:{name}"])
-    ]
+    names = tvm_launches(lowered)["main"]
+    return [label for name in names for label in labels.get(name, [f"tvm:{name}"])]
 
 
 def errors_beside_torch(run, model, requests, dtype="float16", device="cpu"):

@@ -33,7 +33,12 @@ _REPEATED = ("add", "subtract", "multiply", "divide", "abs", "equal", "sum", "me
 
 
 def on_cpu(program: Program, params: Mapping[str, np.ndarray]) -> Runner:
-    """Each kernel's NumPy reference stands in its place. A thread prepares the weights."""
+    """Each kernel's NumPy reference stands in its place."""
+    return start_on_cpu(program, params).result()
+
+
+def start_on_cpu(program: Program, params: Mapping[str, np.ndarray]) -> Future[Runner]:
+    """A thread prepares the weights. TVM's registry has no lock, so write none of it meanwhile."""
     main = program.source["main"]
     inputs, weights = main.params[: main.attrs["num_input"]], relax_ir.weights(main)
     executable = _compiled(serve_with_numpy(program), params.values())
@@ -43,8 +48,7 @@ def on_cpu(program: Program, params: Mapping[str, np.ndarray]) -> Runner:
         prepared = machine[PREPARE](*_tensors(weights, params)) or ()
         return lambda **arrays: _run(machine, *_tensors(inputs, arrays), *prepared)
 
-    runner = _on_all_cores(prepare)
-    return lambda **arrays: runner.result()(**arrays)
+    return _on_all_cores(prepare)
 
 
 def evaluate(program: Program, name: str, arguments: Sequence[tvm_ffi.Tensor]) -> Sequence[Any]:
@@ -169,7 +173,8 @@ def _compiled(mod: tvm.IRModule, weights: Iterable[Any]) -> relax.VMExecutable:
         "astype": functools.partial(_lower_float8, _cast),
         "where": functools.partial(_lower_float8, _where),
     }
-    transform, target = relax.transform, tvm.target.Target("llvm")
+    # A small model takes longer to optimize than to run.
+    transform, target = relax.transform, tvm.target.Target({"kind": "llvm", "opt-level": 0})
     lowerings = dict.fromkeys(_REPEATED, _lower_as_usual) | lowerings
     legalize = transform.LegalizeOps({f"relax.{op}": _once(each) for op, each in lowerings.items()})
     passes = [keeping_types(legalize)]

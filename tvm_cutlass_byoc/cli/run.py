@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> None:
         if arguments.text:
             inputs = text.tokenize(arguments.text, folder, model.manifest)
     results = model(**inputs)
-    outputs = {spec.name: results[spec.name] for spec in model.manifest.outputs}
+    outputs = {spec.name: x for spec, x in zip(model.manifest.outputs, results, strict=True)}
     if arguments.text:
         outputs = {name: array[: len(arguments.text)] for name, array in outputs.items()}
     for name, array in outputs.items():

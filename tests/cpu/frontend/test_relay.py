@@ -23,6 +23,7 @@ from zoo.saved_models import (
     tiny_encoder,
     token_inputs,
     torch_outputs,
+    worst_error,
 )
 
 DENSE = gzip.decompress((RELAY / "dense_any.json.gz").read_bytes())
@@ -59,7 +60,7 @@ def test_casts_of_weights_fold_away():
 def test_both_frontends_spellings_of_bert(spelling, sizes, tmp_path):
     model, inputs = tiny_encoder("BertModel", layers=1), token_inputs("BertModel", 3, 11)
     mod, params = from_relay(*spelling(bert_state(model), 2, *sizes).save(tmp_path))
-    assert relative_error(run(mod, inputs | params), torch_outputs(model, inputs)) < 1e-5
+    assert worst_error(run(mod, inputs | params), torch_outputs(model, inputs)) < 1e-5
     assert "shape_of" not in mod.script()
     assert "R.where" not in mod.script()
 

@@ -39,6 +39,7 @@ def check(way, family, folder, ranges, dtype="float32"):
         assert models.relative_error(found, expected) <= limit
     kernels = models.kernels_of(mod, params)
     assert not [name for name in kernels if name.startswith("tvm:") and "matmul" in name]
+    assert len(models.kernels_of_a_script(mod, params)) == len(kernels)
     return kernels
 
 

@@ -74,4 +74,4 @@ def test_only_weights_that_are_known_to_be_written_are_read_before_the_wait():
     params = {"x1": np.ones((64, 64), "float16")}
     bound = relax.transform.BindParams("main", {"x1": tvm.runtime.tensor(params["x1"])})(mod)
     gemms = *workloads_of(mod), *workloads_of(bound), *models.workloads_in(mod, params)
-    assert [gemm.signature.buffers[gemm.b.buffer].settled for gemm in gemms] == [False, True, True]
+    assert [gemm.signature.buffers[gemm.b.buffer].is_early for gemm in gemms] == [False, True, True]

@@ -85,7 +85,7 @@ def test_a_pyramid_is_right_wherever_its_source_runs_and_refuses_other_sizes(ser
             continue
         with pytest.raises(Exception, match=r"broadcast|mismatched"):
             source(x=x)
-        with pytest.raises((CutlassError, RuntimeError), match=r"height|width"):
+        with pytest.raises((CutlassError, ValueError), match=r"height|width"):
             run(x=x)
 
 
@@ -129,7 +129,7 @@ def test_a_pytorch_pyramid_traced_where_it_shrinks_to_one_pixel(serve):
     )
     for x in itertools.starmap(image, [(4, 5), (9, 28), (29, 12)]):
         assert_close(run(x=x), [model(torch.from_numpy(x)).detach().numpy()])
-    with pytest.raises((CutlassError, RuntimeError), match="x_dim2"):
+    with pytest.raises((CutlassError, ValueError), match="x_dim2"):
         run(x=image(6, 8))
 
 

@@ -35,6 +35,7 @@ def last_layer(module):
     names = [each.label for each in models.workloads_in(*module)]
     start, end = [n for n, name in enumerate(names) if "attention" in name][1:]
     kernels = models.kernels_of(*module)
+    assert len(models.kernels_of_a_script(*module)) == len(kernels)
     first = [n for n, name in enumerate(kernels) if "attention" in name][1]
     tail = kernels[first : first + end - start + 1]
     return names[start:end] + [name for name in tail if name.startswith("tvm:")]

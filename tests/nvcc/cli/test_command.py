@@ -3,8 +3,9 @@
 import errno
 import json
 import zipfile
-from collections import namedtuple
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -46,8 +47,9 @@ def test_a_recompile_keeps_the_users_own_files(tmp_path, monkeypatch):
 
 def test_saved_outputs_replace_a_file_whole_or_not_at_all(tmp_path, monkeypatch):
     def run(**outputs):
-        result = namedtuple("Outputs", outputs)(**outputs)
-        monkeypatch.setattr("tvm_cutlass_byoc.runtime.model.load", lambda _: lambda: result)
+        model = Mock(return_value=tuple(outputs.values()))
+        model.manifest.outputs = [SimpleNamespace(name=name) for name in outputs]
+        monkeypatch.setattr("tvm_cutlass_byoc.runtime.model.load", lambda _: model)
         return main(["run", ".", "--inputs", "none.npz", "-o", "link.npz"])
 
     def full_disk(*_, **__):

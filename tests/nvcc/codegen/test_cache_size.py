@@ -14,7 +14,7 @@ from zoo.programs import program
 
 HOLDER = """
 import sys
-from tvm_cutlass_byoc.toolchain import cache
+from tvm_cutlass_byoc.codegen.toolchain import cache
 with cache.using():
     print(cache.lookup(cache.entry_for(["a"])), flush=True)
     sys.stdin.read()

@@ -22,7 +22,7 @@ COMMAND = [
 SCRIPT = """
 import signal, sys, tvm, tvm_cutlass_byoc as byoc
 from tvm import relax
-from samples.programs import program
+from zoo.programs import program
 signal.signal(signal.SIGINT, signal.default_int_handler)
 body = relax.op.nn.relu if sys.argv[1] == "own kernel" else relax.op.matmul
 mod = byoc.partition_for_cutlass(program(body, *[(64, 64)] * (1 + (body is relax.op.matmul))))

@@ -137,11 +137,12 @@ def test_outputs_with_awkward_names():
     assert dict(outputs_type(("x", "y"))(1, 2)) == {"x": 1, "y": 2}
 
 
-def test_a_transformers_own_weights_leave_the_later_layers_in_place(built):
+def test_a_transformers_own_weights_lack_the_later_layers(built):
     theirs, folder = built
     file = folder.parent / "checkpoint" / "model.safetensors"
-    with pytest.warns(UserWarning, match="the folder's own stays"):
-        model = load(folder, weights=safetensors.numpy.load_file(file))
+    with pytest.raises(CutlassError, match="which follows the transformer"):
+        load(folder, weights=safetensors.numpy.load_file(file))
+    model = load(folder, weights=safetensors.numpy.load_file(folder / "weights.safetensors"))
     assert_same(model.encode(TEXTS), theirs.encode(TEXTS))
     with pytest.raises(CutlassError, match="came as arrays"):
         pickle.dumps(model)

@@ -1,8 +1,10 @@
 """A hub name, a folder or a module becomes a module of our own, on the CPU and in eval mode."""
 
+import importlib.util
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
@@ -94,10 +96,6 @@ def _from_checkpoint(checkpoint: Checkpoint, dtype: str | None, is_alone: bool) 
             checkpoint = folder.transformer
         config = _config(checkpoint, folder.config_overrides if folder else {})
         module, report = _load(_model_class(config), checkpoint, config, dtype)
-        if _has_adapter(module):
-            from .adapters import merge_adapter
-
-            merge_adapter(module)
     # A class that transformers lacks, such as ColBERT's, may hold more than its transformer.
     foreign = [name for name in config.architectures or () if not hasattr(transformers, name)]
     if foreign and (unused := sorted(report["unexpected_keys"])) and not is_alone:
@@ -124,27 +122,24 @@ def _config(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Any:
 
 def _load(kind: Any, checkpoint: Checkpoint, config: Any, dtype: str | None) -> tuple[Any, Any]:
     """The module, and the report of the weights that are missing or left over."""
-    module, report = kind.from_pretrained(
-        checkpoint.name,
-        config=config,
-        dtype=dtype or "auto",
-        output_loading_info=True,
-        trust_remote_code=False,
-        **checkpoint.options,
-    )
+    # transformers would load an adapter itself, and lose a DoRA's magnitudes and any saved head.
+    with mock.patch("transformers.integrations.peft.is_peft_available", lambda: False):
+        module, report = kind.from_pretrained(
+            checkpoint.name,
+            config=config,
+            dtype=dtype or "auto",
+            output_loading_info=True,
+            trust_remote_code=False,
+            **checkpoint.options,
+        )
     if checkpoint.find("adapter_config.json"):
-        if not _has_adapter(module):
+        if not importlib.util.find_spec("peft"):
             raise CutlassError(f"{checkpoint.name} has an adapter. Run `pip install peft`.")
-        if odd := sorted({*report["missing_keys"], *report["unexpected_keys"]}):
-            raise CutlassError(
-                f"The adapter in {checkpoint.name} does not suit a {type(module).__name__} at "
-                f"{odd[0]}. Load it with PEFT, call merge_and_unload(), and pass that module."
-            )
+        from .adapters import with_adapter
+
+        module, replaced = with_adapter(module, checkpoint)
+        report["missing_keys"] = set(report["missing_keys"]) - replaced
     return module, report
-
-
-def _has_adapter(module: torch.nn.Module) -> bool:
-    return getattr(module, "_hf_peft_config_loaded", False)
 
 
 def _note_missing(module: torch.nn.Module, report: Mapping[str, Any]) -> torch.nn.Module:

@@ -46,8 +46,8 @@ def _traced(graph: Graph, node: Node) -> Node | None:
     except (*MALFORMED, SameSize, CutlassError):
         return None  # TVM keeps the op, and `explain` says so.
     olds = [node] if node.is_tensor else [graph.item(node, n) for n in range(len(results))]
-    news = graph.inline(traced["main"], operands).args
-    news = [graph.reshape(new, old.shape) for new, old in zip(news, olds, strict=True)]
+    fields = graph.inline(traced["main"], operands).args
+    news = [graph.reshape(new, old.shape) for new, old in zip(fields, olds, strict=True)]
     return news[0] if node.is_tensor else graph.call(relax.Tuple, news)
 
 

@@ -32,7 +32,7 @@ def match(
             f"params is a {type(params).__name__}. Pass a dict of tensors by name, or of lists by "
             "function, as detach_params gives."
         )
-    mod, found, unused = mod.clone(), {}, dict.fromkeys(params)
+    mod, found, used = mod.clone(), {}, set[str]()
     keys = {str(key).replace(".", "_"): key for key in params} | {key: key for key in params}
     field_names = functools.partial(_field_names, mod.clone(), keys)
     recursive = {name for group in relax.analysis.detect_recursion(mod) for name in group}
@@ -45,14 +45,13 @@ def match(
         given |= {var: params[keys[var.name]] for var in function.params if var.name in keys}
         if listed is not None:
             given |= _last(function.params, listed, name)
-        for var in (*mod[name].params, *function.params):
-            unused.pop(keys.get(var.name), None)
-        unused.pop(name if listed is not None else None, None)
+        used.update(keys[x.name] for x in (*mod[name].params, *function.params) if x.name in keys)
+        used.update([] if listed is None else [name])
         mod[name] = function
         found[name] = {str(var.name): _array(var, value, name) for var, value in given.items()}
         if len(found[name]) < len(given):
             raise CutlassError(f"Several parameters of {name} have one name. Rename them.")
-    if unused:
+    if unused := [key for key in params if key not in used]:
         raise CutlassError(
             f"{' or '.join(found) or 'The module'} has no parameter {', '.join(map(str, unused))}. "
             "Pass the params of this module."

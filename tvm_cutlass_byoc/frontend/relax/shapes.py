@@ -7,7 +7,7 @@ from tvm import relax
 
 from ...errors import CutlassError
 from ...graph import relax_ir
-from ..tracing.inputs import Shapes, Size, checked
+from ..tracing.inputs import Shapes, checked
 
 
 def with_shapes(
@@ -16,7 +16,7 @@ def with_shapes(
     """A weight's own shape counts too, where its parameter has a symbolic one."""
     names = [str(var.name) for var in function.params if var.name not in weights]
     given = {**checked(shapes, names), **{name: list(x.shape) for name, x in weights.items()}}
-    sizes: dict[relax.Var, Size] = {}
+    sizes: dict[relax.Var, int | tuple[int, int]] = {}
     for var in (var for var in function.params if var.name in given):
         if (declared := relax_ir.dimensions(var)) is None:
             continue

@@ -105,7 +105,7 @@ def narrow_rows(graph: Graph, node: Node) -> Node | None:
 
 def _count_of_narrow_terms(total: Node) -> int:
     """0 unless each term is a float16 value or an embedding, and one at least is the former."""
-    pending, terms = [total], []
+    pending, terms = [total], list[Node]()
     while pending and len(terms) + len(pending) <= _DIVISORS[-1]:
         node = ops.under(pending.pop(), "reshape")
         if node.op == "add" and not node.is_fixed:
