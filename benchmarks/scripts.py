@@ -1,7 +1,7 @@
 """A TVM script beside `compile_model`: `partition_for_cutlass`, then TVM's VM with its CUDA graphs.
 
 A row is `model:BATCHxSEQ`. With `:dynamic`, the script's build takes any size up to that one. With
-`:relay`, the model goes through a Relay file, and the peer is torch.compile.
+`:relay`, the whole model goes through a Relay file, and the peer is torch.compile.
 """
 
 import argparse
@@ -23,6 +23,7 @@ from tvm_cutlass_byoc.runtime.device import gpu_info
 from zoo.encoders import random_encoder
 from zoo.saved_models import import_by
 
+LAYERS = 12
 # The most that a script may take, over `compile_model`'s time or torch.compile's.
 ROWS = {
     "bert:1x128": 1.10,
@@ -45,7 +46,8 @@ def script(mod, params, path):
 
 def compare(settings, title):
     name, shape, variant = (*title.split(":"), None)[:3]
-    model, folder = random_encoder(name), settings.work / title.replace(":", "-")
+    depth = {} if variant == "relay" else {"num_hidden_layers": LAYERS}
+    model, folder = random_encoder(name, **depth), settings.work / title.replace(":", "-")
     inputs, sizes = request(model, shape, is_unpadded=False), extents(shape)
     if variant == "relay":
         folder.mkdir(exist_ok=True)

@@ -6,7 +6,7 @@ import functools
 import os
 import re
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
 from pathlib import Path
 from typing import Any
@@ -131,9 +131,7 @@ def compile_model(
         if check and not runs_here(parsed.sm):
             with contextlib.suppress(CutlassError):  # The build gives the clearer error.
                 running.append(simulation())  # Its weights are prepared while nvcc runs.
-        with_kernels = _with_kernels(program)
-        futures.wait(running)
-        executable = library.build_executable(with_kernels, parsed.sm)
+        executable = _build(program, running)
         _require_capturable(executable)
         library.export(executable, draft / LIBRARY, [session.result()], parsed.sm)
         write_weights(params if _stores_weights else {}, draft / WEIGHTS)
@@ -172,11 +170,13 @@ def _check(draft: Path, mod: tvm.IRModule, params: Params, simulation: Callable[
     return str(findings)
 
 
-def _with_kernels(program: Program) -> tvm.IRModule:
+def _build(program: Program, running: Sequence[futures.Future[Any]]) -> relax.VMExecutable:
+    """`running` reads TVM's registry, which TVM's own compiler then writes."""
     mod, workloads = with_external_calls(program)
     if calls := {symbol: (each, program.plans[each]) for symbol, each in workloads.items()}:
         mod = mod.with_attr("external_mods", [compile_kernels(calls, program.options)])
-    return mod
+    futures.wait(running)
+    return library.build_executable(mod, program.options.sm)
 
 
 def _utf8(path: Path) -> Path:

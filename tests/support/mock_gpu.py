@@ -56,7 +56,9 @@ def mock_gpu():
             self.set_instrument(module.get_function("mock_instrument", query_imports=True)())
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pipeline, "_build", lambda each: tvm.compile(serve_with_numpy(each), "llvm"))
+        patch.setattr(
+            pipeline, "_build", lambda each, _: tvm.compile(serve_with_numpy(each), "llvm")
+        )
         patch.setattr(library, "compile_session", lambda _: _compile_session())
         patch.setattr(library, "link_object", lambda objects, *_: objects[0])
         patch.setattr(session, "VirtualMachine", RecordingMachine)
