@@ -10,6 +10,8 @@ from tvm import relax
 
 from ..graph.relax_ir import LOWER_BOUNDS, UPPER_BOUNDS
 
+_CAPTURED = "relax.rewrite_cuda_graph.capture_symbolic_vars"
+
 
 def with_plain_names(mod: tvm.IRModule) -> tvm.IRModule:
     """`mod` with every such name made a C identifier. Relax functions keep theirs for callers."""
@@ -67,4 +69,6 @@ def _with_plain_variables(function: tvm.ir.BaseFunc) -> tvm.ir.BaseFunc:
     for key in (LOWER_BOUNDS, UPPER_BOUNDS):
         if bounds := function.attrs.get(key):
             function = function.with_attr(key, {prefixed(old): n for old, n in bounds.items()})
+    if captured := function.attrs.get(_CAPTURED):
+        function = function.with_attr(_CAPTURED, list(map(prefixed, captured)))
     return function

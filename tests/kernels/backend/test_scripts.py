@@ -129,6 +129,25 @@ def test_weights_that_are_passed_are_never_copied_and_lifted_ones_get_every_fusi
         partition_for_cutlass(mod, params, lift_weights=True)
 
 
+@pytest.mark.nvcc
+@pytest.mark.parametrize("runs", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_tvms_cuda_graphs_hold_our_calls_at_dynamic_sizes(runs):
+    def body(x, w):
+        return functools.reduce(lambda h, _: op.nn.relu(op.linear(h, w)), range(4), x)
+
+    mod = programs.program(body, ("rows", 64), (64, 64), bounds={"rows": (1, 16)})
+    mod = partition_for_cutlass(mod, {"x1": 2 * np.eye(64, dtype="float16")})
+    mod["main"] = mod["main"].with_attr("relax.rewrite_cuda_graph.capture_symbolic_vars", ["rows"])
+    with tvm.transform.PassContext(config={"relax.backend.use_cuda_graph": True}):
+        executable = programs.build(mod, gpu_info().sm if runs else 90)
+    assert "cuda_graph.run_or_capture" in executable.mod["as_text"]()
+    run = programs.Runner(mod, executable.jit(), tvm.cuda()) if runs else None
+    for number, rows in enumerate([3, 16, 3, 16, 1] if runs else []):
+        np.testing.assert_array_equal(
+            run(np.full((rows, 64), number)), np.full((rows, 64), 16 * number)
+        )
+
+
 def test_a_cache_holds_back_only_what_it_touches():
     mod = partition_for_cutlass(*decoder(has_cache=True))
     launches = explain(mod).launches_by_function["prefill"]
