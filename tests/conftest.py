@@ -4,6 +4,7 @@ Those in kernels/ run on both sides: by NumPy references on a CPU, and by kernel
 """
 
 import gc
+import os
 import types
 from pathlib import Path
 
@@ -24,6 +25,14 @@ def pytest_collection_modifyitems(items):
             item.add_marker(folder)
         if item.get_closest_marker("gpu") and not has_gpu:
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+def pytest_configure():
+    """With a core of its own, a worker gives nvcc one file, and reads CUTLASS's headers once."""
+    cores = sorted(os.sched_getaffinity(0))
+    if int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)) == len(cores):
+        number = int(os.environ["PYTEST_XDIST_WORKER"].removeprefix("gw"))
+        os.sched_setaffinity(0, [cores[number % len(cores)]])
 
 
 def pytest_collection_finish():

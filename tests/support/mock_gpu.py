@@ -9,6 +9,7 @@ import tvm
 
 from tvm_cutlass_byoc import pipeline
 from tvm_cutlass_byoc.backend import library
+from tvm_cutlass_byoc.backend.cpu import QUICK_LLVM
 from tvm_cutlass_byoc.backend.reference import serve_with_numpy
 from tvm_cutlass_byoc.codegen.toolchain import cache, locate, nvcc
 from tvm_cutlass_byoc.runtime import context, model, session
@@ -57,7 +58,7 @@ def mock_gpu():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
-            pipeline, "_build", lambda each, _: tvm.compile(serve_with_numpy(each), "llvm")
+            pipeline, "_build", lambda each, _: tvm.compile(serve_with_numpy(each), QUICK_LLVM)
         )
         patch.setattr(library, "compile_session", lambda _: _compile_session())
         patch.setattr(library, "link_object", lambda objects, *_: objects[0])

@@ -25,6 +25,8 @@ from .reference import serve_with_numpy
 from .widening import widen
 
 Runner = Callable[..., list[np.ndarray]]  # From inputs by name to outputs in order.
+# A small model takes longer to optimize than to run.
+QUICK_LLVM = tvm.target.Target({"kind": "llvm", "opt-level": 0})
 # With fewer weights than this, fusing and scheduling TVM's loops takes longer than it saves.
 _MANY_WEIGHTS = 1 << 24
 _SHARING_ALL_CORES = -3  # A value of TVM's AffinityMode.
@@ -173,8 +175,7 @@ def _compiled(mod: tvm.IRModule, weights: Iterable[Any]) -> relax.VMExecutable:
         "astype": functools.partial(_lower_float8, _cast),
         "where": functools.partial(_lower_float8, _where),
     }
-    # A small model takes longer to optimize than to run.
-    transform, target = relax.transform, tvm.target.Target({"kind": "llvm", "opt-level": 0})
+    transform, target = relax.transform, QUICK_LLVM
     lowerings = dict.fromkeys(_REPEATED, _lower_as_usual) | lowerings
     legalize = transform.LegalizeOps({f"relax.{op}": _once(each) for op, each in lowerings.items()})
     passes = [keeping_types(legalize)]

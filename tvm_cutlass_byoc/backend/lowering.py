@@ -23,6 +23,7 @@ def without_gemv(target: tvm.target.Target) -> tvm.transform.Pass:
     """
     legalize, *fusion, scheduling = pipeline.legalize_passes(target)
     kept = (r for r in scheduling.rules if not isinstance(r, dlight.gpu.GEMV))
+    plan_memory, *finalize = pipeline.finalize_passes(target)
     rules = (_Yielding(_Reduction() if type(r) is dlight.gpu.Reduction else r) for r in kept)
     return tvm.transform.Sequential(
         [
@@ -32,9 +33,23 @@ def without_gemv(target: tvm.target.Target) -> tvm.transform.Pass:
             *fusion,
             dlight.ApplyDefaultSchedule(*rules),
             *pipeline.dataflow_lower_passes(target),
-            *pipeline.finalize_passes(target),
+            _unless_branching(plan_memory),
+            *finalize,
         ]
     )
+
+
+def _unless_branching(plan_memory: tvm.transform.Pass) -> tvm.transform.Pass:
+    """TVM's plan reuses the storage of one branch in code that may run without that branch."""
+
+    def run(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
+        planned = plan_memory(mod).clone()
+        for name, function in relax_ir.functions(mod):
+            if any(isinstance(each.value, relax.If) for each in relax_ir.bindings(function.body)):
+                planned[name] = function
+        return planned
+
+    return tvm.transform.module_pass(run, opt_level=0, name="PlanMemoryWithoutBranches")
 
 
 def tvm_launches(mod: tvm.IRModule) -> dict[str, list[str]]:

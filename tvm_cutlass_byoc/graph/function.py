@@ -45,7 +45,13 @@ class Function:
         self.opaque: list[relax.Expr] = []  # The values of the bindings that no graph holds.
         self._skip, self._only = skip, only
         self._written = set() if only else relax_ir.written(source)
+        self._fixed: dict[relax.Expr, relax.Expr] = {}  # The values that depend on weights alone.
+        self._outputs: dict[Graph, list[relax.Var]] = {}
+        self._read_as_stored: set[relax.Expr] = set()  # By anything but a graph.
         self._write_body = self._read(source.body)
+        for graph, outputs in self._outputs.items():
+            outputs[:] = (x for x in outputs if x not in self._fixed or x in self._read_as_stored)
+            graph.roots = list(map(graph.add, outputs))
 
     @classmethod
     def computing(cls, name: str, parameters: list[relax.Var], results: list[Node]) -> "Function":
@@ -76,10 +82,12 @@ class Function:
                 expr.params, body(), expr.ret_ty, expr.is_pure, expr.attrs
             )
         if isinstance(expr, relax.If):
+            self._read_as_stored.update(relax.analysis.free_vars(expr.cond))
             if_true, if_false = self._read(expr.true_branch), self._read(expr.false_branch)
             return lambda: relax.If(expr.cond, if_true(), if_false())
         if not isinstance(expr, relax.SeqExpr):
             return lambda: expr
+        self._read_as_stored.update(relax.analysis.free_vars(expr.body))
         values = (binding.value for block in expr.blocks for binding in block.bindings)
         reads = _count_reads([expr.body, *values])
         blocks = [(type(block), list(self._read_block(block, reads))) for block in expr.blocks]
@@ -107,6 +115,8 @@ class Function:
     def _read_opaque(self, binding: relax.Binding) -> _Writer:
         self.opaque.append(binding.value)
         is_nested = isinstance(binding.value, relax.Function | relax.If)
+        if not isinstance(binding.value, relax.If) or not isinstance(binding, relax.VarBinding):
+            self._read_as_stored.update(relax.analysis.free_vars(binding.value))
         if not (is_nested and isinstance(binding, relax.VarBinding)):
             return lambda: [binding]
         value = self._read(binding.value)
@@ -117,25 +127,42 @@ class Function:
     ) -> _Writer:
         is_mutable = bindings[0].var in self._written
         graph = Graph(None if self._only else self.source, is_mutable, self._written)
-        for binding in bindings:
-            graph.bind(binding.var, graph.add(binding.value, binding.var.name))
         inner_reads = _count_reads([binding.value for binding in bindings])
-        outputs = [b.var for b in bindings if reads[b.var] > inner_reads[b.var]]
-        graph.roots = [graph.add(var) for var in outputs]
+        if is_mutable:
+            self._read_as_stored.update(inner_reads)
+        else:
+            self._compute_again(graph, inner_reads)
+        for binding in bindings:
+            graph.bind(binding.var, node := graph.add(binding.value, binding.var.name))
+            if node.is_fixed and not self._only:
+                self._fixed[binding.var] = binding.value
+        outputs = self._outputs[graph] = [
+            b.var for b in bindings if reads[b.var] > inner_reads[b.var]
+        ]
         self.graphs.append(graph)
-        were_views = list(map(_is_view_of_leaf, graph.roots))
+        views = {var for var in outputs if _is_view_of_leaf(graph.add(var))}
 
         def write() -> Iterator[relax.VarBinding]:
             # A rewrite may turn `x + 0` into `x`, which a later call may then write.
             roots = [
                 graph.call(relax.op.maximum, root, root)
-                if self._written and _is_view_of_leaf(root) and not (was_view or root.is_fixed)
+                if self._written and _is_view_of_leaf(root) and not (var in views or root.is_fixed)
                 else root
-                for root, was_view in zip(graph.roots, were_views, strict=True)
+                for root, var in zip(graph.roots, outputs, strict=True)
             ]
             return write_bindings(post_order(roots), roots, outputs, new_var)
 
         return write
+
+    def _compute_again(self, graph: Graph, reads: Iterable[relax.Expr]) -> None:
+        """Each graph has its own copy of the work on weights that it reads, and so sees weights."""
+        pending, needed = list(reads), set()
+        while pending:
+            if (var := pending.pop()) in self._fixed and var not in needed:
+                needed.add(var)
+                pending += relax_ir.operands(self._fixed[var])
+        for var in filter(needed.__contains__, self._fixed if needed else ()):
+            graph.bind(var, graph.add(self._fixed[var], var.name))
 
 
 def _is_view_of_leaf(node: Node) -> bool:

@@ -9,10 +9,13 @@ import tvm
 from tvm import relax
 from tvm.relax import op
 from tvm.relax.frontend import detach_params
+from tvm.script import relax as R
 
 from tests.support import models, tvm_modules
 from tests.support.tvm_modules import WIDTH, decoder, encoder, from_tvms_importer, ids
 from tvm_cutlass_byoc import CutlassError, explain, partition_for_cutlass
+from tvm_cutlass_byoc.backend.cpu import QUICK_LLVM
+from tvm_cutlass_byoc.backend.library import build_executable
 from tvm_cutlass_byoc.backend.outlining import from_partitions
 from tvm_cutlass_byoc.backend.reference import serve_with_numpy
 from tvm_cutlass_byoc.backend.widening import widen
@@ -23,7 +26,7 @@ from zoo import programs
 
 
 def on_llvm(mod):
-    return relax.VirtualMachine(tvm.compile(widen(mod), "llvm"), tvm.cpu())
+    return relax.VirtualMachine(tvm.compile(widen(mod), QUICK_LLVM), tvm.cpu())
 
 
 @pytest.fixture(params=["reference", pytest.param("native", marks=pytest.mark.gpu)])
@@ -32,8 +35,7 @@ def machine(request):
 
     def build(mod):
         if request.param == "reference":
-            executable = tvm.compile(serve_with_numpy(from_partitions(mod, Options(90))), "llvm")
-            return relax.VirtualMachine(executable, tvm.cpu()), tvm.runtime.tensor
+            return on_llvm(serve_with_numpy(from_partitions(mod, Options(90)))), tvm.runtime.tensor
         machine = relax.VirtualMachine(programs.build(mod, gpu_info().sm).jit(), tvm.cuda())
         return machine, functools.partial(tvm.runtime.tensor, device=tvm.cuda())
 
@@ -148,11 +150,39 @@ def test_tvms_cuda_graphs_hold_our_calls_at_dynamic_sizes(runs):
         )
 
 
-def test_a_cache_holds_back_only_what_it_touches():
-    mod = partition_for_cutlass(*decoder(has_cache=True))
+@pytest.mark.parametrize("lifts", [False, True])
+def test_a_cache_holds_back_only_what_it_touches(lifts):
+    mod, params = decoder("packed", has_cache=True)
+    mod = partition_for_cutlass(mod, None if lifts else params, lift_weights=lifts)
     launches = explain(mod).launches_by_function["prefill"]
     assert sum(name.startswith("dense_gated_rms") for name in launches) == 2
     assert not any(name.startswith("tvm:") for name in launches)
+
+
+def test_a_cache_keeps_its_values():
+    mod, params = decoder(has_cache=True, tokens=5)
+    served = serve_with_numpy(from_partitions(partition_for_cutlass(mod, params), Options(90)))
+    found = []
+    for vm, weights in ((on_llvm(served), ()), (on_llvm(mod), params.values())):
+        x, *weights = map(tvm.runtime.tensor, (tokens(5), *weights))
+        found.append(vm["prefill"](x, *vm["_initialize_effect"](), *weights)[0])
+    assert_near(*found)
+
+
+@pytest.mark.nvcc
+def test_a_branch_shares_no_storage_with_the_code_round_it():
+    @R.function
+    def main(x: R.Tensor((64, 64), "float16"), c: R.Tensor((), "bool")):
+        if c:  # noqa: SIM108
+            y = R.matmul(R.matmul(x, x), x)
+        else:
+            y = x
+        return R.matmul(R.matmul(y, x), x)
+
+    mod = partition_for_cutlass(tvm.IRModule({"main": main}))
+    text = build_executable(serve_with_numpy(from_partitions(mod, Options(90))), 90).as_text()
+    storages, tensors = (text.count(f"call  vm.builtin.alloc_{x}") for x in ("storage", "tensor"))
+    assert storages == tensors > 3
 
 
 @pytest.mark.parametrize("written", ["copy", "source"])

@@ -34,7 +34,8 @@ def test_a_relax_file(tmp_path, monkeypatch, capsys):
     command = ["explain", "m.json", "--entry", "prefill", "--shape", "x=1,1:64,128"]
     assert main([*command, "--params", "m.safetensors", "--dtype", "bfloat16"]) == 0
     assert "attention bfloat16" in capsys.readouterr().out
-    assert main(command) == 2
+    assert main(["explain", "m.json"]) == 2
+    assert "--entry" in capsys.readouterr().err
     (tmp_path / "m.json").write_text(tvm.ir.save_json(mod)[:999])
     assert main(command) == 2
     assert "TVM cannot read m.json" in capsys.readouterr().err

@@ -28,7 +28,8 @@ def test_each_row_gets_its_vector(tmp_path, monkeypatch):
     theirs, workloads = sentences.embedder(tmp_path), {}
     monkeypatch.setattr(reference, "register", workloads.update)
     with mock_gpu.mock_gpu():
-        compile_model(*from_huggingface(theirs, (1, 4)), tmp_path / "out", 90, tune=False)
+        imported = from_huggingface(theirs, (1, 4))
+        compile_model(*imported, tmp_path / "out", 90, tune=False, check=False)
     (tmp_path / "workloads").write_bytes(pickle.dumps(workloads))
     texts = sentences.TEXTS * 2
     corpus = pyarrow.table({"id": range(14), "text": texts, **sentences.awkward_columns(14)})
