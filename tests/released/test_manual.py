@@ -38,7 +38,8 @@ def test_each_import_works():
 
 def test_each_link_leads_to_a_file():
     pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
-    links = [p.parent / x for p in pages for x in re.findall(r"\]\(([\w./]+)[)#]", p.read_text())]
+    prose = {page: re.sub(r"(?s)```.*?```", "", page.read_text()) for page in pages}
+    links = [p.parent / x for p in pages for x in re.findall(r"\]\(([\w./]+)[)#]", prose[p])]
     assert links
     assert [link for link in links if not link.exists()] == []
 
