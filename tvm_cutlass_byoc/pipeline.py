@@ -6,8 +6,7 @@ import functools
 import os
 import re
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from concurrent import futures
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from tvm import relax
 from . import profiler
 from .backend import library
 from .backend.calls import with_external_calls
-from .backend.cpu import Runner, start_on_cpu
+from .backend.cpu import Runner, on_cpu
 from .backend.kernels import compile_kernels
 from .backend.manifest import signature
 from .backend.manifest.overflow import watched
@@ -127,11 +126,11 @@ def compile_model(
         session = background.submit(library.compile_session, parsed.sm)
         recipe, input_limits = calibrated(mod, params, parsed, calibration)
         program = as_compiled(mod, params, parsed, drop_padding, recipe=recipe)
-        simulation, running = functools.cache(lambda: start_on_cpu(program, params)), []
+        simulation = functools.cache(lambda: on_cpu(program, params))
         if check and not runs_here(parsed.sm):
             with contextlib.suppress(CutlassError):  # The build gives the clearer error.
-                running.append(simulation())  # Its weights are prepared while nvcc runs.
-        executable = _build(program, running)
+                simulation()  # Its weights are prepared while the build runs.
+        executable = _build(program)
         _require_capturable(executable)
         library.export(executable, draft / LIBRARY, [session.result()], parsed.sm)
         write_weights(params if _stores_weights else {}, draft / WEIGHTS)
@@ -148,8 +147,7 @@ def compile_model(
         )
         manifest.write(draft)
         if check:
-            findings = _check(draft, mod, params, lambda: simulation().result())
-            dataclasses.replace(manifest, check=findings).write(draft)
+            dataclasses.replace(manifest, check=_check(draft, mod, params, simulation)).write(draft)
     return folder
 
 
@@ -170,12 +168,10 @@ def _check(draft: Path, mod: tvm.IRModule, params: Params, simulation: Callable[
     return str(findings)
 
 
-def _build(program: Program, running: Sequence[futures.Future[Any]]) -> relax.VMExecutable:
-    """`running` reads TVM's registry, which TVM's own compiler then writes."""
+def _build(program: Program) -> relax.VMExecutable:
     mod, workloads = with_external_calls(program)
     if calls := {symbol: (each, program.plans[each]) for symbol, each in workloads.items()}:
         mod = mod.with_attr("external_mods", [compile_kernels(calls, program.options)])
-    futures.wait(running)
     return library.build_executable(mod, program.options.sm)
 
 

@@ -48,7 +48,7 @@ class Report:
 
     @property
     def launches(self) -> list[str]:
-        """Those of one call of each function, which for most models is `main` alone."""
+        """The kernels of one call of each function, which for most models is `main` alone."""
         return [launch for each in self.launches_by_function.values() for launch in each]
 
     @cached_property

@@ -58,7 +58,7 @@ def mock_gpu():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
-            pipeline, "_build", lambda each, _: tvm.compile(serve_with_numpy(each), QUICK_LLVM)
+            pipeline, "_build", lambda each: tvm.compile(serve_with_numpy(each), QUICK_LLVM)
         )
         patch.setattr(library, "compile_session", lambda _: _compile_session())
         patch.setattr(library, "link_object", lambda objects, *_: objects[0])

@@ -35,22 +35,14 @@ _REPEATED = ("add", "subtract", "multiply", "divide", "abs", "equal", "sum", "me
 
 
 def on_cpu(program: Program, params: Mapping[str, np.ndarray]) -> Runner:
-    """Each kernel's NumPy reference stands in its place."""
-    return start_on_cpu(program, params).result()
-
-
-def start_on_cpu(program: Program, params: Mapping[str, np.ndarray]) -> Future[Runner]:
-    """A thread prepares the weights. TVM's registry has no lock, so write none of it meanwhile."""
+    """Each kernel's NumPy reference stands in its place. A thread prepares the weights."""
     main = program.source["main"]
     inputs, weights = main.params[: main.attrs["num_input"]], relax_ir.weights(main)
-    executable = _compiled(serve_with_numpy(program), params.values())
-
-    def prepare() -> Runner:
-        machine = relax.VirtualMachine(executable, tvm.cpu())
-        prepared = machine[PREPARE](*_tensors(weights, params)) or ()
-        return lambda **arrays: _run(machine, *_tensors(inputs, arrays), *prepared)
-
-    return _on_all_cores(prepare)
+    # The VM looks its functions up here, since TVM's registry has no lock against a build's writes.
+    machine = relax.VirtualMachine(_compiled(serve_with_numpy(program), params.values()), tvm.cpu())
+    prepare = machine[PREPARE]
+    prepared = _on_all_cores(lambda: prepare(*_tensors(weights, params)) or ())
+    return lambda **arrays: _run(machine, *_tensors(inputs, arrays), *prepared.result())
 
 
 def evaluate(program: Program, name: str, arguments: Sequence[tvm_ffi.Tensor]) -> Sequence[Any]:

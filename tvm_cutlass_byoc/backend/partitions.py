@@ -80,7 +80,7 @@ def _as_graph(function: relax.Function) -> tuple[Graph, list[Node], Node]:
 
 
 def _digest(function: relax.Function) -> str:
-    """Of its graph, so names, blocks and repeated bindings make no difference."""
+    """The digest is of its graph, so names, blocks and repeated bindings make no difference."""
     _, arguments, returned = _as_graph(function)
     numbers = {node: number for number, node in enumerate(post_order([*arguments, returned]))}
 

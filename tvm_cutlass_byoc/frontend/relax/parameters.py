@@ -107,7 +107,7 @@ def _unpacked(
 
 
 def _field_names(mod: tvm.IRModule, keys: Container[str], packed: relax.Var) -> dict[int, str]:
-    """Those of the variables that hold its items. TVM numbers them in all functions but one."""
+    """The names of the variables that hold its items. TVM numbers them in all functions but one."""
 
     def names_in(function: relax.Function) -> dict[int, str]:
         alike = [var for var in function.params if var.name == packed.name and var.ty == packed.ty]

@@ -27,7 +27,7 @@ def from_saved(path: Path, shapes: Shapes | None, dtype: str | None) -> Imported
             f"PyTorch cannot read {path} as an exported program of plain tensors. "
             "Write it with torch.export.save."
         ) from error
-    del module.train, module.eval  # These only raise, since the mode is part of the graph.
+    del module.train, module.eval  # Both only raise, since the mode is part of the graph.
     module.validate_inputs = False
     if not program.example_inputs:
         raise CutlassError(f"{path} has no example inputs. Save the program with them.")

@@ -122,5 +122,5 @@ def _is_packed(node: Node) -> bool:
 
 
 RULES = (drop_casts_round_op, narrow_residual)
-# These read a dense layer with its epilogue, so they come once its reshapes have moved.
+# The late rules read a dense layer with its epilogue, so its reshapes must have moved.
 LATE_RULES = (narrow_product, *RULES, narrow_rows)
