@@ -15,7 +15,7 @@ from tvm import relax
 
 from . import profiler
 from .backend import library
-from .backend.calls import with_external_calls
+from .backend.calls import Lowered, with_external_calls
 from .backend.cpu import Runner, on_cpu
 from .backend.kernels import compile_kernels
 from .backend.manifest import signature
@@ -126,11 +126,12 @@ def compile_model(
         session = background.submit(library.compile_session, parsed.sm)
         recipe, input_limits = calibrated(mod, params, parsed, calibration)
         program = as_compiled(mod, params, parsed, drop_padding, recipe=recipe)
-        simulation = functools.cache(lambda: on_cpu(program, params))
+        lowered = with_external_calls(program)
+        simulation = functools.cache(lambda: on_cpu(program, params, lowered))
         if check and not runs_here(parsed.sm):
             with contextlib.suppress(CutlassError):  # The build gives the clearer error.
                 simulation()  # Its weights are prepared while the build runs.
-        executable = _build(program)
+        executable = _build(program, lowered)
         _require_capturable(executable)
         library.export(executable, draft / LIBRARY, [session.result()], parsed.sm)
         write_weights(params if _stores_weights else {}, draft / WEIGHTS)
@@ -139,7 +140,7 @@ def compile_model(
             library_sha256=sha256_of(draft / LIBRARY),
             drops_padding=drop_padding,
             float8_recipe=recipe,
-            explanation=str(report_on(program)),
+            explanation=str(report_on(program, lowered)),
             tokenizer=tuple(name for name in files if name.startswith(f"{TOKENIZER}/")),
             float32=parsed.float32,
             nvcc=nvcc.version[:2],
@@ -168,8 +169,8 @@ def _check(draft: Path, mod: tvm.IRModule, params: Params, simulation: Callable[
     return str(findings)
 
 
-def _build(program: Program) -> relax.VMExecutable:
-    mod, workloads = with_external_calls(program)
+def _build(program: Program, lowered: Lowered) -> relax.VMExecutable:
+    mod, workloads = lowered
     if calls := {symbol: (each, program.plans[each]) for symbol, each in workloads.items()}:
         mod = mod.with_attr("external_mods", [compile_kernels(calls, program.options)])
     return library.build_executable(mod, program.options.sm)

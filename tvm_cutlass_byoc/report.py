@@ -8,7 +8,7 @@ import tvm
 from tvm import relax
 
 from .backend.binding import runs_once
-from .backend.calls import with_external_calls
+from .backend.calls import Lowered, with_external_calls
 from .backend.lowering import tvm_launches
 from .backend.outlining import from_partitions
 from .graph import Node, relax_ir
@@ -39,6 +39,7 @@ class Report:
     """Each list has one entry for each call or op, in the order of the model."""
 
     _program: Program
+    _lowered: Lowered | None = None
     offloaded: list[str] = field(default_factory=list)
     declined: list[str] = field(default_factory=list)
     other_ops: list[str] = field(default_factory=list)
@@ -55,7 +56,8 @@ class Report:
     def launches_by_function(self) -> dict[str, list[str]]:
         """The kernels of one call at the largest sizes: ours by label, and TVM's as `tvm:name`."""
         program = self._program
-        mod, workloads = with_external_calls(program)
+        mod, workloads = self._lowered or with_external_calls(program)
+        mod = mod.clone()
         unplanned = [each for each in workloads.values() if each not in program.plans]
         plans = program.plans | plan_all(unplanned, replace(program.options, tune=False))
         ours = {}
@@ -101,8 +103,8 @@ def explain(mod: tvm.IRModule) -> Report:
     return report_on(from_partitions(relax_ir.require_module(mod), Options.parse({})))
 
 
-def report_on(program: Program) -> Report:
-    report = Report(program)
+def report_on(program: Program, lowered: Lowered | None = None) -> Report:
+    report = Report(program, lowered)
     for name, function in program.functions.items():
         if runs_once(name):
             continue

@@ -10,7 +10,7 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from tvm_cutlass_byoc.backend.cpu import QUICK_LLVM
+from tvm_cutlass_byoc.backend.cpu import compile_quickly
 from tvm_cutlass_byoc.frontend import from_huggingface, from_onnx, from_relay
 from zoo import relay_bert
 from zoo.models import relative_error
@@ -59,7 +59,7 @@ def import_by(way, model, inputs, folder, ranges=None, dtype="float16"):
 
 def run(mod, arrays):
     """Run `main` on the CPU, with its arguments taken from `arrays` by name."""
-    machine = relax.VirtualMachine(tvm.compile(mod, QUICK_LLVM), tvm.cpu())
+    machine = relax.VirtualMachine(compile_quickly(mod), tvm.cpu())
     result = machine["main"](*(tvm.runtime.tensor(arrays[p.name]) for p in mod["main"].params))
     return [x.numpy() for x in ([result] if isinstance(result, tvm.runtime.Tensor) else result)]
 

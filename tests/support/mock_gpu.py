@@ -10,7 +10,8 @@ import tvm
 from tvm_cutlass_byoc import pipeline
 from tvm_cutlass_byoc.backend import library
 from tvm_cutlass_byoc.backend.cpu import QUICK_LLVM
-from tvm_cutlass_byoc.backend.reference import serve_with_numpy
+from tvm_cutlass_byoc.backend.legalizing import legalize
+from tvm_cutlass_byoc.backend.reference import register
 from tvm_cutlass_byoc.codegen.toolchain import cache, locate, nvcc
 from tvm_cutlass_byoc.runtime import context, model, session
 
@@ -57,9 +58,7 @@ def mock_gpu():
             self.set_instrument(module.get_function("mock_instrument", query_imports=True)())
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            pipeline, "_build", lambda each: tvm.compile(serve_with_numpy(each), QUICK_LLVM)
-        )
+        patch.setattr(pipeline, "_build", _build)
         patch.setattr(library, "compile_session", lambda _: _compile_session())
         patch.setattr(library, "link_object", lambda objects, *_: objects[0])
         patch.setattr(session, "VirtualMachine", RecordingMachine)
@@ -73,6 +72,11 @@ def mock_gpu():
 def control(folder, name):
     """A function of the mock in a compiled folder: on_gpu, usage or limit_memory."""
     return model.open_library(folder / "model.so").get_function(f"mock_{name}", query_imports=True)
+
+
+def _build(_, lowered):
+    register(lowered.workloads)
+    return tvm.compile(legalize()(lowered.mod), QUICK_LLVM)
 
 
 def _compile_session():

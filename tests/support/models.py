@@ -10,7 +10,7 @@ from tvm import relax
 
 from tvm_cutlass_byoc import partition_for_cutlass
 from tvm_cutlass_byoc.backend.calls import with_external_calls
-from tvm_cutlass_byoc.backend.cpu import QUICK_LLVM
+from tvm_cutlass_byoc.backend.cpu import compile_quickly
 from tvm_cutlass_byoc.backend.lowering import tvm_launches
 from tvm_cutlass_byoc.backend.outlining import from_partitions
 from tvm_cutlass_byoc.backend.widening import widen
@@ -32,7 +32,7 @@ from zoo.models import (  # noqa: F401
 
 def build_llvm(mod):
     """A function from NumPy values by parameter name to a list of NumPy outputs."""
-    machine = relax.VirtualMachine(tvm.compile(widen(mod), QUICK_LLVM), tvm.cpu())
+    machine = relax.VirtualMachine(compile_quickly(widen(mod)), tvm.cpu())
 
     def run(values):
         arrays = [

@@ -1,6 +1,7 @@
 """A program as plain Relax, in which each kernel node is an external call."""
 
 import hashlib
+from typing import NamedTuple
 
 import tvm
 from tvm import relax
@@ -13,8 +14,13 @@ from .bounds import within_bounds
 from .widening import widen
 
 
-def with_external_calls(program: Program) -> tuple[tvm.IRModule, dict[str, Workload]]:
-    """Also returns the workload of each symbol. The program stays as it is."""
+class Lowered(NamedTuple):
+    mod: tvm.IRModule
+    workloads: dict[str, Workload]  # The workload of each symbol that the module calls.
+
+
+def with_external_calls(program: Program) -> Lowered:
+    """The program stays as it is."""
     distinct = dict.fromkeys(call.workload for call in program.calls())
     # A digest keeps two models apart where their calls go to functions of one process.
     symbols = {
@@ -37,4 +43,4 @@ def with_external_calls(program: Program) -> tuple[tvm.IRModule, dict[str, Workl
         mod["main"] = mod["main"].without_attr(relax_ir.UPPER_BOUNDS)
     for graph in roots:
         graph.roots = roots[graph]
-    return mod, {symbol: workload for workload, symbol in symbols.items()}
+    return Lowered(mod, {symbol: workload for workload, symbol in symbols.items()})

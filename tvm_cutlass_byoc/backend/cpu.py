@@ -13,15 +13,15 @@ import tvm
 import tvm_ffi
 from tvm import relax
 from tvm.s_tir import dlight
-from tvm_ffi import StructuralKey
 
 from ..graph import relax_ir
 from ..passes import Program
 from ..passes.lifting import PREPARE
 from ..workloads.convolution import Sliding, Windows, convolve
 from ..workloads.dtypes import FLOAT8, rounded, shared_array
-from .lowering import keeping_types
-from .reference import serve_with_numpy
+from .calls import Lowered, with_external_calls
+from .legalizing import Lowering, legalize, lower_as_usual
+from .reference import register, serve_with_numpy
 from .widening import widen
 
 Runner = Callable[..., list[np.ndarray]]  # From inputs by name to outputs in order.
@@ -30,16 +30,18 @@ QUICK_LLVM = tvm.target.Target({"kind": "llvm", "opt-level": 0})
 # With fewer weights than this, fusing and scheduling TVM's loops takes longer than it saves.
 _MANY_WEIGHTS = 1 << 24
 _SHARING_ALL_CORES = -3  # A value of TVM's AffinityMode.
-# The ops that prepare each layer's weights.
-_REPEATED = ("add", "subtract", "multiply", "divide", "abs", "equal", "sum", "mean", "argmin")
 
 
-def on_cpu(program: Program, params: Mapping[str, np.ndarray]) -> Runner:
+def on_cpu(
+    program: Program, params: Mapping[str, np.ndarray], lowered: Lowered | None = None
+) -> Runner:
     """Each kernel's NumPy reference stands in its place. A thread prepares the weights."""
     main = program.source["main"]
     inputs, weights = main.params[: main.attrs["num_input"]], relax_ir.weights(main)
+    mod, workloads = lowered or with_external_calls(program)
+    register(workloads)
     # The VM looks its functions up here, since TVM's registry has no lock against a build's writes.
-    machine = relax.VirtualMachine(_compiled(serve_with_numpy(program), params.values()), tvm.cpu())
+    machine = relax.VirtualMachine(_compiled(mod, params.values()), tvm.cpu())
     prepare = machine[PREPARE]
     prepared = _on_all_cores(lambda: prepare(*_tensors(weights, params)) or ())
     return lambda **arrays: _run(machine, *_tensors(inputs, arrays), *prepared.result())
@@ -76,30 +78,6 @@ def _by_numpy(call: relax.Call, function: Callable[..., None], *attributes: Any)
     return relax.call_dps_packed(name, relax.Tuple(call.args), call.ty)
 
 
-def _lower_as_usual(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
-    return call.op.get_attr("FLegalize")(builder, call)
-
-
-def _once(lower: Callable[..., relax.Expr]) -> Callable[..., relax.Expr]:
-    """Equal layers share the TIR function of each op, which TVM would build anew for each."""
-    known: dict[StructuralKey, relax.GlobalVar] = {}
-
-    def lower_once(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
-        tensors = [x for x in call.args if isinstance(x, relax.Var)]
-        key = StructuralKey(
-            [call.attrs, [x.ty if isinstance(x, relax.Var) else x for x in call.args]]
-        )
-        if key in known:
-            return relax.call_tir(known[key], tensors, call.ty)
-        lowered = lower(builder, call)
-        is_plain = relax_ir.op_name(lowered) == "call_tir" and len(lowered.args) == 2
-        if is_plain and tvm_ffi.structural_equal(list(lowered.args[1].fields), tensors):
-            known[key] = lowered.args[0]
-        return lowered
-
-    return lower_once
-
-
 def _lower_matmul(_: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
     """TVM's loops for a CPU are not tiled, and would take minutes over a real model."""
     return _by_numpy(call, _matmul)
@@ -114,7 +92,7 @@ def _lower_conv2d(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
     layouts = tuple(map(str, (attrs.data_layout, attrs.kernel_layout, attrs.out_layout)))
     is_static = all(isinstance(size, tvm.tirx.IntImm) for size in filters)
     if set(map(len, (*layouts, filters))) != {4} or not is_static:
-        return _lower_as_usual(builder, call)
+        return lower_as_usual(builder, call)
     sizes = [filters[layouts[1].index(axis)] for axis in "HW"]
     fields = sizes, attrs.strides, attrs.padding[:2], attrs.padding[2:], attrs.dilation
     windows = tuple(Sliding(*map(int, each)) for each in zip(*fields, strict=True))
@@ -134,7 +112,7 @@ def _lower_float8(
     """TVM's stand-in for fp8 on a CPU knows neither zero, infinity nor saturation."""
     if any(str(each.ty.dtype) in FLOAT8 for each in (call, *call.args)):
         return _by_numpy(call, function)
-    return _lower_as_usual(builder, call)
+    return lower_as_usual(builder, call)
 
 
 def _cast(source: np.ndarray, result: np.ndarray) -> None:
@@ -161,16 +139,13 @@ class _InParallel(dlight.ScheduleRule):
 
 
 def _compiled(mod: tvm.IRModule, weights: Iterable[Any]) -> relax.VMExecutable:
-    lowerings: dict[str, Callable[..., relax.Expr]] = {
+    lowerings: dict[str, Lowering] = {
         "matmul": _lower_matmul,
         "nn.conv2d": _lower_conv2d,
         "astype": functools.partial(_lower_float8, _cast),
         "where": functools.partial(_lower_float8, _where),
     }
-    transform, target = relax.transform, QUICK_LLVM
-    lowerings = dict.fromkeys(_REPEATED, _lower_as_usual) | lowerings
-    legalize = transform.LegalizeOps({f"relax.{op}": _once(each) for op, each in lowerings.items()})
-    passes = [keeping_types(legalize)]
+    transform, target, passes = relax.transform, QUICK_LLVM, [legalize(lowerings)]
     if sum(math.prod(each.shape) for each in weights) >= _MANY_WEIGHTS:
         # The generic x86 CPU has no instruction that converts float16.
         flags = {"avx2", "f16c"}.intersection(Path("/proc/cpuinfo").read_text().split())
@@ -181,7 +156,15 @@ def _compiled(mod: tvm.IRModule, weights: Iterable[Any]) -> relax.VMExecutable:
         passes.append(dlight.ApplyDefaultSchedule(_InParallel()))
     with target:
         mod = tvm.transform.Sequential(passes)(mod)
-    return tvm.compile(mod, target)
+    return compile_quickly(mod, target)
+
+
+def compile_quickly(
+    mod: tvm.IRModule, target: tvm.target.Target = QUICK_LLVM
+) -> relax.VMExecutable:
+    """Relax has typed each call, and the kernels' own checks would take most of LLVM's time."""
+    with tvm.transform.PassContext(config={"tirx.disable_assert": True}):
+        return tvm.compile(mod, target)
 
 
 def _on_all_cores(work: Callable[[], Any]) -> Future[Any]:

@@ -1,6 +1,5 @@
 """TVM's own CUDA pipeline, for whatever is not offloaded."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,11 +8,9 @@ from tvm import relax
 from tvm.relax.backend.cuda import pipeline
 from tvm.s_tir import dlight
 
-from ..errors import CutlassError
 from ..graph import is_offloaded, relax_ir
 from .inlining import bound_inlining
-
-_EXTERNAL_CALL = "call_dps_packed"
+from .legalizing import legalize
 
 
 def without_gemv(target: tvm.target.Target) -> tvm.transform.Pass:
@@ -21,7 +18,7 @@ def without_gemv(target: tvm.target.Target) -> tvm.transform.Pass:
 
     It writes past the end of a result whose rows do not fill a block, and crashes on a running sum.
     """
-    legalize, *fusion, scheduling = pipeline.legalize_passes(target)
+    _, *fusion, scheduling = pipeline.legalize_passes(target)
     kept = (r for r in scheduling.rules if not isinstance(r, dlight.gpu.GEMV))
     plan_memory, *finalize = pipeline.finalize_passes(target)
     rules = (_Yielding(_Reduction() if type(r) is dlight.gpu.Reduction else r) for r in kept)
@@ -29,7 +26,7 @@ def without_gemv(target: tvm.target.Target) -> tvm.transform.Pass:
         [
             *pipeline.library_dispatch_passes(target),
             bound_inlining,
-            keeping_types(legalize),
+            legalize(),
             *fusion,
             dlight.ApplyDefaultSchedule(*rules),
             *pipeline.dataflow_lower_passes(target),
@@ -55,56 +52,21 @@ def _unless_branching(plan_memory: tvm.transform.Pass) -> tvm.transform.Pass:
 def tvm_launches(mod: tvm.IRModule) -> dict[str, list[str]]:
     """The kernels and external calls that each function launches, once TVM has fused."""
     target = tvm.target.Target("llvm")
-    *fusion, _ = pipeline.legalize_passes(target)
+    _, *fusion, _ = pipeline.legalize_passes(target)
     with target:
-        passes = [bound_inlining, *fusion, relax.transform.RewriteDataflowReshape()]
+        passes = [bound_inlining, legalize(), *fusion, relax.transform.RewriteDataflowReshape()]
         mod = tvm.transform.Sequential(passes)(mod)
     offloaded = {name for name, function in relax_ir.functions(mod) if is_offloaded(function)}
 
     def launches(function: relax.Function) -> Iterator[str]:
         for value in (binding.value for binding in relax_ir.bindings(function.body)):
-            if relax_ir.op_name(value) in ("call_tir", "call_tir_inplace", _EXTERNAL_CALL):
+            if relax_ir.op_name(value) in ("call_tir", "call_tir_inplace", "call_dps_packed"):
                 yield str(getattr(value.args[0], "name_hint", None) or value.args[0].global_symbol)
             elif isinstance(value, relax.Call) and value.op in offloaded:
                 yield str(value.op.name_hint)
 
     functions = (item for item in relax_ir.functions(mod) if item[0] not in offloaded)
     return {str(name.name_hint): list(launches(function)) for name, function in functions}
-
-
-def keeping_types(legalize: tvm.transform.Pass) -> tvm.transform.Pass:
-    """TVM lowers some ops to another dtype than it declares, which a kernel would then misread."""
-
-    def run(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
-        lowered = legalize(mod)
-        for name, function in relax_ir.functions(mod):
-            before = _passed_on(function)
-            for reader, found in _passed_on(lowered[name]).items():
-                if found != (declared := before.get(reader, found)):
-                    raise CutlassError(
-                        f"TVM lowers the tensors for {reader} to {found}, where the model has "
-                        f'{declared}. Import the model with dtype="float32".'
-                    )
-        return lowered
-
-    return tvm.transform.module_pass(run, opt_level=0, name="LegalizeKeepingTypes")
-
-
-def _passed_on(function: relax.Function) -> dict[str, str]:
-    """The dtypes of the tensors that leave TVM's own kernels, by their reader."""
-    calls = (
-        b.value
-        for b in relax_ir.bindings(function.body)
-        if relax_ir.op_name(b.value) == _EXTERNAL_CALL
-    )
-    readers = [(str(getattr(call.args[0], "global_symbol", "")), call.args[1]) for call in calls]
-    dtypes: dict[str, dict[str, None]] = defaultdict(dict)
-    for reader, value in (*readers, ("the outputs", function.body.body)):
-        types = getattr(value.ty, "fields", [value.ty])
-        dtypes[reader][f"({', '.join(str(ty.dtype) for ty in types if hasattr(ty, 'dtype'))})"] = (
-            None
-        )
-    return {reader: " and ".join(each) for reader, each in dtypes.items()}
 
 
 class _Reduction(dlight.gpu.Reduction):

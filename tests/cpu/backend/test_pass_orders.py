@@ -14,7 +14,7 @@ from tvm.relax.dpl import is_op, wildcard
 from tests.support import models
 from tvm_cutlass_byoc import CutlassError, explain, partition_for_cutlass, tune_cutlass_kernels
 from tvm_cutlass_byoc.backend import reference
-from tvm_cutlass_byoc.backend.cpu import QUICK_LLVM
+from tvm_cutlass_byoc.backend.cpu import compile_quickly
 from tvm_cutlass_byoc.backend.partitions import CONFIG, partitions, workload_of
 from tvm_cutlass_byoc.backend.widening import widen
 from tvm_cutlass_byoc.graph.relax_ir import op_name
@@ -57,7 +57,7 @@ def run(mod, arrays):
         mod = transform.RunCodegen()(mod)
     finally:
         tvm_ffi.register_global_func("relax.ext.cutlass", hook, override=True)
-    vm = relax.VirtualMachine(tvm.compile(widen(mod), QUICK_LLVM), tvm.cpu())
+    vm = relax.VirtualMachine(compile_quickly(widen(mod)), tvm.cpu())
     x, *weights = map(tvm.runtime.tensor, arrays)
     if "main_transform_params" in mod:
         weights = vm["main_transform_params"](weights) or ()

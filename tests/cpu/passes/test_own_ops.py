@@ -7,7 +7,7 @@ from tvm.relax import op
 
 from tests.kernels.passes import test_masks
 from tests.support import models
-from tvm_cutlass_byoc.backend.cpu import QUICK_LLVM
+from tvm_cutlass_byoc.backend.cpu import compile_quickly
 from tvm_cutlass_byoc.backend.reference import serve_with_numpy
 from tvm_cutlass_byoc.graph import rule
 from tvm_cutlass_byoc.options import Options
@@ -34,7 +34,7 @@ def test_a_new_op_needs_one_row(monkeypatch, read, labels):
     assert [call.workload.label for call in program.calls()] == labels
 
     a, b = np.arange(32).reshape(4, 8) - 16, np.eye(8)
-    run = programs.Runner(mod, tvm.compile(serve_with_numpy(program), QUICK_LLVM), tvm.cpu())
+    run = programs.Runner(mod, compile_quickly(serve_with_numpy(program)), tvm.cpu())
     np.testing.assert_array_equal(run(a, b), np.maximum(a, 0))
 
 

@@ -14,7 +14,7 @@ from tvm.script import relax as R
 from tests.support import models, tvm_modules
 from tests.support.tvm_modules import WIDTH, decoder, encoder, from_tvms_importer, ids
 from tvm_cutlass_byoc import CutlassError, explain, partition_for_cutlass
-from tvm_cutlass_byoc.backend.cpu import QUICK_LLVM
+from tvm_cutlass_byoc.backend.cpu import compile_quickly
 from tvm_cutlass_byoc.backend.library import build_executable
 from tvm_cutlass_byoc.backend.outlining import from_partitions
 from tvm_cutlass_byoc.backend.reference import serve_with_numpy
@@ -26,7 +26,7 @@ from zoo import programs
 
 
 def on_llvm(mod):
-    return relax.VirtualMachine(tvm.compile(widen(mod), QUICK_LLVM), tvm.cpu())
+    return relax.VirtualMachine(compile_quickly(widen(mod)), tvm.cpu())
 
 
 @pytest.fixture(params=["reference", pytest.param("native", marks=pytest.mark.gpu)])
