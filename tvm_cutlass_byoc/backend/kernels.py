@@ -8,7 +8,8 @@ import tvm
 
 from ..codegen.entries import entry_for, host_source
 from ..codegen.toolchain import cache
-from ..codegen.toolchain.nvcc import bundled, compile_objects, link_object
+from ..codegen.toolchain.bundles import compile_bundled
+from ..codegen.toolchain.nvcc import compile_objects, link_object
 from ..errors import CutlassError
 from ..files import replacing_file
 from ..kernels import Plan
@@ -29,8 +30,7 @@ def compile_kernels(
     host = host_source(entries)
     if options.tmp_dir:
         _keep_sources({**sources, "entries.cc": host}, Path(options.tmp_dir).expanduser())
-    files = bundled(sorted(sources.values()), options.threads)
-    objects = compile_objects(files, options.sm, threads=options.threads)
+    objects = compile_bundled(sources.values(), options.sm, options.threads)
     objects += compile_objects([host], options.sm, flags=["--x=c++"])
     try:
         with tempfile.TemporaryDirectory() as scratch:

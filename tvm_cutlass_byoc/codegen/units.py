@@ -10,6 +10,7 @@ from ..options import Options
 from ..workloads import Attention, Workload
 from .trees import tree_struct
 
+# The function is weak, since compiles that run at once may each put it in a bundle.
 _UNIT = """\
 {includes}
 
@@ -18,7 +19,7 @@ namespace {name} {{
 
 {structs}
 
-extern "C" cudaError_t launch_{name}(Call const& call) {{
+extern "C" __attribute__((weak)) cudaError_t launch_{name}(Call const& call) {{
   return {template}<{arguments}>::launch(call);
 }}
 

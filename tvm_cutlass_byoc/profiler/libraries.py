@@ -4,15 +4,13 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from ..codegen.toolchain import cache
-from ..codegen.toolchain.nvcc import (
-    KERNELS_A_FILE,
-    bundled,
-    compile_objects,
-    link_shared,
-    thread_count,
-)
+from ..codegen.toolchain.bundles import compile_bundled
+from ..codegen.toolchain.nvcc import compile_objects, link_shared, thread_count
 from ..codegen.units import Unit
 from ..options import Options
+
+# A larger batch would read the headers less often, but overrun a budget of time by more.
+_KERNELS_A_THREAD = 12
 
 
 class Libraries:
@@ -26,7 +24,7 @@ class Libraries:
     @property
     def batch_size(self) -> int:
         """How many kernels keep every core busy."""
-        return self._threads * KERNELS_A_FILE
+        return self._threads * _KERNELS_A_THREAD
 
     def __getitem__(self, unit: Unit) -> Path:
         return self._paths[unit]
@@ -36,13 +34,12 @@ class Libraries:
 
     def add(self, units: Iterable[Unit]) -> None:
         if missing := self.missing(units):
-            files = bundled([unit.source for unit in missing], self._threads)
-            self._paths |= dict.fromkeys(missing, self._link(files))
+            objects = compile_bundled((unit.source for unit in missing), self._sm, self._threads)
+            self._paths |= dict.fromkeys(missing, self._link(objects))
 
     def harness(self) -> Path:
-        return self._link(['#include "profiler/native/harness.cu"\n'])
+        return self._link(compile_objects(['#include "profiler/native/harness.cu"\n'], self._sm))
 
-    def _link(self, sources: Sequence[str]) -> Path:
-        objects = compile_objects(sources, self._sm, threads=self._threads)
+    def _link(self, objects: Sequence[Path]) -> Path:
         entry = cache.entry_for(["library", *map(str, objects)])
         return cache.fetch(entry, lambda into: link_shared(objects, into / "library.so", self._sm))

@@ -9,6 +9,7 @@ import pytest
 import tvm_ffi
 
 from tvm_cutlass_byoc.codegen.toolchain import cache, locate, nvcc, processes
+from tvm_cutlass_byoc.codegen.toolchain.bundles import compile_bundled
 from tvm_cutlass_byoc.errors import CutlassError
 
 
@@ -64,6 +65,38 @@ def test_concurrent_compiles_share_one_run_and_a_corrupt_entry_is_rebuilt(nvcc_r
     size = first.stat().st_size
     first.write_bytes(first.read_bytes()[:100])
     assert (compile_one().stat().st_size, len(nvcc_runs)) == (size, 2)
+
+
+def test_only_the_kernels_that_the_cache_lacks_are_compiled(tmp_path, nvcc_runs):
+    def values_of(*numbers):
+        sources = [exporting(f"k{number}", number) for number in numbers]
+        objects = compile_bundled(sources, 80, threads=1)
+        module = tvm_ffi.load_module(nvcc.link_shared(objects, tmp_path / f"{numbers}.so"))
+        assert [module[f"k{number}"]() for number in numbers] == list(numbers)
+        return objects
+
+    (first,) = values_of(1, 2, 3)
+    assert (values_of(3, 1), len(nvcc_runs)) == ([first], 1)
+    old, new = values_of(2, 4, 5)
+    assert (old, "k2" in next(new.parent.glob("*.cu")).read_text()) == (first, False)
+    shutil.rmtree(first.parent)
+    for reference in cache.cache_dir().glob("*/*/held-by"):
+        reference.write_text(reference.read_text().replace(new.parent.name, ""))
+    assert (len(values_of(1, 4)), len(nvcc_runs)) == (1, 3)
+    assert (len(values_of(1, 4)), len(nvcc_runs)) == (1, 3)
+
+
+def test_no_bundle_outlives_a_change_to_another_kernels_header(tmp_path, monkeypatch):
+    monkeypatch.setattr(nvcc, "PACKAGE_ROOT", tmp_path)
+    (header := tmp_path / "kernels/family/value.cuh").parent.mkdir(parents=True)
+    one, other = exporting("one", 1), f'#include "{header}"' + exporting("other", "VALUE")
+    for value in (2, 3):
+        header.write_text(f"#define VALUE {value}")
+        objects = compile_bundled([one, other], 80, threads=1)
+        assert (
+            tvm_ffi.load_module(nvcc.link_shared(objects, tmp_path / f"{value}.so")).other()
+            == value
+        )
 
 
 def test_a_header_that_is_included_indirectly_is_part_of_the_key(tmp_path, monkeypatch):

@@ -22,6 +22,7 @@ LAYOUT = "v1"
 DEFAULT_GIB = 5
 # A tool that runs out of space may leave a short file and still report success.
 MIN_FREE_BYTES = 4 << 20
+_REFERENCE = "held-by"
 
 
 def cache_dir() -> Path:
@@ -83,6 +84,21 @@ def fetch(entry: Path, build: Callable[[Path], Path]) -> Path:
             f"Cannot write to the kernel cache {cache_dir()}: {error.strerror}. "
             "Make it writable with room to spare, or set TVM_CUTLASS_CACHE to another folder."
         ) from error
+
+
+def refer(entry: Path, holder: Path) -> None:
+    """Record that the product of `holder` includes that of `entry`."""
+    with suppress(OSError):  # Without the record, the product is only made again.
+        entry.mkdir(exist_ok=True)
+        (entry / _REFERENCE).write_text(holder.name)
+
+
+def follow(entry: Path) -> Path:
+    """The entry that `entry` refers to, or itself. A torn reference leads to no product."""
+    eviction.mark_used(entry)
+    with suppress(OSError, ValueError):
+        return entry.with_name((entry / _REFERENCE).read_text())
+    return entry
 
 
 def require_space(folder: Path) -> None:

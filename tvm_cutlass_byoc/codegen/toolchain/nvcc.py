@@ -1,7 +1,6 @@
 """Compiles CUDA C++ in parallel through the cache, and links the objects."""
 
 import functools
-import math
 import os
 import re
 import tempfile
@@ -16,9 +15,6 @@ from ...errors import CutlassError
 from ...gpus import GPUS
 from . import cache, processes
 from .locate import PACKAGE_ROOT, Nvcc, find_host_tool, find_nvcc, include_dirs
-
-# Reading CUTLASS's headers takes five times as long as compiling one kernel.
-KERNELS_A_FILE = 12
 
 _COMMON_FLAGS = ("-std=c++17", "-O3", "-DNDEBUG", "--expt-relaxed-constexpr")
 # Without -fno-gnu-unique, the static variables of templates are shared among all the libraries of
@@ -35,19 +31,18 @@ def thread_count(threads: int | None) -> int:
     return threads or len(os.sched_getaffinity(0))
 
 
-def bundled(kernels: Sequence[str], threads: int | None) -> list[str]:
-    """The sources of some kernels, in as few files as keep every thread busy."""
-    threads = thread_count(threads)
-    count = min(threads * math.ceil(len(kernels) / (threads * KERNELS_A_FILE)), len(kernels))
-    return ["\n".join(kernels[first::count]) for first in range(count)]
+def environment_digest(sm: int) -> str:
+    """A digest of the tools, their flags and every kernel's headers."""
+    headers = sorted(p.relative_to(PACKAGE_ROOT) for p in PACKAGE_ROOT.glob("kernels/*/*.*h"))
+    source = "".join(f'#include "{header}"\n' for header in headers)
+    return _entry(find_nvcc(sm), source, _object_flags(sm)).name
 
 
 def compile_objects(
     sources: Sequence[str], sm: int, *, threads: int | None = None, flags: Sequence[str] = ()
 ) -> list[Path]:
     """One object file for each source, in order. The files last as long as `cache.using`."""
-    all_flags = (*_COMMON_FLAGS, *_OBJECT_FLAGS, *_architecture_flags(sm), *flags)
-    nvcc = find_nvcc(sm)
+    nvcc, all_flags = find_nvcc(sm), (*_object_flags(sm), *flags)
     entries = {source: _entry(nvcc, source, all_flags) for source in sources}
     found = {source: cache.lookup(entry) for source, entry in entries.items()}
     objects = {source: path for source, path in found.items() if path}
@@ -97,6 +92,10 @@ def run_host_tool(name: str, *arguments: str | Path) -> None:
     if done.returncode:
         ending = f"{name} {processes.describe_exit(done.returncode)} as it wrote {arguments[-1]}."
         raise CutlassError(f"{ending}\n{_first_error(done.stdout)}".strip())
+
+
+def _object_flags(sm: int) -> tuple[str, ...]:
+    return (*_COMMON_FLAGS, *_OBJECT_FLAGS, *_architecture_flags(sm))
 
 
 def _architecture_flags(sm: int) -> tuple[str, ...]:
