@@ -1,6 +1,5 @@
 """Keeps whole builds in the cache, so that a model is compiled once on a machine."""
 
-import functools
 import hashlib
 import weakref
 from collections.abc import Mapping, Sequence
@@ -13,9 +12,9 @@ from filelock import FileLock
 
 from .backend.manifest.samples import require_use
 from .codegen.toolchain import cache
-from .codegen.toolchain.locate import PACKAGE_ROOT
 from .compiling import Params
 from .errors import CutlassError
+from .fingerprints import fingerprint
 from .graph.relax_ir import GROWS
 from .options import Options
 from .pipeline import compile_model
@@ -46,14 +45,13 @@ def cached_model(
     options = {"tune": False, **options, "check": False}
     mod["main"] = mod["main"].with_attr(GROWS, True)
     facts = [
-        _package_digest(),
         tvm_ffi.structural_hash(mod["main"]),
         [var.name for var in mod["main"].params],
         check_options(options),
         options.get("drop_padding"),
         options.get("quantize") and _digest([params, *(options.get("calibration") or ())]),
     ]
-    folder = cache.entry_for(["model", repr(facts)])
+    folder = cache.entry_for(["model", fingerprint(*facts)])
     if (loaded := _LOADED.get((folder, gpu))) is not None:
         return loaded._with_weights(weights)
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -76,9 +74,3 @@ def _digest(named_arrays: Sequence[Params]) -> str:
     for name, array in (pair for each in named_arrays for pair in each.items()):
         digest.update(repr((name, array.shape)).encode() + array.tobytes())
     return digest.hexdigest()
-
-
-@functools.cache
-def _package_digest() -> str:
-    files = (p for p in PACKAGE_ROOT.rglob("*") if p.is_file() and "__pycache__" not in p.parts)
-    return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(files)))).hexdigest()

@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import relax
 
-from . import profiler
+from . import profiler, progress
 from .backend import library
 from .backend.calls import Lowered, with_external_calls
 from .backend.cpu import Runner, on_cpu
@@ -25,9 +26,11 @@ from .backend.partitions import CONFIG, described, partitions, read_workload
 from .checking import own_graph
 from .checking.comparison import CheckFailed, compare, runs_here
 from .codegen.toolchain import cache, locate, processes
+from .codegen.toolchain.nvcc import environment_digest
 from .compiling import Calibration, Params, as_compiled, calibrated
 from .errors import CutlassError
 from .files import replacing_file
+from .fingerprints import fingerprint, is_built
 from .frontend.carried import files_of
 from .frontend.relax import from_relax
 from .frontend.sample import attached
@@ -40,12 +43,17 @@ from .runtime.folder import replacing
 from .runtime.library import open_library, sha256_of
 from .runtime.manifest import LIBRARY, TOKENIZER, WEIGHTS, Manifest
 from .runtime.weights import write_weights
+from .stages import run_stages
 from .transform import partition_for_cutlass as partition_for_cutlass
 
 # Calls that bring a tensor's values to the host, which a CUDA graph cannot do.
 _READS_ON_HOST = re.compile(
     r"call +(vm\.builtin\.(?:read_if_cond|tensor_to_shape|to_device)|relax\.run\.\w+)"
 )
+
+
+class _UpToDate(Exception):
+    """The folder holds the build already, so its draft is dropped."""
 
 
 def has_cutlass() -> bool:
@@ -108,6 +116,7 @@ def compile_model(
     `drop_padding`, the tokens that the attention mask hides are not computed, and come back as 0.
     With `quantize="float8"`, dense layers run in fp8, at scales that suit `calibration`.
     With `check`, a build whose outputs are not its source's is refused, and replaces nothing.
+    A folder that already holds this build is left as it is.
     """
     parsed = Options.parse({"sm": sm, **options})
     folder = _utf8(Path(folder).expanduser().resolve())
@@ -120,21 +129,35 @@ def compile_model(
     files = files_of(mod)
 
     with (
+        contextlib.suppress(_UpToDate),
         replacing(folder, files) as draft,
         processes.tool_pool(1) as background,
     ):
         session = background.submit(library.compile_session, parsed.sm)
-        recipe, input_limits = calibrated(mod, params, parsed, calibration)
-        program = as_compiled(mod, params, parsed, drop_padding, recipe=recipe)
-        lowered = with_external_calls(program)
-        simulation = functools.cache(lambda: on_cpu(program, params, lowered))
-        if check and not runs_here(parsed.sm):
-            with contextlib.suppress(CutlassError):  # The build gives the clearer error.
-                simulation()  # Its weights are prepared while the build runs.
-        executable = _build(program, lowered)
-        _require_capturable(executable)
-        library.export(executable, draft / LIBRARY, [session.result()], parsed.sm)
-        write_weights(params if _stores_weights else {}, draft / WEIGHTS)
+        with progress.step("fusing"):
+            recipe, input_limits = calibrated(mod, params, parsed, calibration)
+            program = as_compiled(mod, params, parsed, drop_padding, "choose_kernels", recipe)
+        with progress.step("choosing kernels"):
+            run_stages(program)
+        simulates, stored = check and not runs_here(parsed.sm), params if _stores_weights else {}
+        digest = fingerprint(
+            *(tvm_ffi.structural_hash(mod), manifest, parsed, drop_padding, recipe, input_limits),
+            *(program.plans, environment_digest(parsed.sm), check, simulates),
+        )
+        if not parsed.tmp_dir and is_built(folder, digest, stored):
+            progress.say("The folder holds this build already.")
+            raise _UpToDate
+        with progress.step("building"):
+            lowered = with_external_calls(program)
+            simulation = functools.cache(lambda: on_cpu(program, params, lowered))
+            if simulates:
+                with contextlib.suppress(CutlassError):  # The build gives the clearer error.
+                    simulation()  # Its weights are prepared while the build runs.
+            executable = _build(program, lowered)
+            _require_capturable(executable)
+        with progress.step("writing"):
+            library.export(executable, draft / LIBRARY, [session.result()], parsed.sm)
+            write_weights(stored, draft / WEIGHTS)
         manifest = dataclasses.replace(
             watched(manifest, main, parsed.float32 == "float16", input_limits),
             library_sha256=sha256_of(draft / LIBRARY),
@@ -145,10 +168,13 @@ def compile_model(
             float32=parsed.float32,
             nvcc=nvcc.version[:2],
             compiled_in={str(k): str(v) for k, v in constants.items()},
+            fingerprint=digest,
         )
         manifest.write(draft)
         if check:
-            dataclasses.replace(manifest, check=_check(draft, mod, params, simulation)).write(draft)
+            with progress.step("checking"):
+                findings = _check(draft, mod, params, simulation)
+            dataclasses.replace(manifest, check=findings).write(draft)
     return folder
 
 

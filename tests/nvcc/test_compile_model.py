@@ -4,11 +4,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from tvm import relax
 
 from tests.support import models, serving
-from tvm_cutlass_byoc import CutlassError, compile_model, has_cutlass
+from tvm_cutlass_byoc import CutlassError, compile_model, has_cutlass, pipeline
 from tvm_cutlass_byoc.backend import tvm_kernels
 from tvm_cutlass_byoc.backend.library import build_executable
 from tvm_cutlass_byoc.backend.reference import serve_with_numpy
@@ -42,6 +43,29 @@ def test_the_folder_holds_machine_code_the_original_weights_and_a_manifest(folde
     library = open_library(folder / "model.so")
     for name in (Session.symbol, "vm.builtin.alloc_storage", "vm.builtin.alloc_tensor"):
         assert library.implements_function(name, query_imports=True)
+
+
+def test_a_folder_is_built_again_only_if_something_has_changed(tmp_path, monkeypatch):
+    builds, build = [], pipeline._build
+    monkeypatch.setattr(pipeline, "_build", lambda *x: builds.append(x) or build(*x))
+
+    def is_built(shift=1, weight=1, name="n", **options):
+        table = relax.const(np.full(8, shift, "float32"))
+        sizes = {"bounds": {name: (1, 4)}, "dtype": "float32"}
+        mod = program(lambda x, w: x * w + table, (name, 8), (8,), **sizes)
+        params = {"x1": np.full(8, weight, "float32")}
+        compile_model(mod, params, tmp_path, 90, **{"tune": False, "check": False} | options)
+        return bool(builds) and bool(builds.pop())
+
+    assert [is_built(), is_built()] == [True, False]
+    changes = {}
+    for change in ({"shift": 2}, {"weight": -1}, {"name": "m"}, {"check": True}):
+        changes |= change
+        assert [is_built(**changes), is_built(**changes)] == [True, False]
+    for file in ("model.so", "weights.safetensors"):
+        (tmp_path / file).write_bytes((tmp_path / file).read_bytes()[:-1] + b"?")
+        assert is_built(**changes)
+    assert len(list(tmp_path.iterdir())) == 3
 
 
 @pytest.mark.parametrize(("family", "seq"), [("roberta", 40), ("mpnet", (1, 64))])

@@ -92,6 +92,7 @@ class Manifest:
     # For the dimensions that skip some sizes in their ranges, as a feature pyramid's height does.
     remainders: dict[str, Remainders] = dataclasses.field(default_factory=dict)
     nvcc: tuple[int, ...] = ()  # The major and minor version of the nvcc that built it.
+    fingerprint: str = ""  # A digest of all that went into the build, but its weights.
     format_version: int = FORMAT_VERSION
 
     @property
@@ -201,6 +202,7 @@ def _parse(fields: dict[str, Any]) -> Manifest:
             for name, (period, allowed) in fields.get("remainders", {}).items()
         },
         nvcc=tuple(map(int, fields.get("nvcc", ()))),
+        fingerprint=str(fields.get("fingerprint", "")),
         format_version=fields["format_version"],
     )
     manifest.input_shapes(dict.fromkeys(dimensions, 1))  # Every dimension must have its range.

@@ -64,6 +64,18 @@ def read_weights(path: Path) -> dict[str, np.ndarray]:
         ) from error
 
 
+def holds_weights(path: Path, weights: Mapping[str, np.ndarray]) -> bool:
+    """Whether the file has just these weights, to the bit."""
+
+    def bits(array: np.ndarray) -> tuple[object, ...]:
+        return array.dtype, array.shape, array.tobytes()
+
+    stored = read_weights(path)
+    return stored.keys() == weights.keys() and all(
+        bits(x) == bits(weights[n]) for n, x in stored.items()
+    )
+
+
 def check_weights(
     specs: Sequence[TensorSpec], weights: Mapping[str, np.ndarray], source: object
 ) -> None:

@@ -9,6 +9,7 @@ import pytest
 from tvm.relax import op
 
 from tvm_cutlass_byoc import CutlassError, compile_model
+from tvm_cutlass_byoc.cli import main
 from tvm_cutlass_byoc.codegen.toolchain import cache
 from zoo.programs import program
 
@@ -103,3 +104,16 @@ def test_a_size_that_is_no_number_is_named(size, monkeypatch):
     monkeypatch.setenv("TVM_CUTLASS_CACHE_GIB", size)
     with pytest.raises(CutlassError, match=f"TVM_CUTLASS_CACHE_GIB is '{size}'"):
         use("a")
+
+
+def test_the_command_shows_the_cache_and_prunes_what_is_not_in_use(capsys):
+    assert (main(["cache"]), "holds 0 entries" in capsys.readouterr().out) == (0, True)
+    for name in "abc":
+        use(name)
+    (log := cache.cache_dir() / "tuning.jsonl").write_text("{}")
+    assert main(["cache", "--prune", str(2500 / 2**30)]) == 0
+    assert (kept(), "Removed 1 entries" in capsys.readouterr().out) == ("bc", True)
+    with cache.using(cache.entry_for(["b"])):
+        assert (main(["cache", "--prune"]), kept()) == (0, "b")
+    assert (main(["cache", "--prune"]), kept(), log.exists()) == (0, "", True)
+    assert main(["cache", "--prune", "all"]) == 2

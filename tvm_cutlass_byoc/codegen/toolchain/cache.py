@@ -34,11 +34,29 @@ def cache_dir() -> Path:
 
 def size_limit() -> int:
     """The bytes that the entries may take: $TVM_CUTLASS_CACHE_GIB, else DEFAULT_GIB."""
-    given = os.environ.get("TVM_CUTLASS_CACHE_GIB") or DEFAULT_GIB
+    name = "TVM_CUTLASS_CACHE_GIB"
+    return gibibytes(os.environ.get(name) or DEFAULT_GIB, name)
+
+
+def gibibytes(given: str | int, name: str) -> int:
+    """The bytes of the setting `name`."""
     with suppress(ValueError):
         if 0 <= (limit := float(given) * 2**30) < math.inf:
             return int(limit)
-    raise CutlassError(f"TVM_CUTLASS_CACHE_GIB is {given!r}. Set it to a number, such as 20.")
+    raise CutlassError(f"{name} is {given!r}. Set it to a number, such as 20.")
+
+
+def sizes() -> dict[Path, int]:
+    """The bytes of each entry."""
+    return {
+        path: size for path, size in eviction.sizes(cache_dir() / LAYOUT).items() if path.is_dir()
+    }
+
+
+def prune(limit: int) -> None:
+    """Removes entries that no running compile has used, until the rest take `limit` bytes."""
+    with using():
+        eviction.trim(cache_dir() / LAYOUT, limit)
 
 
 @contextmanager

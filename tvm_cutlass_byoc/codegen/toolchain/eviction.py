@@ -35,7 +35,7 @@ def lease(folder: Path, limit: int) -> Iterator[None]:
             with _taking_turns(folder):
                 fcntl.flock(stack.enter_context(path.open("xb")), fcntl.LOCK_EX)
             stack.callback(path.unlink, missing_ok=True)
-            stack.callback(_trim, folder, limit, path.stat().st_mtime_ns)
+            stack.callback(trim, folder, limit, path.stat().st_mtime_ns)
         yield
 
 
@@ -44,21 +44,26 @@ def _taking_turns(folder: Path) -> FileLock:
     return FileLock(folder / _LEASES / "lock")
 
 
-def _trim(folder: Path, limit: int, start: int) -> None:
+def sizes(folder: Path) -> dict[Path, int]:
+    return {path: _size(path) for path in folder.glob("*") if _ENTRY.fullmatch(path.name)}
+
+
+def trim(folder: Path, limit: int, start: int = 0) -> None:
+    """The caller holds a lease. Nothing goes unless `folder` has changed since `start`."""
     with suppress(OSError):
         if folder.stat().st_mtime_ns < start:
             return
-        sizes = {path: _size(path) for path in folder.iterdir() if _ENTRY.fullmatch(path.name)}
-        if (excess := sum(sizes.values()) - limit) > 0:
+        held = sizes(folder)
+        if (excess := sum(held.values()) - limit) > 0:
             (folder / _EVICTED).mkdir(exist_ok=True)
             with _taking_turns(folder):
-                for entry in _idle_entries(folder, list(sizes)):
+                for entry in _idle_entries(folder, list(held)):
                     if excess <= 0:
                         break
                     with suppress(OSError):  # Another user may own it.
                         # The rename keeps a kill from leaving half an entry.
                         entry.rename(folder / _EVICTED / os.urandom(8).hex())
-                        excess -= sizes[entry]
+                        excess -= held[entry]
                         entry.with_suffix(".lock").unlink(missing_ok=True)
         for evicted in list((folder / _EVICTED).iterdir()):
             shutil.rmtree(evicted, ignore_errors=True)

@@ -1,0 +1,29 @@
+"""Show the cache of compiled kernels and builds, or remove what no compile is using."""
+
+import argparse
+
+from ..codegen.toolchain import cache
+from ..errors import printable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--prune",
+        nargs="?",
+        const="0",
+        metavar="GIB",
+        help="remove the least recently used entries down to this size; default 0",
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    limit, before = cache.size_limit(), cache.sizes()
+    if arguments.prune is not None:
+        cache.prune(cache.gibibytes(arguments.prune, "--prune"))
+        gone = [before[entry] for entry in before.keys() - cache.sizes().keys()]
+        print(f"Removed {len(gone)} entries, of {sum(gone) / 2**20:.1f} MiB.")
+    sizes = cache.sizes()
+    print(
+        f"{printable(str(cache.cache_dir()))} holds {len(sizes)} entries, in "
+        f"{sum(sizes.values()) / 2**20:.1f} MiB of at most {limit / 2**30:g} GiB."
+    )

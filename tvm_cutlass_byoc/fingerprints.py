@@ -1,0 +1,40 @@
+"""Digests of all that goes into a build, so that none is made twice."""
+
+import functools
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .codegen.toolchain.locate import PACKAGE_ROOT
+from .errors import CutlassError
+from .runtime.library import sha256_of
+from .runtime.manifest import LIBRARY, WEIGHTS, Manifest
+from .runtime.weights import holds_weights
+
+
+def fingerprint(*facts: Any) -> str:
+    """A digest of this package's code, and of the `repr` of each fact."""
+    return hashlib.sha256(repr((_package_digest(), facts)).encode()).hexdigest()[:32]
+
+
+def is_built(folder: Path, expected: str, weights: Mapping[str, np.ndarray]) -> bool:
+    """Whether `folder` holds that build with these weights, and none of its files has changed."""
+    try:
+        manifest = Manifest.read(folder)
+        digests = {LIBRARY: manifest.library_sha256, **manifest.files}
+        return (
+            manifest.fingerprint == expected
+            and all(sha256_of(folder / name) == digest for name, digest in digests.items())
+            and holds_weights(folder / WEIGHTS, weights)
+        )
+    except (CutlassError, OSError):
+        return False
+
+
+@functools.cache
+def _package_digest() -> str:
+    files = (p for p in PACKAGE_ROOT.rglob("*") if p.is_file() and "__pycache__" not in p.parts)
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(files)))).hexdigest()
