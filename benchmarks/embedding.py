@@ -141,7 +141,7 @@ def embedder(settings, name):
             1 - least_cosine(engine(some), expected),
             at_most=1 - LEAST_COSINE,
         )
-    yield row("tokens a text", ours._embedder._tokenize(texts).lengths.mean())
+    yield row("tokens a text", ours._embedder._tokens(texts, "", None).lengths.mean())
     bars = {
         "encode": (10 if name == "minilm" else 5, 15 if name == "minilm" else None),
         "optimize": (1.5, 4),
@@ -188,7 +188,7 @@ def cosines_on_the_cpu():
         manifest = signature.describe(mod["main"], params, 90)
         files = files_of(mod)
         names = [spec.name for spec in manifest.inputs]
-        (ours,) = embedding.Embedder(Path(name), manifest, files).stream(
+        ours = embedding.Embedder(Path(name), manifest, files).rows(
             lambda x, run=run, names=names: run(**dict(zip(names, x, strict=True)))[0], texts, ""
         )
         cosine = least_cosine(ours, theirs.encode(texts))

@@ -40,7 +40,10 @@ def test_the_python_example(capsys):
 def test_the_shell_example(capsys):
     commands = map(shlex.split, re.findall(r"^tvm-cutlass (.*)", README, re.MULTILINE))
     assert list(map(main, commands)) == [0, 0 if HAS_GPU else 2]
-    assert "output sentence_embedding" in capsys.readouterr().out
+    printed = capsys.readouterr()
+    assert "output sentence_embedding" in printed.out
+    assert re.search(r"Seconds: importing [\d.]+, fusing .*, checking [\d.]+\n", printed.out)
+    assert "Importing ...\n" in printed.err and "Building ...\n" in printed.err
     assert Path("out/minilm/embedding/tokenizer.json").exists()
 
 

@@ -4,6 +4,7 @@ import argparse
 import time
 from pathlib import Path
 
+from .. import progress
 from ..errors import printable
 from ..runtime.manifest import Manifest
 from . import calibration, source, text
@@ -26,9 +27,10 @@ def run(arguments: argparse.Namespace) -> int:
 
     start = time.monotonic()
     try:
-        folder = compile_into(
-            arguments.output, arguments, arguments.drop_padding, not arguments.no_check
-        )
+        with progress.printing() as steps:
+            folder = compile_into(
+                arguments.output, arguments, arguments.drop_padding, not arguments.no_check
+            )
     except CheckFailed as failure:
         print(failure)
         return 1
@@ -46,6 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
         )
     if manifest.check:
         print(manifest.check)
+    print("Seconds:", ", ".join(f"{name} {took:.1f}" for name, took in steps.items()))
     return 0
 
 
@@ -56,13 +59,16 @@ def compile_into(
     from ..codegen.toolchain.locate import find_nvcc
     from ..frontend.carried import files_of, with_files
     from ..pipeline import compile_model
+    from ..runtime.text.embedding import EmbeddingConfig
 
     options, typical = source.build_options(arguments), calibration.read(arguments)
     find_nvcc()
-    model = source.import_model(arguments)
+    with progress.step("importing"):
+        model = source.import_model(arguments)
     # An embedding model has brought its own.
-    needs_tokenizer = not files_of(mod := model.mod) and model.takes_text
+    mod = model.mod
+    needs_tokenizer = model.takes_text and EmbeddingConfig.file_names()[0] not in files_of(mod)
     if needs_tokenizer and (tokenizer := source.tokenizer_of(model, arguments)):
-        mod = with_files(mod, text.tokenizer_files(tokenizer))
+        mod = with_files(mod, files_of(mod) | text.tokenizer_files(tokenizer))
     options |= {"calibration": calibration.batches(typical, arguments, model), "check": check}
     return compile_model(mod, model.params, folder, drop_padding=drop_padding, **options)

@@ -49,7 +49,7 @@ def run(arguments: argparse.Namespace) -> None:
 
             count, width = write(source, lambda x: counted(model.encode(x, prompt=prompt)), output)
         else:
-            chunks = model._encode_in_chunks(texts_of(source), prompt)
+            chunks = model._embedder.stream(model._embed, texts_of(source), prompt)
             count, width = arrays.write_rows(map(counted, chunks), output)
     print(f"Wrote {count} vectors of {width} values to {output}.")
 

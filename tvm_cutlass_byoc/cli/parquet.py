@@ -11,7 +11,7 @@ import numpy as np
 
 from ..errors import CutlassError
 from ..files import replacing_file
-from ..runtime.text.embedding import in_chunks
+from ..runtime.text.encoder import in_chunks
 from .corpus import TEXT, Corpus, Row
 
 try:

@@ -52,7 +52,7 @@ def add_model_arguments(
         "--batch",
         type=_extent,
         metavar="N|LOW:HIGH",
-        help="HuggingFace; default 1, or a range for an embedding model",
+        help="HuggingFace; default 1, or a range for an embedding model or a reranker",
     )
     add("--seq", type=_extent, metavar="N|LOW:HIGH", help="HuggingFace; default 128, or likewise")
     add("--decoder-seq", type=_extent, metavar="N|LOW:HIGH", help="HuggingFace; default --seq")

@@ -22,9 +22,9 @@ def tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
 
 def tokenize(texts: Sequence[str], folder: Path, manifest: Manifest) -> dict[str, Any]:
     """With the tokenizer that was compiled with the model. Only an embedding model's truncates."""
-    from ..runtime.text.embedding import Embedder, read_files
+    from ..runtime.text.embedding import Embedder, EmbeddingConfig
 
-    if own := read_files(folder, manifest):
+    if own := EmbeddingConfig.read_files(folder, manifest):
         return Embedder(folder, manifest, own).inputs_of(texts)
     files = [folder / name for name in manifest.tokenizer or ()]
     if manifest.tokenizer is None:

@@ -4,7 +4,7 @@ import functools
 import os
 import threading
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -21,7 +21,7 @@ from .manifest import LIBRARY, WEIGHTS, Manifest
 from .other_weights import Weights, fit_weights, other_weights
 from .outputs import outputs_type
 from .session import CapturedGraph, Held, Shapes, open_session
-from .text import embedding
+from .text import embedding, reranking
 from .weights import read_weights
 
 MAX_GRAPHS = 128
@@ -45,7 +45,8 @@ class Model:
         names = tuple(spec.name for spec in manifest.outputs)
         self._output_names = names
         self._outputs = outputs_type(names)
-        self._embedding_files = embedding.read_files(folder, manifest)
+        kinds = embedding.EmbeddingConfig, reranking.RerankingConfig
+        self._text_files = {k: v for x in kinds for k, v in x.read_files(folder, manifest).items()}
         self._weights_file = source  # None if they came as arrays.
         self._lock, self._context = threading.Lock(), Context(device)
         self._graphs: dict[Shapes, CapturedGraph] = {}  # The most recently used is last.
@@ -87,10 +88,9 @@ class Model:
         embedder = self._embedder
         prompt, width = embedder.prompt(prompt_name, prompt), embedder.kept_width(truncate_dim)
         if isinstance(texts, str):
-            vectors = embedder.one(self._embed, texts, prompt, task)[:width]
+            vectors = embedder.rows(self._embed, [texts], prompt, task)[0, :width]
         else:
-            chunks = self._encode_in_chunks(texts, prompt, task)
-            vectors = np.concatenate([chunk[:, :width] for chunk in chunks])
+            vectors = embedder.rows(self._embed, texts, prompt, task, width)
         if normalize_embeddings:
             vectors /= np.linalg.norm(vectors, axis=-1, keepdims=True).clip(1e-12)
         return vectors
@@ -117,6 +117,37 @@ class Model:
         prompt = self._embedder.prompt(prompt_name, prompt, "document")
         return self.encode(texts, prompt=prompt, task="document", **settings)
 
+    def predict(
+        self,
+        pairs: Iterable[Sequence[str]] | Sequence[str],
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+        *,
+        apply_softmax: bool = False,
+    ) -> np.ndarray:
+        """A float32 score for each pair of texts, in order, as a `CrossEncoder`'s `predict` gives.
+
+        The model must have been compiled from one.
+        """
+        prompt = self._reranker.prompt(prompt_name, prompt)
+        return self._reranker.scores(self._classify, pairs, prompt, apply_softmax)
+
+    def rank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        top_k: int | None = None,
+        return_documents: bool = False,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+    ) -> list[dict[str, Any]]:
+        """The `corpus_id` and `score` of each document, best first, and its `text` if asked."""
+        prompt = self._reranker.prompt(prompt_name, prompt)
+        ranking = self._reranker.ranking(self._classify, query, documents, prompt, top_k)
+        for each in () if return_documents else ranking:
+            del each["text"]
+        return ranking
+
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process loads the same folder."""
         if self._weights_file is None:
@@ -138,17 +169,20 @@ class Model:
 
     @functools.cached_property
     def _embedder(self) -> embedding.Embedder:
-        return embedding.Embedder(self._folder, self.manifest, self._embedding_files)
+        return embedding.Embedder(self._folder, self.manifest, self._text_files)
 
-    def _encode_in_chunks(
-        self, texts: Iterable[Any], prompt: str, task: str | None = None
-    ) -> Iterator[np.ndarray]:
-        """The first has no rows, so that even no texts give the vectors' width."""
-        yield np.empty((0, self._embedder.width), np.float32)
-        yield from self._embedder.stream(self._embed, texts, prompt, task)
+    @functools.cached_property
+    def _reranker(self) -> reranking.Reranker:
+        return reranking.Reranker(self._folder, self.manifest, self._text_files)
 
     def _embed(self, inputs: Sequence[np.ndarray]) -> np.ndarray:
-        only = self._output_names.index(embedding.OUTPUT)
+        return self._output(embedding.OUTPUT, inputs)
+
+    def _classify(self, inputs: Sequence[np.ndarray]) -> np.ndarray:
+        return self._output(reranking.OUTPUT, inputs)
+
+    def _output(self, name: str, inputs: Sequence[np.ndarray]) -> np.ndarray:
+        only = self._output_names.index(name)
         return self._run(inputs, only)[only]
 
     def _run(self, values: Sequence[Any], only: int | None = None) -> Sequence[Any]:

@@ -61,7 +61,7 @@ def encode(source, texts, seq=sentences.LONGEST, **hub):
         named = {spec.name: x for spec, x in zip(manifest.inputs, tensors, strict=True)}
         return module(**named)[embedding.OUTPUT].detach().numpy()
 
-    (vectors,) = embedding.Embedder(Path(), manifest, files).stream(run, texts, "")
+    vectors = embedding.Embedder(Path(), manifest, files).rows(run, texts, "")
     return vectors
 
 

@@ -1,10 +1,14 @@
 """Texts to vectors from a compiled sentence-transformers checkpoint, and what a call returns."""
 
+import asyncio
 import pickle
+import runpy
 import shutil
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -17,7 +21,7 @@ from tvm_cutlass_byoc import CutlassError, compile_model, load
 from tvm_cutlass_byoc.cli import main
 from tvm_cutlass_byoc.frontend import from_huggingface
 from tvm_cutlass_byoc.runtime.outputs import outputs_type
-from tvm_cutlass_byoc.runtime.text import embedding
+from tvm_cutlass_byoc.runtime.text import encoder
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +44,7 @@ def assert_same(found, expected):
     "settings", [{}, {"prompt_name": "query"}, {"prompt": "x y ", "normalize_embeddings": True}]
 )
 def test_vectors_are_those_of_sentence_transformers(built, settings, monkeypatch):
-    monkeypatch.setattr(embedding, "_CHUNK", 5)
+    monkeypatch.setattr(encoder, "_CHUNK", 5)
     theirs, model = built[0], load(built[1])
     assert_same(model.encode(iter(TEXTS * 3), **settings), theirs.encode(TEXTS * 3, **settings))
     assert_same(model.encode("a b", **settings), theirs.encode("a b", **settings))
@@ -82,9 +86,53 @@ def test_a_column_of_any_library_gives_a_vector_for_each_row(built):
         model.encode(frame.assign(id=1))
 
 
+def test_threads_share_batches_and_each_gets_its_own_vector_or_error(built, monkeypatch):
+    theirs, model, heights = built[0], load(built[1]), []
+    run = model._run
+    monkeypatch.setattr(model, "_run", lambda x, only: heights.append(len(x[0])) or run(x, only))
+    calls = [(text, name) for text in [*TEXTS, "\ud83d"] for name in (None, "query")] * 4
+    with ThreadPoolExecutor(16) as pool:
+        jobs = [pool.submit(model.encode, *call) for call in calls]
+    for (text, name), job in zip(calls, jobs, strict=True):
+        if text in TEXTS:
+            assert_same(job.result(), theirs.encode(text, name))
+        else:
+            assert "not valid Unicode" in str(job.exception())
+    assert max(heights) > 1
+
+
+def test_a_shared_batch_is_cut_by_its_tokens(built, monkeypatch):
+    monkeypatch.setattr(encoder, "_SHARED_TOKENS", 30)
+    model, shapes = load(built[1]), []
+    run = model._run
+    monkeypatch.setattr(model, "_run", lambda x, only: shapes.append(x[0].shape) or run(x, only))
+    assert_same(model.encode(texts := ["q " * 99, "a", "b", "r " * 99]), built[0].encode(texts))
+    assert shapes == [(2, 8), (1, 24), (1, 24)]
+
+
+def test_the_example_server_answers_openais_client(built):
+    openai, serving = pytest.importorskip("openai"), pytest.importorskip("aiohttp.test_utils")
+    script = runpy.run_path(str(Path(__file__).parents[3] / "models/embedding_server.py"))
+
+    async def ask(*requests):
+        async with serving.TestServer(script["application"](load(built[1]))) as server:
+            direct = openai.DefaultAsyncHttpxClient(trust_env=False)
+            settings = {"api_key": "none", "http_client": direct, "max_retries": 0}
+            async with openai.AsyncOpenAI(base_url=str(server.make_url("/v1")), **settings) as api:
+                asked = (api.embeddings.create(model="any", **each) for each in requests)
+                return await asyncio.gather(*asked, return_exceptions=True)
+
+    short = {"input": "a b", "dimensions": 5, "encoding_format": "float"}
+    many, one, tokens = asyncio.run(ask({"input": TEXTS}, short, {"input": [[1, 2]]}))
+    assert_same(np.float32([x.embedding for x in many.data]), built[0].encode(TEXTS))
+    expected = built[0].encode("a b", truncate_dim=5, normalize_embeddings=True)
+    assert_same(np.float32(one.data[0].embedding), expected)
+    assert (tokens.status_code, "Pass strings" in tokens.message) == (400, True)
+
+
 def test_a_config_of_version_1_gives_the_same_vectors(built, tmp_path):
     folder = shutil.copytree(built[1], tmp_path / "old")
-    (folder / embedding.CONFIG).write_text(
+    (folder / "embedding/config.json").write_text(
         """{"version": 1, "tokenizer": {"max_length": 24, "truncation_side": "right", "pad_id": 1,
         "has_types": true, "special_ids": [0, 3, 1, 2, 4]}, "prompts": {"query": "q : ",
         "document": "d o c : "}, "default_prompt_name": null, "pools_prompt": true}"""
@@ -150,7 +198,7 @@ def test_a_transformers_own_weights_lack_the_later_layers(built):
 
 @pytest.mark.parametrize(("encoding", "end"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
 def test_the_command_embeds_each_line(built, tmp_path, encoding, end, monkeypatch):
-    monkeypatch.setattr(embedding, "_CHUNK", 4)
+    monkeypatch.setattr(encoder, "_CHUNK", 4)
     texts, output = tmp_path / "texts.txt", tmp_path / "vectors.npy"
     texts.write_bytes(end.join(TEXTS * 2).encode(encoding))
     command = ["embed", str(built[1]), str(texts), "--prompt-name", "query", "-o"]

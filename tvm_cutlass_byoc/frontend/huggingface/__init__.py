@@ -11,7 +11,7 @@ import torch
 import tvm
 
 from ...graph.relax_ir import IGNORES_PADDING
-from ...runtime.text import embedding
+from ...runtime.text import embedding, reranking
 from .. import precision, sample
 from ..carried import with_files
 from ..torch import Imported, import_call
@@ -26,7 +26,7 @@ __all__ = ["from_huggingface", "import_module", "load_model", "usual_batch"]
 
 AUTO = "auto"
 _USUAL_SEQ = 128
-# An embedding model's default batch holds about this many tokens, within these many texts.
+# A text model's default batch holds about this many tokens, within these many texts.
 _TOKENS_A_BATCH, _FEWEST_TEXTS, _MOST_TEXTS = 1 << 17, 4, 256
 
 
@@ -78,14 +78,16 @@ def import_module(
                 set_keywords(module, **{f"output_{optional}": True})
         if any("attentions" in name for name in outputs):
             module.set_attn_implementation("eager")
-    head: Any = getattr(module, embedding.HEAD, None)
-    embeds = head is not None and embedding.OUTPUT in (outputs or [embedding.OUTPUT])
+    head: Any = getattr(module, embedding.HEAD, None) or getattr(module, reranking.HEAD, None)
+    task_output = head and head.config.output
+    has_task = head is not None and task_output in (outputs or [task_output])
     is_seq_chosen = seq is not None
     if seq is None:
-        seq = _usual_seq(module, head.config.longest_text if embeds else None)
+        seq = _usual_seq(module, head.config.longest_text if has_task else None)
     if batch is None:
         # A task's outputs, such as a score for each word, would not fit in memory at such sizes.
-        has_range = embeds and (outputs == [embedding.OUTPUT] or module.base_model is module)
+        is_alone = (outputs or [reranking.OUTPUT]) == [task_output]
+        has_range = has_task and (is_alone or module.base_model is module)
         batch = (1, usual_batch(seq)) if has_range else 1
     call = describe_call(module, Sizes(batch, seq, **others))
     headroom = Headroom(module, kept_in_fp32(module, "float16")) if dtype == AUTO else None
@@ -105,9 +107,9 @@ def import_module(
     require_weights(module, params)
     if token_types.are_read(module) and token_types.NAME not in call.inputs:
         mod["main"] = mod["main"].with_attr("refuses_token_types", True)
-    if embeds:
+    if has_task:
         mod = with_files(mod, head.files(cuts_at_seq=is_seq_chosen))
-        if list(mod["main"].attrs["output_names"]) == [embedding.OUTPUT]:
+        if list(mod["main"].attrs["output_names"]) == [task_output]:
             mod["main"] = mod["main"].with_attr(IGNORES_PADDING, True)
     return sample.attach(mod, params, found), params
 

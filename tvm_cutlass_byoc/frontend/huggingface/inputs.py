@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ...errors import CutlassError
-from ...runtime.text import embedding
+from ...runtime.text import embedding, reranking
 from ..torch.calls import ModuleCall, dtype_name, parameter_names
 from ..tracing import limits
 from ..tracing.inputs import InputSpec, declare
@@ -117,7 +117,7 @@ def _tokens(module: torch.nn.Module) -> list[InputSpec]:
     has_choices = type(module).__name__.endswith("ForMultipleChoice")
     dims = ["batch", *["choices"] * has_choices, "seq"]
     names = ["input_ids", "attention_mask"]
-    head = getattr(module, embedding.HEAD, None)
+    head = getattr(module, embedding.HEAD, None) or getattr(module, reranking.HEAD, None)
     are_given = head is not None and head.config.tokenizer.has_types
     if token_types.are_read(module) and (
         are_given or token_types.default_to_zeros(module, len(dims))

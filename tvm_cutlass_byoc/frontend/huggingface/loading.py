@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 from unittest import mock
@@ -10,10 +11,11 @@ import torch
 import transformers
 
 from ...errors import CutlassError
-from ...runtime.text import embedding
+from ...runtime.text import embedding, reranking
 from ..torch.exporting import own_copy
 from .checkpoints import Checkpoint
-from .sentence_folders import SentenceFolder
+from .cross_encoders import RerankingHead, looks_like_reranker
+from .sentence_folders import SentenceFolder, load_source
 from .sentences import SentenceHead, Unsupported
 
 # Pre-training heads are of no use in inference: such a checkpoint stands for its encoder.
@@ -37,14 +39,12 @@ def load_model(
     is_alone = embedding.OUTPUT not in (outputs or [embedding.OUTPUT])
     if isinstance(model, str | os.PathLike):
         return _from_checkpoint(Checkpoint.locate(os.fspath(model), **hub), dtype, is_alone)
-    is_sentence_model = any(
-        (kind.__module__.partition(".")[0], kind.__name__) == ("sentence_transformers", "BaseModel")
-        for kind in type(model).__mro__
-    )
+    kinds = (k for k in type(model).__mro__ if k.__module__.startswith("sentence_transformers."))
+    is_sentence_model = "BaseModel" in (names := {kind.__name__ for kind in kinds})
     if not (is_sentence_model or isinstance(model, transformers.PreTrainedModel)):
         raise CutlassError(
             f"Cannot import a {type(model).__name__}. Pass a hub name, a folder, a "
-            "SentenceTransformer or a transformers.PreTrainedModel, or use from_torch."
+            "SentenceTransformer, a CrossEncoder or a PreTrainedModel, or use from_torch."
         )
     if given := [name for name, value in hub.items() if value is not None]:
         raise CutlassError(f"{given[0]} does not apply to a loaded module. Leave it out.")
@@ -53,6 +53,10 @@ def load_model(
     if not is_sentence_model:
         return _for_tracing(copy)
     try:
+        if "CrossEncoder" in names:
+            module = load_model(copy.transformers_model)
+            setattr(module, reranking.HEAD, RerankingHead.of(copy))
+            return module
         return _with_head(copy)
     except Unsupported as cause:
         if is_alone and copy.transformers_model is not None:
@@ -93,14 +97,34 @@ def _from_checkpoint(checkpoint: Checkpoint, dtype: str | None, is_alone: bool) 
             except Unsupported as cause:
                 if not is_alone:
                     raise _not_whole(checkpoint.name, cause) from cause
-            checkpoint = folder.transformer
+        whole, checkpoint = (
+            (folder.root, folder.transformer) if folder else (checkpoint, checkpoint)
+        )
         config = _config(checkpoint, folder.config_overrides if folder else {})
         module, report = _load(_model_class(config), checkpoint, config, dtype)
     # A class that transformers lacks, such as ColBERT's, may hold more than its transformer.
     foreign = [name for name in config.architectures or () if not hasattr(transformers, name)]
     if foreign and (unused := sorted(report["unexpected_keys"])) and not is_alone:
         raise _not_whole(checkpoint.name, f"it is a {foreign[0]}, whose {unused[0]} would be lost")
-    return _for_tracing(_note_missing(module, report))
+    module = _for_tracing(_note_missing(module, report))
+    is_saved_whole = folder and folder.kind == "CrossEncoder"
+    if is_saved_whole or looks_like_reranker(module):
+        with checkpoint.loading():
+            checkpoint.fetch_tokenizer()
+            _add_reranking(module, whole)
+    return module
+
+
+def _add_reranking(module: torch.nn.Module, checkpoint: Checkpoint) -> None:
+    """A classifier that cannot rerank is still a whole model, and keeps its logits."""
+    try:
+        if checkpoint.find("adapter_config.json"):
+            raise Unsupported("it has an adapter")
+        attention = {"attn_implementation": module.config._attn_implementation}
+        source = load_source("CrossEncoder", checkpoint, attention)
+        setattr(module, reranking.HEAD, RerankingHead.of(source))
+    except Unsupported as cause:
+        warnings.warn(f"{checkpoint.name} will have no predict or rank: {cause}.", stacklevel=2)
 
 
 def _from_sentence_folder(folder: SentenceFolder, dtype: str | None) -> torch.nn.Module:

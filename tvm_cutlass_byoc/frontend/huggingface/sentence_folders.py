@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import itertools
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 from .checkpoints import MODULES, Checkpoint, cause_of
 from .sentences import LATER_MODULES, Unsupported, reading
 
+_MODEL_FILE = "config_sentence_transformers.json"
 _TRANSFORMER_FILES = [
     f"sentence_{family}_config.json"
     for family in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
@@ -50,18 +52,22 @@ class SentenceFolder:
         return None
 
     @property
+    def kind(self) -> str:
+        """The class of sentence-transformers that saved it."""
+        return (self.root.read_json(_MODEL_FILE) or {}).get("model_type", "SentenceTransformer")
+
+    @property
     def config_overrides(self) -> dict[str, Any]:
         """What the folder changes in its transformer's config.json."""
         return self._arguments("config")
 
     def has_head(self) -> bool:
         """False where the transformer is the whole model. Refuses what is not implemented."""
-        with reading(self.root.read_json("config_sentence_transformers.json") or {}) as settings:
-            kind = settings.get("model_type", "SentenceTransformer")
-            if kind not in ("SentenceTransformer", "CrossEncoder"):
+        with reading(self.root.read_json(_MODEL_FILE) or {}) as settings:
+            if (kind := self.kind) not in ("SentenceTransformer", "CrossEncoder"):
                 raise Unsupported(f"it is a {kind}")
             self._require_modules(list(LATER_MODULES) if kind == "SentenceTransformer" else [])
-            settings.ignore(*_MODEL_SETTINGS, *_NOTES)
+            settings.ignore("model_type", *_MODEL_SETTINGS, *_NOTES)
         with reading(self.transformer_settings, {"query_expansion": None}) as settings:
             settings.ignore(*_TRANSFORMER_SETTINGS, "config_args", "config_kwargs")
             settings.ignore("model_args", "model_kwargs", "backend")
@@ -80,26 +86,10 @@ class SentenceFolder:
             # It would also put tanh in the place of an activation that it does not trust.
             if not (activation := fields.get("activation_function", "torch.")).startswith("torch."):
                 raise Unsupported(f"its {activation} is code of its own, which is never run")
-        name = self.root.without_subfolder()
         attention = self._arguments("model").get("attn_implementation")
         attention = attention if attention == "eager" else config._attn_implementation
-        try:
-            from sentence_transformers import SentenceTransformer
-
-            return SentenceTransformer(
-                name,
-                device="cpu",
-                trust_remote_code=False,
-                local_files_only=Path(name).is_dir(),
-                model_kwargs={"attn_implementation": attention}
-                | ({"dtype": dtype} if dtype else {}),
-                **self.root.root.options,
-            )
-        except Exception as error:  # It may be missing, and each of its modules raises its own.
-            self.transformer.diagnose(error)
-            raise Unsupported(
-                f"sentence-transformers does not load it ({cause_of(error)})"
-            ) from error
+        settings = {"attn_implementation": attention} | ({"dtype": dtype} if dtype else {})
+        return load_source("SentenceTransformer", self.root, settings)
 
     def _arguments(self, of: str) -> dict[str, Any]:
         """The keywords for the transformer's config or model. The older name takes precedence."""
@@ -113,3 +103,20 @@ class SentenceFolder:
                 raise Unsupported(f"its {entry['type']} is code of its own, which is never run")
             if (kind := entry["type"].rpartition(".")[2]) not in known:
                 raise Unsupported(f"it has a {kind}")
+
+
+def load_source(kind: str, checkpoint: Checkpoint, model_kwargs: dict[str, Any]) -> Any:
+    """The model as that class of sentence-transformers loads it, on the CPU."""
+    name = checkpoint.without_subfolder()
+    try:
+        return getattr(importlib.import_module("sentence_transformers"), kind)(
+            name,
+            device="cpu",
+            trust_remote_code=False,
+            local_files_only=Path(name).is_dir(),
+            model_kwargs=model_kwargs,
+            **checkpoint.root.options,
+        )
+    except Exception as error:  # It may be missing, and each of its modules raises its own.
+        checkpoint.diagnose(error)
+        raise Unsupported(f"sentence-transformers does not load it ({cause_of(error)})") from error

@@ -4,7 +4,7 @@ import functools
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ import transformers
 
 from ...runtime.text import embedding
 from ...runtime.text.embedding import EmbeddingConfig
+from ...runtime.text.encoder import TASK_PROMPTS
 from ...runtime.text.tokens import Tokenizer, TokenizerSettings
 from ..settings import Settings
 from ..torch.exporting import own_copy
@@ -30,7 +31,7 @@ LATER_MODULES = {
     "LayerNorm": ("dimension",),
     "Dropout": ("dropout",),
 }
-_METHODS = ("forward", "preprocess", "encode", "encode_query", "encode_document")
+_METHODS = ("forward", "preprocess", "encode", "encode_query", "encode_document", "predict")
 _USUAL_TOKENIZING = {"add_special_tokens": True, "return_tensors": "pt"}
 PROBES = ("", " Two  words\n", "Ünïcode, 漢字 and 🙂", "long " * 600)
 
@@ -51,6 +52,50 @@ def reading(
         raise Unsupported(error) from None
 
 
+@dataclass(frozen=True)
+class TextSettings:
+    """How a model gives texts to its transformer, and which output it takes back."""
+
+    tokenizer: TokenizerSettings
+    definition: str  # The text of its tokenizer.json.
+    prompts: dict[str, str]
+    task_lengths: dict[str, int]
+    output_path: tuple[str | int, ...]
+    feature: str  # The name that the later modules have for that output.
+
+
+def text_settings(model: Any) -> TextSettings:
+    first = model[0]
+    first.unpad_inputs = False  # Only FlashAttention reads a batch with no padding.
+    with reading(first.get_config_dict()) as settings:
+        settings.ignore("transformer_task", "unpad_inputs")  # The task chose the class.
+        output = _output_path(settings["modality_config"]), settings["module_output_name"]
+        max_length = _max_length(settings.get("processing_kwargs", {}))
+        lengths = {task: settings.get(f"{task}_length") for task in TASK_PROMPTS}
+    if not getattr(first.tokenizer, "is_fast", False):
+        raise Unsupported("it has no tokenizer.json")
+    tokenizer = TokenizerSettings.of(first.tokenizer)
+    tokenizer = replace(tokenizer, max_length=max_length or tokenizer.max_length)
+    definition = first.tokenizer.backend_tokenizer.to_str()
+    _require_same_tokens(first, Tokenizer(definition, tokenizer))
+    prompts = {name: prompt or "" for name, prompt in model.prompts.items()}
+    # The processor's own max_length overrides a task's.
+    task_lengths = {task: n for task, n in lengths.items() if n and not max_length}
+    return TextSettings(tokenizer, definition, prompts, task_lengths, *output)
+
+
+def _require_same_tokens(transformer: Any, ours: Tokenizer) -> None:
+    theirs = transformer.tokenizer
+    if ours.vocabulary() != theirs.get_vocab():
+        raise Unsupported("a tokenizer.json cannot hold its vocabulary, whose ids collide")
+    if len(theirs) == len(theirs.all_special_tokens):
+        raise Unsupported("its tokenizer has no vocabulary")
+    if "attention_mask" not in theirs.model_input_names:
+        raise Unsupported("its tokenizer gives no attention mask, so it pools its padding")
+    if not tokenizes_alike(transformer, ours, [*PROBES, *theirs.all_special_tokens]):
+        raise Unsupported("its texts are not tokenized by its tokenizer.json alone")
+
+
 class _Source:
     """Holds a SentenceTransformer where PyTorch takes it for no submodule, and never copies it."""
 
@@ -69,35 +114,25 @@ class SentenceHead(torch.nn.Module):
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        _require_known_modules(model)
-        first, *later = model
-        first.unpad_inputs = False  # Only FlashAttention reads a batch with no padding.
+        require_known_modules(model, "SentenceTransformer", list(LATER_MODULES))
+        _, *later = model
         self._source = _Source(model)
         self.layers = own_copy(torch.nn.ModuleList(later))
         self.width = model.truncate_dim
-        with reading(first.get_config_dict()) as settings:
-            settings.ignore("transformer_task", "unpad_inputs")  # The task chose the class.
-            self.output_path = _output_path(settings["modality_config"])
-            self.feature = settings["module_output_name"]
-            max_length = _max_length(settings.get("processing_kwargs", {}))
-            lengths = {task: settings.get(f"{task}_length") for task in embedding.TASK_PROMPTS}
+        found = text_settings(model)
+        self.output_path, self.feature = found.output_path, found.feature
         pools = any(type(module).__name__ == "Pooling" for module in later)
         if self.feature != ("token_embeddings" if pools else embedding.OUTPUT):
             raise Unsupported(f"it does not pool its {self.feature} into one vector")
-        if not getattr(first.tokenizer, "is_fast", False):
-            raise Unsupported("it has no tokenizer.json")
-        tokenizer = TokenizerSettings.of(first.tokenizer)
-        self.definition = first.tokenizer.backend_tokenizer.to_str()
+        self.definition = found.definition
         self.config = EmbeddingConfig(
-            replace(tokenizer, max_length=max_length or tokenizer.max_length),
-            {name: prompt or "" for name, prompt in model.prompts.items()},
+            found.tokenizer,
+            found.prompts,
             model.default_prompt_name,
             pools_prompt=all(getattr(module, "include_prompt", True) for module in later),
-            # The processor's own max_length overrides a task's.
-            task_lengths={task: n for task, n in lengths.items() if n and not max_length},
+            task_lengths=found.task_lengths,
             is_truncated=self.width is not None,
         )
-        self._require_same_tokens(first)
 
     def attach_to(self, module: torch.nn.Module) -> None:
         setattr(module, embedding.HEAD, self.to(module.dtype))
@@ -119,10 +154,7 @@ class SentenceHead(torch.nn.Module):
         )
 
     def files(self, cuts_at_seq: bool) -> dict[str, bytes]:
-        return {
-            embedding.CONFIG: replace(self.config, cuts_at_seq=cuts_at_seq).to_json(),
-            embedding.TOKENIZER: self.definition.encode(),
-        }
+        return replace(self.config, cuts_at_seq=cuts_at_seq).files(self.definition)
 
     def forward(self, outputs: transformers.utils.ModelOutput, mask: torch.Tensor) -> torch.Tensor:
         states = functools.reduce(operator.getitem, self.output_path, outputs)
@@ -130,18 +162,6 @@ class SentenceHead(torch.nn.Module):
         for layer in self.layers:
             features = layer(features)
         return features[embedding.OUTPUT][:, : self.width]
-
-    def _require_same_tokens(self, transformer: Any) -> None:
-        theirs = transformer.tokenizer
-        ours = Tokenizer(self.definition, self.config.tokenizer)
-        if ours.vocabulary() != theirs.get_vocab():
-            raise Unsupported("a tokenizer.json cannot hold its vocabulary, whose ids collide")
-        if len(theirs) == len(theirs.all_special_tokens):
-            raise Unsupported("its tokenizer has no vocabulary")
-        if "attention_mask" not in theirs.model_input_names:
-            raise Unsupported("its tokenizer gives no attention mask, so it pools its padding")
-        if not tokenizes_alike(transformer, ours, [*PROBES, *theirs.all_special_tokens]):
-            raise Unsupported("its texts are not tokenized by its tokenizer.json alone")
 
 
 class _Embedding:
@@ -167,15 +187,16 @@ class _Embedding:
         return transformers.utils.ModelOutput(kept | {embedding.OUTPUT: head(outputs, pooled)})
 
 
-def _require_known_modules(model: Any) -> None:
-    first, *later = model
-    places = [(model, ["SentenceTransformer"]), (first, ["Transformer"])]
-    for module, known in places + [(each, list(LATER_MODULES)) for each in later]:
+def require_known_modules(model: Any, kind: str, later: list[str]) -> None:
+    """`later` are the kinds of module that may follow its transformer."""
+    first, *rest = model
+    places = [(model, [kind]), (first, ["Transformer"]), *((each, later) for each in rest)]
+    for module, known in places:
         name, kinds = type(module).__name__, type(module).__mro__
         base = next((k for k in kinds if k.__module__.startswith("sentence_transformers.")), None)
         if base is None or base.__name__ not in known:
             raise Unsupported(f"{'it is a' if module is model else 'it has a'} {name}")
-        if module in later:
+        if module in rest:
             with reading(module.get_config_dict()) as settings:
                 settings.ignore(*LATER_MODULES[base.__name__])
         elif module._forward_hooks or module._forward_pre_hooks:
