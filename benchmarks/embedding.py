@@ -17,6 +17,7 @@ import statistics
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -147,18 +148,31 @@ def embedder(settings, name):
         "optimize": (1.5, 4),
     }
     yield from against(theirs.encode, engines, texts, queries, bars)
+    yield row("lone queries from one thread", queries_a_second(ours, queries, 1), "a second")
+    least = 15_000 if name == "minilm" else None
+    yield row("from 64 threads", queries_a_second(ours, queries, 64), "a second", at_least=least)
+
+
+def queries_a_second(model, queries, threads):
+    def ask(_):
+        return [model.encode(query) for query in queries]
+
+    with ThreadPoolExecutor(threads) as pool:
+        return threads * len(queries) / seconds(lambda: list(pool.map(ask, range(threads))), 3)
 
 
 def reranker(settings):
-    theirs, (texts, queries) = checkpoint(settings, "reranker").half().cuda(), corpus()
-    pairs = list(zip(itertools.cycle(queries), texts, strict=False))
-    (ours := optimize(theirs)).predict(pairs[:500])
+    exact, (texts, queries) = checkpoint(settings, "reranker"), corpus()
+    ours = load(compile_model(*from_huggingface(exact), settings.work / "reranker", tune=False))
+    theirs, pairs = exact.half().cuda(), list(zip(itertools.cycle(queries), texts, strict=False))
+    engines = {"predict": ours.predict, "optimize": optimize(theirs).predict}
+    engines["optimize"](pairs[:500])
     yield None
-    difference = np.abs(ours.predict(pairs[:500]) - theirs.predict(pairs[:500])).max()
-    yield row("the largest difference of a score", difference, at_most=5e-3)
-    yield from against(
-        theirs.predict, {"optimize": ours.predict}, pairs, pairs, {"optimize": (1.5, 4)}
-    )
+    for title, engine in engines.items():
+        difference = np.abs(engine(pairs[:500]) - theirs.predict(pairs[:500])).max()
+        yield row(f"{title}: the largest difference of a score", difference, at_most=5e-3)
+    bars = {"predict": (6, None), "optimize": (1.5, 4)}
+    yield from against(theirs.predict, engines, pairs, pairs, bars)
 
 
 def memory(settings):

@@ -1,5 +1,6 @@
 """One piece of an ATen graph. It builds at a call, since only a call has its weights and sizes."""
 
+import contextlib
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any, NamedTuple
@@ -48,19 +49,26 @@ class _Piece:
         self.roots, self._views = cutting.split_views(module.graph)
         # Dynamo gives equal blocks one graph, so their weights' identities tell the builds apart.
         self.builds: dict[tuple[int, ...], _Build] = {}
+        self._guesses = True  # Until a call brings other weights.
         self._failure: Declined | None = None
         self._instead: Callable[[list[Any]], Any] | None = None
 
     def run(self, args: Sequence[Any]) -> Any:
         if self._instead:
             return self._instead(list(args))
+        # Comparing hundreds of weights takes a while, so a piece's only build starts before that.
+        sole, early = next(iter(self.builds.values()), None) if self._guesses else None, None
+        with contextlib.suppress(Declined):
+            early = sole and sole.takes(args) and sole.run(args)
         weights, tally = self.weights(args), self.settings.tally
         owner, key = first_parameter(weights), tuple(map(id, weights))
+        if sole is not (build := self.builds.get(key)):
+            self._guesses, early = False, None
         try:
-            if (build := self.builds.get(key)) is None or not build.takes(args):
+            if build is None or not (early or build.takes(args)):
                 build = self._build(key, args)
                 tally.built(owner, self._left)
-            results = self._views.forward(build.run(args), args)
+            results = self._views.forward(early or build.run(args), args)
         except Unsupported as error:
             refused = {*self._refused, error.node and error.node.target}
             self._instead = in_pieces(self.module, self.settings, refused)
