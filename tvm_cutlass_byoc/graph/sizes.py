@@ -6,33 +6,29 @@ import functools
 import operator
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 import tvm
 from tvm.ir import prim
 from tvm_ffi import StructuralKey
 
+from ..workloads.sizes import Monomial
 
-@dataclass(frozen=True, eq=False)
-class Symbolic:
+
+class Symbolic(Monomial[StructuralKey]):
     """An integer times some symbolic factors, in any order: `b * s * 2` equals `2 * s * b`."""
-
-    scale: int
-    factors: tuple[StructuralKey, ...]
 
     def __eq__(self, other: object) -> bool:
         return (
             isinstance(other, Symbolic)
-            and self.scale == other.scale
-            and Counter(self.factors) == Counter(other.factors)
+            and self.coefficient == other.coefficient
+            and Counter(self.symbols) == Counter(other.symbols)
         )
 
     def __hash__(self) -> int:
-        return hash((self.scale, frozenset(self.factors)))
+        return hash((self.coefficient, frozenset(self.symbols)))
 
     def __mul__(self, other: Extent) -> Extent:
-        scale, factors = parts(other)
-        return _product(self.scale * scale, self.factors + factors)
+        return _plain(self.times(Symbolic(*parts(other))))
 
     __rmul__ = __mul__
 
@@ -56,7 +52,7 @@ def from_expr(expr: tvm.ir.Expr) -> Extent:
 def to_expr(size: Extent) -> tvm.ir.Expr:
     if not isinstance(size, Symbolic):
         return prim.IntImm("int64", size)
-    return functools.reduce(operator.mul, (factor.key for factor in size.factors)) * size.scale
+    return functools.reduce(operator.mul, (each.key for each in size.symbols)) * size.coefficient
 
 
 def product(sizes: Iterable[Extent]) -> Extent:
@@ -65,11 +61,8 @@ def product(sizes: Iterable[Extent]) -> Extent:
 
 def quotient(size: Extent, divisor: Extent) -> Extent | None:
     """`size / divisor`, or None unless it is known to be whole."""
-    (scale, factors), (divisor_scale, divisor_factors) = parts(size), parts(divisor)
-    if divisor_scale == 0 or scale % divisor_scale or Counter(divisor_factors) - Counter(factors):
-        return None
-    left = Counter(factors) - Counter(divisor_factors)
-    return _product(scale // divisor_scale, tuple(left.elements()))
+    exact = Symbolic(*parts(size)).divided_by(Symbolic(*parts(divisor)))
+    return exact and _plain(exact)
 
 
 def pad(shape: Extents, rank: int) -> Extents:
@@ -90,8 +83,8 @@ def broadcast(*shapes: Extents) -> Extents:
 
 def parts(size: Extent) -> tuple[int, tuple[StructuralKey, ...]]:
     """The integer and the symbolic factors of a size."""
-    return (size.scale, size.factors) if isinstance(size, Symbolic) else (size, ())
+    return (size.coefficient, size.symbols) if isinstance(size, Symbolic) else (size, ())
 
 
-def _product(scale: int, factors: tuple[StructuralKey, ...]) -> Extent:
-    return Symbolic(scale, factors) if scale and factors else scale
+def _plain(size: Symbolic) -> Extent:
+    return size if size.symbols else size.coefficient

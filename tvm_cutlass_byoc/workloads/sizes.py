@@ -2,20 +2,38 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Generic, Self, TypeVar
+
+S = TypeVar("S")
 
 
 @dataclass(frozen=True)
-class Size:
-    """A coefficient times symbols, which are numbered. Products cover every stride of a tensor."""
+class Monomial(Generic[S]):
+    """A coefficient times symbols. A workload numbers its symbols, and a graph has TVM's."""
 
     coefficient: int
-    symbols: tuple[int, ...] = ()
+    symbols: tuple[S, ...] = ()
+
+    def times(self, other: Self, order: Callable[..., list[S]] = list) -> Self:
+        coefficient = self.coefficient * other.coefficient
+        symbols = order(self.symbols + other.symbols) if coefficient else ()
+        return type(self)(coefficient, tuple(symbols))
+
+    def divided_by(self, other: Self) -> Self | None:
+        """The quotient, if it is exact whatever the symbols are."""
+        mine, theirs = Counter(self.symbols), Counter(other.symbols)
+        if not other.coefficient or self.coefficient % other.coefficient or theirs - mine:
+            return None
+        return type(self)(self.coefficient // other.coefficient, tuple((mine - theirs).elements()))
+
+
+class Size(Monomial[int]):
+    """A size whose symbols are numbered and sorted. Products cover every stride of a tensor."""
 
     def __mul__(self, other: "Size") -> "Size":
-        coefficient = self.coefficient * other.coefficient
-        return Size(coefficient, tuple(sorted(self.symbols + other.symbols)) if coefficient else ())
+        return self.times(other, sorted)
 
     def plus(self, other: "Size") -> "Size | None":
         """The sum, if it is a product."""
@@ -24,13 +42,6 @@ class Size:
         if self.symbols != other.symbols:
             return None
         return Size(self.coefficient + other.coefficient, self.symbols)
-
-    def divided_by(self, other: "Size") -> "Size | None":
-        """The quotient, if it is exact whatever the symbols are."""
-        mine, theirs = Counter(self.symbols), Counter(other.symbols)
-        if other == ZERO or self.coefficient % other.coefficient or theirs - mine:
-            return None
-        return Size(self.coefficient // other.coefficient, tuple((mine - theirs).elements()))
 
     def at(self, values: Sequence[int]) -> int:
         return self.coefficient * math.prod(values[symbol] for symbol in self.symbols)
