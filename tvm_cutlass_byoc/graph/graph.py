@@ -12,10 +12,12 @@ import tvm
 from tvm import relax
 from tvm_ffi import StructuralKey
 
+from ..workloads import Declined
 from . import relax_ir, sizes
 from .node import Node
 
 Rewriter = Callable[["Graph", Node], Node | None]
+Users = Mapping[Node, Sequence[Node]]
 # The user of every root: whatever reads the graph's results.
 OUTPUT = Node("output", (), relax.Tuple([]))
 
@@ -123,6 +125,14 @@ class Graph:
     def decline(self, fusion: str, node: Node, reason: str) -> None:
         """Record, for `explain`, why a fusion is not made."""
         self.declined[fusion, node] = f"{node.describe()}: {reason}"
+
+    @contextmanager
+    def attempt(self, fusion: str, node: Node) -> Iterator[None]:
+        """Declined ends this block, and is recorded as the reason why the fusion is not made."""
+        try:
+            yield
+        except Declined as declined:
+            self.decline(fusion, node, str(declined))
 
     def upper_bound(self, extent: sizes.Extent) -> int | None:
         """The upper bound of a size that is static, or a product of dynamic dimensions."""

@@ -16,13 +16,12 @@ import numpy as np
 from tvm import relax
 from tvm.relax import op
 
-from ...graph import HALVES, Graph, Node, ops
+from ...graph import HALVES, Graph, Node, Users, ops
 from ...patterns.regions import fused_into
 from ...workloads import Declined
 from ...workloads.elementwise import OPS
 from ..simplify.linear import is_dense, weight_rows
 from ..simplify.norms import is_all
-from .merging import Users
 
 _WIDE = "float32"
 # After each step of rounding a centred row, one in this many of its weights is still unrounded.
@@ -33,10 +32,8 @@ def fold_norms(graph: Graph) -> None:
     users, anchors, chains = graph.users(), fused_into(graph), []
     in_dense_layers = {node for node, anchor in anchors.items() if is_dense(anchor)}
     for norm in (node for node in graph.nodes() if node.op in ops.NORMS and not node.is_fixed):
-        try:
+        with graph.attempt("fold norm", norm):
             chains += [_layer_from(x, users) for x in _readers(norm, users, in_dense_layers)]
-        except Declined as declined:
-            graph.decline("fold norm", norm, str(declined))
     layers = {chain[-1]: chain for chain in chains}
     norms = {chain[0].args[0] for chain in layers.values()}
     new: dict[Node, Node] = {}

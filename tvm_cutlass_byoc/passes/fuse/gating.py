@@ -10,7 +10,7 @@ import numpy as np
 from tvm import relax
 from tvm.relax import op
 
-from ...graph import HALVES, Graph, Node
+from ...graph import HALVES, Graph, Node, Users
 from ...patterns.operands import is_elementwise, is_view
 from ...patterns.regions import fused_into
 from ...workloads import Declined
@@ -18,7 +18,7 @@ from ...workloads.dtypes import FLOAT8
 from ...workloads.gemm import PAIRED_RUN
 from ..simplify.linear import is_dense
 from .columns import Columns
-from .merging import Projection, Users, projection_of
+from .merging import Projection, projection_of
 
 
 def unpack_gates(graph: Graph) -> None:
@@ -29,14 +29,11 @@ def unpack_gates(graph: Graph) -> None:
         parts = _views_read(layer.result, users) if layer else []
         if len(parts) != 2 or not all(is_elementwise(u) for part in parts for u in users[part]):
             continue
-        try:
+        with graph.attempt("gate", node):
             found = [Columns.of(part, part.rank - 1) for part in parts]
-        except Declined as declined:
-            graph.decline("gate", node, str(declined))
-            continue
-        if not np.intersect1d(found[0].indices, found[1].indices).size:
-            for part, columns in zip(parts, found, strict=True):
-                replacements[part] = graph.reshape(columns.as_layer(graph), part.shape)
+            if not np.intersect1d(found[0].indices, found[1].indices).size:
+                for part, columns in zip(parts, found, strict=True):
+                    replacements[part] = graph.reshape(columns.as_layer(graph), part.shape)
     graph.substitute(replacements)
 
 
@@ -47,10 +44,8 @@ def pair_gates(graph: Graph) -> None:
         layers = [each for each in dict.fromkeys(found) if is_dense(each) and not each.is_fixed]
         is_free = len(layers) == 2 and replacements.keys().isdisjoint(layers)
         if is_free and layers[0].args[0] is layers[1].args[0]:
-            try:
+            with graph.attempt("gate", layers[0]):
                 replacements |= zip(layers, _paired(graph, *layers), strict=True)
-            except Declined as declined:
-                graph.decline("gate", layers[0], str(declined))
     graph.substitute(replacements)
 
 

@@ -6,9 +6,9 @@
 The profiler then chooses, for each size, between that kernel and the two calls.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from ...graph import Graph, Node
+from ...graph import Graph, Node, Users
 from ...graph.graph import post_order
 from ...kernels import require_fused_kernel
 from ...patterns.partitioner import add_kernel, results_of
@@ -24,19 +24,13 @@ def join_calls(program: Program) -> None:
             users, replacements = graph.users(), dict[Node, Node]()
             for node in graph.nodes():
                 if node.op == "kernel" and isinstance(node.attrs, fusion.kinds[1]):
-                    try:
+                    with graph.attempt("join to its producer", node):
                         replacements |= _join(program, graph, fusion, node, users)
-                    except Declined as declined:
-                        graph.decline("join to its producer", node, str(declined))
             graph.substitute(replacements)
 
 
 def _join(
-    program: Program,
-    graph: Graph,
-    fusion: type[Fused],
-    consumer: Node,
-    users: Mapping[Node, Sequence[Node]],
+    program: Program, graph: Graph, fusion: type[Fused], consumer: Node, users: Users
 ) -> dict[Node, Node]:
     passed, *others = consumer.args
     producer = passed.args[0] if passed.op == "item" and passed.expr.index == 0 else passed

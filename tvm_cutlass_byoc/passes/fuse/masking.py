@@ -33,7 +33,7 @@ def shrink_masks(graph: Graph) -> None:
     with graph.under_rules(TIDY):
         for node in graph.nodes():
             if node.op in ops.ATTENTIONS and _has_full_bias(graph, node):
-                try:
+                with graph.attempt("small mask", node):
                     require_attention_kernel(node)
                     if ops.window_of(node):
                         raise Declined("it has a window_size as well as a bias")
@@ -41,8 +41,6 @@ def shrink_masks(graph: Graph) -> None:
                         raise Declined("its queries and keys differ in number")
                     reader = readers(node.args[0].shape[1], node.dtype)
                     replacements[node] = _shrunk(graph, node, reader)
-                except Declined as declined:
-                    graph.decline("small mask", node, str(declined))
     graph.substitute(replacements)
 
 

@@ -2,18 +2,17 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Container, Hashable, Mapping, Sequence
+from collections.abc import Container, Hashable, Sequence
 from dataclasses import dataclass
 
 from tvm import relax
 
-from ...graph import OUTPUT, Graph, Node, ops, sizes
+from ...graph import OUTPUT, Graph, Node, Users, ops, sizes
 from ...patterns.regions import fused_into
 from ...workloads.dtypes import DTYPES
 from ..simplify.casts import unwidened
 from ..simplify.linear import is_dense, weight_rows
 
-Users = Mapping[Node, Sequence[Node]]
 # What takes the sums of a quantized layer to its result, and may quantize that again.
 _SCALING = ("astype", "add", "subtract", "multiply", "divide", "round", "clip")
 

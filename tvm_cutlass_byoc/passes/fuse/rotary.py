@@ -47,11 +47,8 @@ def fuse_rotary(graph: Graph) -> None:
             if is_layer or not activations.isdisjoint(node.args):
                 activations.add(node)
             if node.op in ops.ATTENTIONS and any(map(_may_rotate, node.args[:2])):
-                try:
+                with graph.attempt("rotary", node):
                     operands = _fused(graph, node, activations, tables)
-                except Declined as declined:
-                    graph.decline("rotary", node, str(declined))
-                else:
                     replacements[node] = graph.rebuild(node, [*operands, *node.args[3:]])
     graph.substitute(replacements)
 

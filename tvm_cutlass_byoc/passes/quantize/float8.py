@@ -13,12 +13,11 @@ from dataclasses import dataclass
 from tvm.relax import op
 
 from ...errors import CutlassError
-from ...graph import HALVES, Graph, Node, ops
+from ...graph import HALVES, Graph, Node, Users, ops
 from ...patterns.regions import fused_into
 from ...patterns.table import PATTERNS, is_anchor
 from ...workloads import Declined
 from .. import Program
-from ..fuse.merging import Users
 from ..simplify.linear import is_dense, weight_rows
 from .scales import as_operand
 
@@ -69,12 +68,9 @@ def _readers_in(graph: Graph) -> Iterator[Readers]:
             inner.update(node.args)
     layers = defaultdict(list)
     for node in (n for n in nodes if is_dense(n) and n.args[1].is_fixed and not n.is_fixed):
-        try:
+        with graph.attempt(_FUSION, node):
             _require_float8_kernel(node, node in inner)
             can_scale = _can_scale(node.args[0], users, anchors)
-        except Declined as declined:
-            graph.decline(_FUSION, node, str(declined))
-        else:
             layers[node.args[0], can_scale].append(node)
     return (
         Readers(graph, rows, tuple(each), can_scale) for (rows, can_scale), each in layers.items()

@@ -36,11 +36,9 @@ def find_quantized_layers(graph: Graph) -> None:
 
 @rule("matmul")
 def _read_layer(graph: Graph, node: Node) -> Node | None:
-    try:
+    with graph.attempt("packed weights", node):
         return _quantized(graph, node) if is_dense(node) else None
-    except Declined as declined:
-        graph.decline("packed weights", node, str(declined))
-        return None
+    return None
 
 
 @dataclass(frozen=True)
