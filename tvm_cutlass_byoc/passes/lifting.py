@@ -16,7 +16,7 @@ import tvm
 from tvm import relax
 
 from ..errors import CutlassError
-from ..graph import Function, Graph, Node, relax_ir
+from ..graph import Function, Graph, Node, reachable, relax_ir
 from ..graph.ops import VIEWS, under
 from ..options import Options
 from ..patterns.partitioner import Body
@@ -95,8 +95,5 @@ def _values_to_store(graph: Graph) -> list[Node]:
     """The fixed tensors that the rest reads. A broadcast is cheaper as a view."""
     stays = {node for node in graph.nodes() if not node.is_fixed or not node.is_tensor}
     stays.update(node for node in graph.nodes() if node.op in ("const", "broadcast_to"))
-    needed = set(graph.roots)
-    for node in reversed(graph.nodes()):
-        if node in needed and node in stays:
-            needed.update(node.args)
+    needed = reachable(graph.roots, lambda node: node.args if node in stays else ())
     return [node for node in graph.nodes() if node in needed and node not in stays]

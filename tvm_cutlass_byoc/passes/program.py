@@ -11,7 +11,6 @@ from ..graph import Function, Graph, Node, is_offloaded, relax_ir
 from ..graph.ops import under
 from ..kernels import Config, Plan
 from ..options import Options
-from ..patterns.operands import RESHAPES
 from ..patterns.partitioner import Body
 from ..runtime.manifest import Recipe
 from ..workloads import Workload
@@ -93,7 +92,7 @@ def tensors_of(kernel: Node) -> tuple[Hashable, ...]:
     """A name for each buffer of a kernel node. A result is its node and its number."""
 
     def name(argument: Node) -> Hashable:
-        source = under(argument, *RESHAPES)
+        source = under(argument, *relax_ir.RESHAPES)
         if source.op == "item":
             return source.args[0], source.expr.index
         return (source, 0) if source.op == "kernel" else source

@@ -1,14 +1,15 @@
 """Reads the nodes of a region as sizes, strided views and elementwise trees."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import replace
 
 import tvm
 from tvm import relax
 from tvm_ffi import StructuralKey
 
-from ..graph import Extent, Node, sizes
+from ..graph import Extent, Node, reachable, sizes
 from ..graph.ops import axes_of
+from ..graph.relax_ir import RESHAPES
 from ..workloads import Buffer, Declined, Size, Source, Step, Symbol, Tree, View
 from ..workloads.dtypes import DTYPES, is_exact_cast
 from ..workloads.elementwise import OPS
@@ -50,12 +51,9 @@ class Operands:
     def is_argument(self, node: Node) -> bool:
         return node in self._numbers
 
-    def nodes_behind(self, results: Sequence[Node]) -> list[Node]:
+    def nodes_behind(self, results: Sequence[Node]) -> Set[Node]:
         """The results, and all that lies between them and the arguments."""
-        found = list(results)
-        for node in found:
-            found += (a for a in node.args if not self.is_argument(a) and a not in found)
-        return found
+        return reachable(results, lambda node: (x for x in node.args if not self.is_argument(x)))
 
     def view(self, node: Node) -> View:
         chain = []
@@ -115,7 +113,6 @@ def _read_piece(item: Node, data: View) -> View:
 
 
 # The ops that a kernel does for free, by reading its operand with other strides.
-RESHAPES = ("reshape", "expand_dims", "squeeze", "flatten")
 VIEWS: dict[str, Callable[[Operands, Node, View], View]] = {
     **dict.fromkeys(RESHAPES, lambda operands, node, data: data.reshape(operands.shape(node))),
     "permute_dims": lambda _, node, data: data.permute(axes_of(node)),

@@ -1,20 +1,14 @@
 """Grows the region round an anchor that one kernel will compute."""
 
 import heapq
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Set
 from dataclasses import dataclass
 
-from ..graph import Graph, Node
+from ..graph import Graph, Node, reachable
 from ..graph.ops import under
+from ..graph.relax_ir import RESHAPES
 from ..workloads.dtypes import FLOAT8
-from .operands import (
-    RESHAPES,
-    is_elementwise,
-    is_free_cast,
-    is_literal,
-    is_row_lookup,
-    is_view,
-)
+from .operands import is_elementwise, is_free_cast, is_literal, is_row_lookup, is_view
 from .table import PATTERNS, is_anchor
 
 # Far past any activation; it bounds the size of the generated code.
@@ -102,7 +96,7 @@ class RegionFinder:
             computed = self._in_order(owned.difference(moments))
             results = [node for node in computed if not owned.issuperset(self._users[node])]
             for may_borrow in _BORROWING:
-                nodes = self._in_order(owned | self._views_behind(anchor, owned, may_borrow))
+                nodes = self._in_order(self._with_views(anchor, owned, may_borrow))
                 region = Region(anchor, tuple(nodes), frozenset(owned), (*results, *last))
                 if region not in tried:
                     tried.add(region)
@@ -208,9 +202,9 @@ class RegionFinder:
         sole_users = (self._users[node] for node in owned if len(self._users[node]) == 1)
         return {user for (user,) in sole_users if user.op in RESHAPES and user.args[0] in owned}
 
-    def _views_behind(
+    def _with_views(
         self, anchor: Node, owned: set[Node], may_borrow: Callable[[Node], bool]
-    ) -> set[Node]:
+    ) -> Set[Node]:
         # These views of a weight would cost memory or tensor cores if they ran at load.
         is_dense = is_anchor(anchor.op, "matmul") and anchor.args[1].rank == 2
         matrix = anchor.args[1] if is_dense else None
@@ -218,13 +212,9 @@ class RegionFinder:
         while matrix and (matrix.op == "permute_dims" or is_free_cast(matrix)):
             kept.add(matrix)
             matrix = matrix.args[0]
-        borrowed: set[Node] = set()
-        pending = [arg for node in owned for arg in node.args]
-        while pending:
-            node = pending.pop()
+
+        def is_borrowed(node: Node) -> bool:
             is_kept = node not in self.claimed and (node in kept or node.op == "broadcast_to")
-            is_open = is_kept or self._is_open(node, anchor, owned)
-            if is_open and node not in borrowed and may_borrow(node):
-                borrowed.add(node)
-                pending += node.args
-        return borrowed
+            return (is_kept or self._is_open(node, anchor, owned)) and may_borrow(node)
+
+        return reachable(owned, lambda node: filter(is_borrowed, node.args))

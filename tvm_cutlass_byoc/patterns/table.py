@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 from ..graph import Node, Rule, own_ops, sizes
 from ..graph.graph import Rewriter
 from ..graph.ops import ATTENTIONS, NORMS, POOLS, VAR_LEN_ATTENTION, under
+from ..graph.relax_ir import RESHAPES
 from ..workloads import Signature, Workload
 from ..workloads.dtypes import BYTES, FLOAT8
 from .attention import read_attention
 from .convolution import read_convolution, read_pool
 from .matmul import read_matmul, read_quantized_matmul
-from .operands import RESHAPES, Operands
+from .operands import Operands
 from .rows import read_norm, read_rotary
 
 

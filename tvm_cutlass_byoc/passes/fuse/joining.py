@@ -8,8 +8,7 @@ The profiler then chooses, for each size, between that kernel and the two calls.
 
 from collections.abc import Sequence
 
-from ...graph import Graph, Node, Users
-from ...graph.graph import post_order
+from ...graph import Graph, Node, Users, post_order
 from ...kernels import require_fused_kernel
 from ...patterns.partitioner import add_kernel, results_of
 from ...workloads import Declined, Fused, ProjectedAttention, RotaryProjection

@@ -3,8 +3,7 @@
 import numpy as np
 from tvm.relax import op
 
-from ...graph import Extent, Graph, Node, ops, sizes
-from ...graph.graph import post_order
+from ...graph import Extent, Graph, Node, ops, post_order, sizes
 from ...graph.walks import Walk, recursive
 from ...workloads import Declined
 from .mixing import Weight

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from tvm.relax import op
 
 from ...errors import CutlassError
-from ...graph import HALVES, Graph, Node, Users, ops
+from ...graph import HALVES, Graph, Node, Users, ops, post_order
 from ...patterns.regions import fused_into
 from ...patterns.table import PATTERNS, is_anchor
 from ...workloads import Declined
@@ -62,10 +62,7 @@ def find_readers(program: Program) -> list[Readers]:
 def _readers_in(graph: Graph) -> Iterator[Readers]:
     nodes, users, anchors = graph.nodes(), graph.users(), fused_into(graph)
     # What a later kernel reads. Any other dense layer is a head.
-    inner: set[Node] = set()
-    for node in reversed(nodes):
-        if node in inner or is_anchor(node.op):
-            inner.update(node.args)
+    inner = set(post_order([arg for node in nodes if is_anchor(node.op) for arg in node.args]))
     layers = defaultdict(list)
     for node in (n for n in nodes if is_dense(n) and n.args[1].is_fixed and not n.is_fixed):
         with graph.attempt(_FUSION, node):

@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from tvm import relax
 
-from ...graph import Extents, Graph, Node, ops, sizes
+from ...graph import Extents, Graph, Node, ops, reachable, sizes
 from ...workloads.dtypes import rounded
 from ...workloads.mask import MASKED, SWALLOWING, outweighs_scores
 from . import masks
@@ -152,16 +152,14 @@ def _may_reach(term: Term, size: float) -> bool:
 
     A mask comes from a constant or an input. Weights and products hold none.
     """
-    pending, seen = [term.value], {term.value}
-    while pending:
-        node = pending.pop()
+    sources = reachable(
+        [term.value], lambda x: () if x.op == "matmul" or x.dtype == "bool" else x.args
+    )
+    for node in sources:
         if node.is_float and node.op == "leaf" and not node.is_fixed:
             return True
         if node.is_float and node.op == "const":
             found = np.abs(node.array.astype("float64") * term.factor)
             if ((size <= found) & (found < -_FLOOR)).any():
                 return True
-        if node.op != "matmul" and node.dtype != "bool":
-            pending += (fresh := set(node.args) - seen)
-            seen |= fresh
     return False

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import sympy
 
-from ...graph import Graph, Node
+from ...graph import Graph, Node, reachable
 from ...workloads import Attention, Declined, View, Workload
 from ...workloads.sizes import ONE, Size, product
 from ...workloads.views import COLUMN, INNER, OUTER, ROW
@@ -75,11 +75,7 @@ def find_encoder(program: Program) -> Encoder:
         for source in {origin(node.args[number]) for number in numbers} & calls.keys():
             neighbours[node].add(source)
             neighbours[source].add(node)
-    reached, pending = set[Node](layers), list[Node](layers)
-    while pending:
-        fresh = neighbours[pending.pop()] - reached
-        reached |= fresh
-        pending += fresh
+    reached = reachable(layers, neighbours.__getitem__)
 
     _check_planes(graphs[0], {node: workloads[node] for node in reached}, tokens)
 
