@@ -1,5 +1,6 @@
 """A run of pure Relax ops as a graph of shared nodes, rewritten by rules in linear time."""
 
+import functools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Set
@@ -162,8 +163,8 @@ class Graph:
             if isinstance(expr.op, tvm.ir.Op):
                 return self._intern(expr.op.name.removeprefix("relax."), args, expr, name)
             return self._intern("call", (self.add(expr.op), *args), expr, name)
-        is_const = isinstance(expr, tvm.ir.GenericConst) and isinstance(expr.ty, relax.TensorType)
-        return self._intern("const" if is_const else "leaf", (), expr, name)
+        op = "const" if relax_ir.is_tensor_constant(expr) else "leaf"
+        return self._intern(op, (), expr, name)
 
     def add_weight(self, var: relax.Var) -> Node:
         self._weights.add(var)
@@ -233,6 +234,13 @@ class Graph:
     def cast(self, x: Node, dtype: str) -> Node:
         return x if x.dtype == dtype else self.call(relax.op.astype, x, dtype)
 
+    def times(self, x: Node, factor: float) -> Node:
+        return self.call(relax.op.multiply, x, self.const(factor, x.dtype))
+
+    def combine(self, op: Callable[..., relax.Expr], nodes: Iterable[Node]) -> Node:
+        """`op(op(a, b), c)` and so on."""
+        return functools.reduce(functools.partial(self.call, op), nodes)
+
     def reshape(self, x: Node, shape: sizes.Extents) -> Node:
         return x if x.shape == shape else self.call(relax.op.reshape, x, _shape_expr(shape))
 
@@ -250,6 +258,9 @@ class Graph:
             return x
         bounds = [axis], [begin], [sizes.to_expr(end)]
         return self.call(relax.op.strided_slice, x, *bounds, assume_inbound=True)
+
+    def take_rows(self, x: Node, rows: Node) -> Node:
+        return self.call(relax.op.take, x, rows, axis=0, mode="clip")
 
     def take_columns(self, x: Node, columns: np.ndarray) -> Node:
         return self.call(relax.op.take, x, self.const(columns, "int64"), x.rank - 1, mode="clip")

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-from tvm.relax import op
 
 from ...graph import Graph, Node
 from ...patterns.operands import Operands, is_free_cast, is_view
@@ -48,9 +47,6 @@ class Columns:
         layer, indices = self.layer, graph.const(self.indices, "int64")
         if np.array_equal(self.indices, np.arange(layer.width)):
             return layer.result
-
-        def pick(node: Node) -> Node:
-            return graph.call(op.take, node, indices, axis=0, mode="clip")
-
-        weight = graph.permute(pick(layer.weight_rows(graph)), (1, 0))
-        return layer.with_weights(graph, weight, layer.bias and pick(layer.bias_vector(graph)))
+        weight = graph.permute(graph.take_rows(layer.weight_rows(graph), indices), (1, 0))
+        bias = layer.bias and graph.take_rows(layer.bias_vector(graph), indices)
+        return layer.with_weights(graph, weight, bias)

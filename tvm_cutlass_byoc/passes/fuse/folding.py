@@ -9,7 +9,6 @@ no mean, and needs no centring. The matrix is computed once, at load. The first 
 the moments, and any other reads them.
 """
 
-import functools
 from collections.abc import Mapping, Sequence, Set
 
 import numpy as np
@@ -128,7 +127,7 @@ def _folded(graph: Graph, chain: Sequence[Node], new: Mapping[Node, Node]) -> No
     )
     result = call(op.multiply, product, _moments(graph, norm, x)[0])
     if biases:
-        result = call(op.add, result, functools.reduce(functools.partial(call, op.add), biases))
+        result = call(op.add, result, graph.combine(op.add, biases))
     for activation in rest:
         result = graph.rebuild(activation, [result])
     return graph.cast(result, matmul.dtype)

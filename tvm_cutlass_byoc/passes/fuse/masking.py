@@ -69,7 +69,7 @@ def _shrunk(graph: Graph, node: Node, reader: TermReader) -> Node:
     args = [q, k, v, *(graph.broadcast(each, (*each.shape[:3], q.shape[1])) for each in biases)]
     lookups: list[str] = []
     if terms.by_distance:
-        args.append(reader.with_four_axes(_sum(graph, terms.by_distance)))
+        args.append(reader.with_four_axes(graph.combine(op.add, terms.by_distance)))
         lookups.append("distance")
     for gather in terms.gathers:
         args += [_table(graph, gather), gather.columns]
@@ -91,21 +91,21 @@ def _biases(graph: Graph, per_key: list[Node], parts: list[_Visibility], dtype: 
         raise Declined("a mask of the queries stands beside another")
     within = list(per_key)
     for part in parts:
-        rest = _sum(graph, [graph.const(0, dtype), *part.per_key])
+        rest = graph.combine(op.add, [graph.const(0, dtype), *part.per_key])
         if part.keys:
             within.append(graph.call(op.where, part.keys, rest, graph.const(part.fill, dtype)))
         elif part.per_key:
             within.append(rest)
     if not within:
         return []  # A window holds the query's own key, which outweighs any fill.
-    inside = _sum(graph, within)
+    inside = graph.combine(op.add, within)
     windows = (part for part in parts if part.hides_queries or not part.distances.all())
     if all(window.fill == -math.inf for window in windows):
         return [inside]
     # A query that sees no key gives weight to those outside its window too.
     if len(parts) > 1 or (per_key and parts[0].fill > SWALLOWING):
         raise Declined("a window with a finite fill is added to another mask")
-    return [inside, _sum(graph, [*per_key, graph.const(parts[0].fill, dtype)])]
+    return [inside, graph.combine(op.add, [*per_key, graph.const(parts[0].fill, dtype)])]
 
 
 def _visibility(graph: Graph, reader: TermReader, choice: Choice) -> _Visibility:
@@ -120,7 +120,7 @@ def _visibility(graph: Graph, reader: TermReader, choice: Choice) -> _Visibility
         if vector.op != "const" or len(sizes.squeezed(vector.shape)) > 1:
             raise Declined("its window is not the same constant for every head and sequence")
         distances &= vector.array.ravel()
-    keys = masks.all_of(graph, by_key) if by_key else None
+    keys = graph.combine(op.logical_and, by_key) if by_key else None
     return _Visibility(choice.fill, keys, distances, bool(by_query), choice.per_key)
 
 
@@ -137,10 +137,6 @@ def _window(sight: np.ndarray) -> Window:
     return Window(*(None if side == reach else side for side in sides))
 
 
-def _sum(graph: Graph, terms: Sequence[Node]) -> Node:
-    return functools.reduce(functools.partial(graph.call, op.add), terms)
-
-
 def _table(graph: Graph, gather: Gather) -> Node:
     """Where all sequences meet the same matrix, one product a head takes all their tokens."""
     table, (batch, heads, length, width) = gather.table, gather.table.shape
@@ -150,8 +146,7 @@ def _table(graph: Graph, gather: Gather) -> Node:
         rows = graph.permute(rows, _HEADS_FIRST)
         rows = graph.reshape(rows, (heads, batch * length, rows.shape[3]))
         table = graph.call(op.matmul, rows, graph.reshape(matrix, matrix.shape[1:]))
-    factor = graph.const(gather.factor, "float32")
-    scaled = graph.cast(graph.call(op.multiply, graph.cast(table, "float32"), factor), table.dtype)
+    scaled = graph.cast(graph.times(graph.cast(table, "float32"), gather.factor), table.dtype)
     if table is gather.table:
         return scaled
     return graph.permute(graph.reshape(scaled, (heads, batch, length, width)), _HEADS_FIRST)

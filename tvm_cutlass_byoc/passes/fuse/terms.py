@@ -169,8 +169,7 @@ class TermReader:
             if ramp_of(starts) == Ramp(0, (width, 0)):
                 return rest
         rows = graph.reshape(graph.arange(self._length, indices.dtype), (self._length, 1))
-        starts = graph.call(op.multiply, rows, graph.const(width, indices.dtype))
-        return graph.call(op.subtract, indices, starts)
+        return graph.call(op.subtract, indices, graph.times(rows, width))
 
     def _placed(self, node: Node, path: _Path) -> Node:
         node = path.place(self._graph.reshape(node, sizes.pad(node.shape, 2)))
@@ -182,5 +181,4 @@ class TermReader:
         return path.place(self._graph.reshape(wide, reshape.shape[:-2] + own))
 
     def _scaled(self, node: Node, factor: float) -> Node:
-        graph = self._graph
-        return graph.call(op.multiply, graph.cast(node, "float32"), graph.const(factor, "float32"))
+        return self._graph.times(self._graph.cast(node, "float32"), factor)

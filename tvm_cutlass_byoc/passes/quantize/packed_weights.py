@@ -149,9 +149,7 @@ def _packed(graph: Graph, values: Node, columns: int) -> Node:
     pairs = graph.cast(graph.reshape(values, (*shape, 2)), "int32")
     low, high = (graph.reshape(graph.slice(pairs, 2, n, n + 1), shape) for n in (0, 1))
     low = graph.call(op.bitwise_and, low, graph.const(15, "int32"))
-    return graph.cast(
-        graph.call(op.add, low, graph.call(op.multiply, high, graph.const(16, "int32"))), "int8"
-    )
+    return graph.cast(graph.call(op.add, low, graph.times(high, 16)), "int8")
 
 
 def _integers_in(node: Node) -> np.ndarray | None:

@@ -95,7 +95,7 @@ def narrow_rows(graph: Graph, node: Node) -> Node | None:
     if graph.is_shared(norm) or not count or not all(x.is_fixed for x in norm.args[1:]):
         return None
     divisor = next(each for each in _DIVISORS if count <= each)
-    mean = graph.call(relax.op.multiply, norm.args[0], graph.const(1 / divisor, "float32"))
+    mean = graph.times(norm.args[0], 1 / divisor)
     settings = {"axes": [*map(int, norm.attrs.axes)], "epsilon": norm.attrs.epsilon / divisor**2}
     if norm.op == "nn.layer_norm":
         settings |= {"center": bool(norm.attrs.center), "scale": bool(norm.attrs.scale)}

@@ -111,8 +111,7 @@ def simplify_slice(graph: Graph, node: Node) -> Node | None:
         return graph.const(array, x.dtype) if array.shape == node.shape else None
     counts_up = len(sizes.squeezed(x.shape)) == 1 and ramp_of(x) == Ramp(0, row_major(x.shape))
     if counts_up and all(begin == 0 for begin in begins):
-        count = sizes.to_expr(sizes.product(node.shape))
-        return graph.reshape(graph.call(relax.op.arange, 0, count, 1, x.dtype), node.shape)
+        return graph.reshape(graph.arange(sizes.product(node.shape), x.dtype), node.shape)
     return None
 
 

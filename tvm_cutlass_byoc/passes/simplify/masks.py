@@ -1,8 +1,6 @@
 """An attention mask, taken apart into a causal flag and the smallest additive bias."""
 
-import functools
 import math
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -44,9 +42,10 @@ def split_causal(graph: Graph, bias: Node, length: Extent, dtype: str) -> tuple[
         if len(others) == len(conditions) or (fill != -math.inf and (others or rest)):
             continue
         if others:
-            rest.append(as_bias(graph, all_of(graph, others), fill, term.dtype))
-        add = functools.partial(graph.call, relax.op.add)
-        return True, functools.reduce(add, rest) if rest else None
+            rest.append(
+                as_bias(graph, graph.combine(relax.op.logical_and, others), fill, term.dtype)
+            )
+        return True, graph.combine(relax.op.add, rest) if rest else None
     return False, bias
 
 
@@ -56,10 +55,6 @@ def as_bias(graph: Graph, keep: Node, fill: float, dtype: str) -> Node:
 
 def negate(graph: Graph, condition: Node) -> Node:
     return graph.call(relax.op.logical_not, condition)
-
-
-def all_of(graph: Graph, conditions: Iterable[Node]) -> Node:
-    return functools.reduce(functools.partial(graph.call, relax.op.logical_and), conditions)
 
 
 def as_fill(graph: Graph, node: Node) -> Fill | None:
@@ -87,7 +82,7 @@ def as_choice(graph: Graph, term: Node) -> tuple[Node, float] | None:
         return None
     if len({fill for _, fill in found}) != 1:
         return None
-    return all_of(graph, (keep for keep, _ in found)), found[0][1]
+    return graph.combine(relax.op.logical_and, (keep for keep, _ in found)), found[0][1]
 
 
 def before_truth(condition: Node) -> Node:

@@ -137,8 +137,7 @@ def bias_of(graph: Graph, terms: Sequence[Term], shape: Extents, dtype: str) -> 
     for term in terms:
         value = term.spread(graph, shape)
         if term.fill is None:
-            factor = graph.const(term.factor, dtype)
-            value = graph.call(relax.op.multiply, graph.cast(value, dtype), factor)
+            value = graph.times(graph.cast(value, dtype), term.factor)
             bias = graph.call(relax.op.add, bias, value)
         elif term.fill == -math.inf:  # As a sum, its causal part can become a flag.
             bias = graph.call(relax.op.add, bias, masks.as_bias(graph, value, term.fill, dtype))

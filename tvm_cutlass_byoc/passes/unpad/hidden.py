@@ -10,7 +10,6 @@ and through ops that work within a token, and a mask clears it:
 Any other op is a reader. Whether a reader meets a taint is computed at each call, from the inputs.
 """
 
-import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -230,8 +229,7 @@ class HiddenReads:
         return origin(ops.under(node, "astype", *ops.VIEWS)) in self._encoder.calls
 
     def _either(self, places: Iterable[Node]) -> Node:
-        either = functools.partial(self._graph.call, op.logical_or)
-        return functools.reduce(either, dict.fromkeys(places))
+        return self._graph.combine(op.logical_or, dict.fromkeys(places))
 
 
 def _fields(nodes: Iterable[Node]) -> list[Node]:

@@ -41,7 +41,7 @@ class Packing:
         counted = graph.const(np.array([most_sequences, *range(most_sequences + 1)]), "int32")
         before = call(op.less, sequences, self._column(counted))
         self.table = call(op.sum, call(op.where, before, spans, zero), -1)
-        starts = self._lookup(self.table, call(op.add, sequences, one))
+        starts = graph.take_rows(self.table, call(op.add, sequences, one))
 
         # What a token's row gains as it is packed is the same all along its sequence.
         origins = call(op.add, call(op.multiply, sequences, stride), firsts)
@@ -50,22 +50,21 @@ class Packing:
         self._rows = graph.reshape(rows, (self._tokens,))
         has_begun = graph.cast(call(op.less_equal, starts, self._column(tokens)), "int32")
         owners = call(op.subtract, call(op.sum, has_begun, -1), one)
-        self._origins = call(op.subtract, tokens, self._lookup(moves, owners))
+        self._origins = call(op.subtract, tokens, graph.take_rows(moves, owners))
         spanned = call(op.add, self._column(origins), positions)
-        self.bias = graph.reshape(self._lookup(call(op.flatten, bias), spanned), bias.shape)
+        self.bias = graph.reshape(graph.take_rows(call(op.flatten, bias), spanned), bias.shape)
 
     def pack(self, tensor: Node) -> Node:
         """The rows past the kept tokens hold other tokens, which nothing reads."""
-        return self._graph.reshape(
-            self._lookup(self._by_token(tensor), self._origins), tensor.shape
-        )
+        rows = self._graph.take_rows(self._by_token(tensor), self._origins)
+        return self._graph.reshape(rows, tensor.shape)
 
     def unpack(self, tensor: Node) -> Node:
-        graph, rows = self._graph, self._lookup(self._by_token(tensor), self._rows)
+        graph = self._graph
+        rows = graph.take_rows(self._by_token(tensor), self._rows)
         keeps = graph.reshape(self._keeps, (self._tokens, 1))
-        return graph.reshape(
-            graph.call(op.where, keeps, rows, graph.const(0, tensor.dtype)), tensor.shape
-        )
+        kept = graph.call(op.where, keeps, rows, graph.const(0, tensor.dtype))
+        return graph.reshape(kept, tensor.shape)
 
     def _by_token(self, tensor: Node) -> Node:
         width = sizes.quotient(sizes.product(tensor.shape), self._tokens)
@@ -74,6 +73,3 @@ class Packing:
 
     def _column(self, vector: Node) -> Node:
         return self._graph.reshape(vector, (*vector.shape, 1))
-
-    def _lookup(self, table: Node, rows: Node) -> Node:
-        return self._graph.call(op.take, table, rows, axis=0, mode="clip")
