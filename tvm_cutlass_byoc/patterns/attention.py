@@ -70,14 +70,13 @@ def read_attention(operands: Operands, node: Node, results: Sequence[Node]) -> A
         columns = None if kind == "distance" else next(others)
         if not table.is_aligned(COLUMN, 1):
             raise Declined("the rows of a relative bias are not contiguous")
-        columns = columns and columns.reshape((ONE, ONE, ONE, *columns.shape))
+        columns = columns and columns.as_rows()
         lookups.append(Lookup(table.broadcast((*rows, table.shape[-1])), columns, kind == "key"))
     bias, outside, *_ = *biases, None, None
     mask = Mask(layout.causal, bias, layout.window, layout.hides_queries, outside, tuple(lookups))
     scale = 1 / math.sqrt(query.shape[COLUMN].coefficient) if layout.scale is None else layout.scale
     # The longest lengths follow the starts. No kernel needs them.
-    starts = [next(others) for _ in range(2 * (node.op == VAR_LEN_ATTENTION))]
-    starts = [each.reshape((ONE, ONE, ONE, *each.shape)) for each in starts]
+    starts = [next(others).as_rows() for _ in range(2 * (node.op == VAR_LEN_ATTENTION))]
     parts = query, key, value, mask, scale, tuple(starts), epilogue
     return Attention(Signature(()), (output,), *parts)
 

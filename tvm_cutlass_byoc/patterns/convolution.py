@@ -6,10 +6,11 @@ from dataclasses import replace
 from ..graph import HALVES, Node
 from ..graph.ops import POOLS, is_depthwise
 from ..workloads import Convolution, Declined, Depthwise, Signature, Size, Sliding, Step, View
+from ..workloads.convolution import Windows
 from ..workloads.sizes import ONE, ZERO, product
 from ..workloads.views import COLUMN
+from .matmul import accumulator_of, add_product
 from .operands import Operands, TreeBuilder, outputs_of
-from .products import accumulator_of, add_product
 
 
 def read_convolution(
@@ -25,7 +26,7 @@ def read_convolution(
     windows = _windows(node, (tall.coefficient, wide.coefficient))
     if is_depthwise(node) and filters.dtype == image.dtype:
         by_tap = filters.permute((3, 1, 2, 0)).reshape((ONE, ONE, tall * wide, count))
-        return _depthwise(operands, node, results, image, by_tap, windows, "sum")
+        return _depthwise(operands, node, results, by_tap, windows)
 
     groups, depth = Size(node.attrs.groups), tall * wide * channels
     width = Size(count.coefficient // groups.coefficient)
@@ -53,48 +54,35 @@ def read_pool(operands: Operands, node: Node, results: Sequence[Node]) -> Depthw
     skips_padding = not attrs.count_include_pad and any(map(int, attrs.padding))
     if attrs.ceil_mode or (POOLS[node.op] == "mean" and skips_padding):
         raise Declined("its windows do not all have one size")
-    return _depthwise(
-        operands, node, results, _image(operands, node), None, windows, POOLS[node.op]
-    )
+    return _depthwise(operands, node, results, None, windows)
 
 
 def _depthwise(
-    operands: Operands,
-    node: Node,
-    results: Sequence[Node],
-    image: View,
-    filters: View | None,
-    windows: tuple[Sliding, Sliding],
-    reduction: str,
+    operands: Operands, node: Node, results: Sequence[Node], filters: View | None, windows: Windows
 ) -> Depthwise:
+    image, reduction = _image(operands, node), POOLS.get(node.op, "sum")
     if not {image.dtype, node.dtype} <= {*HALVES, "float32"}:
         raise Declined(f"no kernel slides a window over {image.dtype}")
     shape = operands.shape(node)
     tree = TreeBuilder(operands, shape)
     tree.steps_of[node] = tree.add(Step("anchor", "float32"))
     steps = [tree.read(result) for result in results]
-    views = [
-        view.reshape((ONE, ONE, product(shape[:-1]), shape[-1]))
-        for view in (*tree.views, *outputs_of(operands, results, shape))
-    ]
-    epilogue, outputs = tree.build(steps, views[: -len(results)]), tuple(views[-len(results) :])
+    outputs = tuple(view.as_rows() for view in outputs_of(operands, results, shape))
+    epilogue = tree.build(steps, [view.as_rows() for view in tree.views])
     return Depthwise(Signature(()), outputs, image, filters, epilogue, windows, reduction)
 
 
 def _image(operands: Operands, node: Node) -> View:
-    layouts = (
-        node.attrs.layout if node.op in POOLS else node.attrs.data_layout,
-        node.attrs.out_layout,
-    )
+    layout = node.attrs.layout if node.op in POOLS else node.attrs.data_layout
     image = operands.view(node.args[0])
-    if layouts != ("NHWC", "NHWC") or image != View.whole(image.buffer, image.dtype, image.shape):
+    if (layout, node.attrs.out_layout) != ("NHWC", "NHWC") or not image.is_whole:
         raise Declined("its image is not contiguous, with its channels last")
     if image.shape[COLUMN].symbols:
         raise Declined("its number of channels is dynamic")
     return image
 
 
-def _windows(node: Node, size: Sequence[int]) -> tuple[Sliding, Sliding]:
+def _windows(node: Node, size: Sequence[int]) -> Windows:
     attrs = node.attrs
     columns = size, attrs.strides, attrs.padding[:2], attrs.padding[2:], attrs.dilation
     down, across = (Sliding(*map(int, row)) for row in zip(*columns, strict=True))

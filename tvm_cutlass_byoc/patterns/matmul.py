@@ -6,11 +6,11 @@ from typing import Any
 
 from ..graph import Node
 from ..workloads import Declined, Gemm, Moments, QuantizedGemm, Signature, Size, Step, View
-from ..workloads.gemm import contiguous_axis
+from ..workloads.dtypes import DTYPES
+from ..workloads.gemm import ACCUMULATORS, contiguous_axis
 from ..workloads.sizes import ONE, ZERO
 from ..workloads.views import COLUMN, ROW, to_four_axes
 from .operands import Operands, TreeBuilder, outputs_of
-from .products import accumulator_of, add_product
 
 
 def read_matmul(operands: Operands, node: Node, results: Sequence[Node]) -> Gemm:
@@ -19,11 +19,10 @@ def read_matmul(operands: Operands, node: Node, results: Sequence[Node]) -> Gemm
 
 def read_quantized_matmul(operands: Operands, node: Node, results: Sequence[Node]) -> Gemm:
     a, packed, *scales = map(operands.view, node.args)
-    if packed != View.whole(packed.buffer, "int8", packed.shape):
+    if packed.dtype != "int8" or not packed.is_whole:
         raise Declined("its weights are not one contiguous tensor")
-    if a.dtype != node.args[0].dtype or not all(
-        v.is_aligned(len(v.shape) - 1, 1) for v in (a, *scales)
-    ):
+    has_rows = all(view.is_aligned(len(view.shape) - 1, 1) for view in (a, *scales))
+    if a.dtype != node.args[0].dtype or not has_rows:
         raise Declined("its activations or its scales are not contiguous rows of their own type")
     if any(each.dtype != a.dtype for each in scales):
         raise Declined("its scales have another type than its activations")
@@ -83,9 +82,25 @@ def _read_product(
         epsilon, subtracts_mean = next(iter(moments)).args[0].attrs
         mean = others[1] if len(moments) > 1 else None
         found = Moments(others[0], mean, epsilon, subtracts_mean)
-    return Gemm(
-        Signature(()), tuple(outputs), a, b, tree.build(steps, sources), found, len(anchors) > 1
-    )
+    epilogue = tree.build(steps, sources)
+    return Gemm(Signature(()), tuple(outputs), a, b, epilogue, found, len(anchors) > 1)
+
+
+def accumulator_of(a: View, b: View, result: str) -> str:
+    accumulator = ACCUMULATORS.get((a.dtype, b.dtype))
+    if accumulator is None:
+        raise Declined(f"no kernel multiplies {a.dtype} by {b.dtype}")
+    wanted, summed = DTYPES[result], DTYPES[accumulator]
+    if wanted.is_float != summed.is_float or wanted.bytes > summed.bytes:
+        raise Declined(f"kernels sum {a.dtype} in {accumulator}, not in {result}")
+    return accumulator
+
+
+def add_product(tree: TreeBuilder, node: Node, accumulator: str, anchor: int | None = None) -> None:
+    """Makes `node` stand for the sums: a new anchor of the tree, or the one at a given step."""
+    step = tree.add(Step("anchor", accumulator)) if anchor is None else anchor
+    wraps = not DTYPES[node.dtype].is_float and node.dtype != accumulator
+    tree.steps_of[node] = tree.add(Step("astype", node.dtype, (step,))) if wraps else step
 
 
 def _is_matrix(operand: View) -> bool:

@@ -31,10 +31,11 @@ def partition(graph: Graph, packs: bool = False) -> dict[Workload, Body]:
         for region in finder.regions(anchor):
             arguments = arguments_of(graph, region)
             try:
-                workload = _read(graph, region, arguments)
+                workload = read_region(anchor, arguments, region.results, graph.lows, graph.highs)
             except Declined as declined:
                 reason = str(declined)
                 continue
+            workload = workload.with_workspace()
             bodies.setdefault(workload, functools.partial(_replay, region, arguments))
             finder.claimed |= region.owned
             results = add_kernel(graph, workload, arguments, [n.expr.ty for n in region.results])
@@ -86,8 +87,3 @@ def arguments_of(graph: Graph, region: Region) -> list[Node]:
     bare = {extent for extent in extents if isinstance(extent, relax.Var)}
     unbound = [symbol for symbol in symbols if symbol not in bare]
     return [*tensors, *([graph.add(relax.ShapeExpr(unbound))] if unbound else [])]
-
-
-def _read(graph: Graph, region: Region, arguments: Sequence[Node]) -> Workload:
-    workload = read_region(region.anchor, arguments, region.results, graph.lows, graph.highs)
-    return workload.with_workspace()

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 from ..graph import HALVES, Node
 from ..graph.ops import is_last_axis
-from ..workloads import Declined, Norm, Rotary, Signature, Step, View
+from ..workloads import Declined, Norm, Rotary, Signature, Step
 from ..workloads.norm import MAX_WIDTH
-from ..workloads.sizes import ONE, product
 from ..workloads.views import to_four_axes
 from .operands import Operands, TreeBuilder, outputs_of
 
@@ -41,13 +40,7 @@ def read_norm(operands: Operands, node: Node, results: Sequence[Node]) -> Norm:
 def read_rotary(operands: Operands, node: Node, results: Sequence[Node]) -> Rotary:
     (output,) = outputs_of(operands, results, operands.shape(node))
     rows, table, *gain = map(operands.view, node.args)
-    if any(
-        view != View.whole(view.buffer, view.dtype, view.shape) for view in (rows, table, *gain)
-    ):
+    if not all(view.is_whole for view in (rows, table, *gain)):
         raise Declined("an operand is not contiguous")
-
-    def by_token(view: View) -> View:
-        return view.reshape((ONE, ONE, product(view.shape[:-1]), view.shape[-1]))
-
-    views = by_token(rows), by_token(table), by_token(gain[0]) if gain else None
-    return Rotary(Signature(()), (by_token(output),), *views, node.attrs)
+    views = rows.as_rows(), table.as_rows(), gain[0].as_rows() if gain else None
+    return Rotary(Signature(()), (output.as_rows(),), *views, node.attrs)

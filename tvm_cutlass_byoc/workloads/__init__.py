@@ -1,7 +1,7 @@
 """What to compute: the language that the stages share. Nothing here imports TVM."""
 
 from .attention import Attention
-from .base import Buffer, Declined, Signature, Symbol, Workload
+from .base import Buffer, Signature, Symbol, Workload
 from .convolution import Convolution, Depthwise, Sliding
 from .fused import Fused
 from .gemm import Gemm, Moments
@@ -12,4 +12,4 @@ from .quantized import QuantizedGemm
 from .rotary import Rotary, RotaryProjection, Rotation
 from .sizes import Size
 from .trees import Source, Step, Tree
-from .views import View
+from .views import Declined, View

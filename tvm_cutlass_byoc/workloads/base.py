@@ -13,8 +13,6 @@ from .sizes import Shape, Size
 from .trees import Tree
 from .views import Declined, View
 
-__all__ = ["Buffer", "Declined", "Signature", "Symbol", "Workload", "mapped"]
-
 T = TypeVar("T")
 
 

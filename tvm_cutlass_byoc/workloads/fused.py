@@ -8,10 +8,10 @@ from typing import ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 
-from .base import Buffer, Declined, Workload
+from .base import Buffer, Workload
 from .sizes import Size
 from .trees import Tree
-from .views import View
+from .views import Declined, View
 
 Producer = TypeVar("Producer", bound=Workload)
 Consumer = TypeVar("Consumer", bound=Workload)

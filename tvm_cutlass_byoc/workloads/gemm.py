@@ -149,12 +149,8 @@ class Gemm(Workload):
     def with_preferred_layout(self) -> tuple[Self, list[int]]:
         """Tensor cores read a matrix fastest as [N, K], and an 8-bit one in no other way."""
         b, buffers = self.b, list(self.signature.buffers)
-        is_whole = buffers[b.buffer].shape == (self.k, self.n) and b.strides == (
-            ZERO,
-            ZERO,
-            ONE,
-            self.n,
-        )
+        along_n = (ZERO, ZERO, ONE, self.n)
+        is_whole = buffers[b.buffer].shape == (self.k, self.n) and b.strides == along_n
         is_read_once = [view.buffer for view in self.inputs].count(b.buffer) == 1
         if not (buffers[b.buffer].constant and is_whole and is_read_once):
             return self, []

@@ -1,11 +1,11 @@
 """A dense layer whose result is the queries, keys and values of an attention."""
 
 from .attention import Attention
-from .base import Declined, mapped
+from .base import mapped
 from .fused import Fused
 from .gemm import Gemm
 from .sizes import ONE, Size
-from .views import INNER, OUTER, ROW, View
+from .views import INNER, OUTER, ROW, Declined, View
 
 _PARTS = Size(3)
 

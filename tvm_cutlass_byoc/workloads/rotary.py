@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from .base import Declined, Workload
+from .base import Workload
 from .fused import Fused
 from .gemm import Gemm
 from .sizes import Size
-from .views import COLUMN, ROW, View
+from .views import COLUMN, ROW, Declined, View
 
 
 @dataclass(frozen=True)

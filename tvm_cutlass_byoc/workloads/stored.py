@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from .. import workloads
-from .base import Declined, Symbol, Workload
+from .base import Symbol, Workload
+from .views import Declined
 
 VERSION = 1
 _KINDS = {name: kind for name, kind in vars(workloads).items() if is_dataclass(kind)}

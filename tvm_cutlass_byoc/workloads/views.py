@@ -27,7 +27,12 @@ class View:
 
     @classmethod
     def whole(cls, buffer: int, dtype: str, shape: Shape) -> "View":
-        return cls(buffer, dtype, shape, _contiguous_strides(shape))
+        strides = (ZERO if n == ONE else product(shape[axis + 1 :]) for axis, n in enumerate(shape))
+        return cls(buffer, dtype, shape, tuple(strides))
+
+    @property
+    def is_whole(self) -> bool:
+        return self == View.whole(self.buffer, self.dtype, self.shape)
 
     def permute(self, axes: Sequence[int]) -> "View":
         shape, strides = (tuple(of[axis] for axis in axes) for of in (self.shape, self.strides))
@@ -35,9 +40,8 @@ class View:
 
     def with_unit_axis(self, axis: int) -> "View":
         shape = (*self.shape[:axis], ONE, *self.shape[axis:])
-        return replace(
-            self, shape=shape, strides=(*self.strides[:axis], ZERO, *self.strides[axis:])
-        )
+        strides = (*self.strides[:axis], ZERO, *self.strides[axis:])
+        return replace(self, shape=shape, strides=strides)
 
     def broadcast(self, shape: Shape) -> "View":
         added = len(shape) - len(self.shape)
@@ -72,6 +76,10 @@ class View:
         if runs or left != ONE:
             raise Declined("a reshape of an operand needs a copy")
         return replace(self, shape=shape, strides=tuple(reversed(strides)))
+
+    def as_rows(self) -> "View":
+        """The view as one matrix, with all its leading axes as the rows."""
+        return self.reshape((ONE, ONE, product(self.shape[:-1]), self.shape[-1]))
 
     def is_aligned(self, axis: int, elements: int) -> bool:
         """Whether runs along `axis` are contiguous and start on multiples of `elements`, always."""
@@ -122,9 +130,3 @@ def _merge_axes(views: Sequence[View], count: int) -> list[tuple[Size, Shape]]:
             size *= axes.pop()[0]
         axes.append((size, strides))
     return axes
-
-
-def _contiguous_strides(shape: Shape) -> Shape:
-    return tuple(
-        ZERO if size == ONE else product(shape[axis + 1 :]) for axis, size in enumerate(shape)
-    )
