@@ -84,9 +84,8 @@ class Observer:
             exact, coarse = x @ weight.T, _through_float8(weight, columns)
             errors = (_through_float8(x, scale) @ coarse.T - exact for scale in scales)
             sizes = np.linalg.norm(exact, axis=1) + SMALLEST_PEAK
-            losses = np.maximum(
-                losses, [np.mean(np.linalg.norm(e, axis=1) / sizes) for e in errors]
-            )
+            means = [np.mean(np.linalg.norm(error, axis=1) / sizes) for error in errors]
+            losses = np.maximum(losses, means)
         return losses
 
 
@@ -120,9 +119,8 @@ def calibrate(
     pairs = zip(recipe, observers, strict=True)
     rooms = [LARGEST * scale / seen.largest for scale, seen in pairs if isinstance(scale, float)]
     peaks = {name: max(_peak(batch[name]) for batch in batches) for name in measured if rooms}
-    return Scales(
-        recipe, {name: float(max(peak, SMALLEST_PEAK) * min(rooms)) for name, peak in peaks.items()}
-    )
+    limits = {name: float(max(peak, SMALLEST_PEAK) * min(rooms)) for name, peak in peaks.items()}
+    return Scales(recipe, limits)
 
 
 def _peak(values: np.ndarray) -> float:
@@ -133,9 +131,8 @@ def _observed(readers: Readers, name: str) -> dict[Node, Node]:
     """The layers, reading their input through the function of that name."""
     graph, rows = readers.graph, readers.rows
     weights = (weight_rows(graph, layer.args[1]) for layer in readers.layers)
-    seen = graph.call(
-        relax.call_dps_packed, name, graph.call(relax.Tuple, [rows, *weights]), rows.expr.ty
-    )
+    arguments = graph.call(relax.Tuple, [rows, *weights])
+    seen = graph.call(relax.call_dps_packed, name, arguments, rows.expr.ty)
     return {layer: graph.rebuild(layer, [seen, layer.args[1]]) for layer in readers.layers}
 
 

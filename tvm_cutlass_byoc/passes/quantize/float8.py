@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+import numpy as np
 from tvm.relax import op
 
 from ...errors import CutlassError
@@ -19,7 +20,6 @@ from ...patterns.table import PATTERNS, is_anchor
 from ...workloads import Declined
 from .. import Program
 from ..simplify.linear import is_dense, weight_rows
-from .scales import as_operand
 
 FLOAT8, LARGEST = "float8_e4m3fn", 448.0
 SMALLEST_PEAK = 1e-30  # A column of zeros gets this peak, so that nothing divides by zero.
@@ -69,9 +69,8 @@ def _readers_in(graph: Graph) -> Iterator[Readers]:
             _require_float8_kernel(node, node in inner)
             can_scale = _can_scale(node.args[0], users, anchors)
             layers[node.args[0], can_scale].append(node)
-    return (
-        Readers(graph, rows, tuple(each), can_scale) for (rows, can_scale), each in layers.items()
-    )
+    for (rows, can_scale), each in layers.items():
+        yield Readers(graph, rows, tuple(each), can_scale)
 
 
 def _require_float8_kernel(layer: Node, is_inner: bool) -> None:
@@ -128,15 +127,26 @@ class _Quantizer:
 
     def _copy(self, rows: Node) -> Node:
         if rows not in self._copies:
-            is_sole = all(user in self._layers for user in self._users[rows])
-            self._copies[rows] = _in_float8(
-                self._graph, self._new[rows], self._scales[rows], is_sole
-            )
+            graph, new, scale = self._graph, self._new[rows], self._scales[rows]
+            is_sole_copy = all(user in self._layers for user in self._users[rows])
+            x = ops.under(new, "reshape")
+            if is_sole_copy and x is new and ops.is_float_cast(x) and x.args[0].dtype == "float32":
+                x = x.args[0]
+            if scale != 1:
+                x = graph.call(op.multiply, x, as_operand(graph, 1 / scale, x.dtype))
+            self._copies[rows] = graph.reshape(graph.cast(x, FLOAT8), new.shape)
         return self._copies[rows]
 
     def _product(self, layer: Node, scale: float) -> Node:
-        x, weight = layer.args
-        return _product(self._graph, self._copy(x), self._new[weight], scale)
+        (x, weight), graph, call = layer.args, self._graph, self._graph.call
+        rows = graph.cast(weight_rows(graph, self._new[weight]), "float32")
+        peaks = call(op.max, call(op.abs, rows), 1)
+        peaks = call(op.maximum, peaks, graph.const(SMALLEST_PEAK, "float32"))
+        columns = call(op.divide, peaks, graph.const(LARGEST, "float32"))
+        rows = call(op.divide, rows, graph.reshape(columns, (*columns.shape, 1)))
+        matrix = graph.permute(graph.cast(rows, FLOAT8), (1, 0))
+        product = call(op.matmul, self._copy(x), matrix, out_dtype="float32")
+        return call(op.multiply, product, graph.times(columns, scale))
 
     def _moment_of_copy(self, item: Node) -> Node:
         """An outlier that fills a row's variance then takes its own rounding error out again."""
@@ -151,23 +161,6 @@ def _rows_of_moment(node: Node) -> Node | None:
     return node.args[0].args[0] if node.op == "item" and node.args[0].op == "moments" else None
 
 
-def _in_float8(graph: Graph, rows: Node, scale: float, is_sole_copy: bool) -> Node:
-    x = ops.under(rows, "reshape")
-    if is_sole_copy and x is rows and ops.is_float_cast(x) and x.args[0].dtype == "float32":
-        x = x.args[0]
-    if scale != 1:
-        x = graph.call(op.multiply, x, as_operand(graph, 1 / scale, x.dtype))
-    return graph.reshape(graph.cast(x, FLOAT8), rows.shape)
-
-
-def _product(graph: Graph, x: Node, weight: Node, scale: float) -> Node:
-    call, rows = graph.call, graph.cast(weight_rows(graph, weight), "float32")
-    peaks = call(
-        op.maximum, call(op.max, call(op.abs, rows), 1), graph.const(SMALLEST_PEAK, "float32")
-    )
-    columns = call(op.divide, peaks, graph.const(LARGEST, "float32"))
-    rows = call(op.divide, rows, graph.reshape(columns, (*columns.shape, 1)))
-    product = call(
-        op.matmul, x, graph.permute(graph.cast(rows, FLOAT8), (1, 0)), out_dtype="float32"
-    )
-    return call(op.multiply, product, call(op.multiply, columns, graph.const(scale, "float32")))
+def as_operand(graph: Graph, number: float, dtype: str) -> Node:
+    """A scalar that is computed at load. A constant would give each layer a kernel of its own."""
+    return graph.call(op.max, graph.const(np.full(2, number), dtype))

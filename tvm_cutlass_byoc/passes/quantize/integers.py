@@ -10,7 +10,7 @@ from tvm.relax import op
 
 from ...graph import BYTES, Graph, Node, ops, rule
 from ..simplify.casts import unwidened
-from .scales import as_operand
+from .float8 import as_operand
 
 _WIDE = "float32"
 
