@@ -1,5 +1,7 @@
 """Groups of Relax's ops, and questions about a node."""
 
+from collections.abc import Sequence
+
 from ..workloads.elementwise import OPS
 from .node import Node
 
@@ -23,6 +25,10 @@ def axes_of(permute: Node) -> list[int]:
     if axes is None:
         return list(reversed(range(permute.rank)))
     return [int(axis) % permute.rank for axis in axes]
+
+
+def is_permute(node: Node, axes: Sequence[int]) -> bool:
+    return node.op == "permute_dims" and axes_of(node) == list(axes)
 
 
 def transposition(rank: int) -> list[int]:

@@ -12,6 +12,7 @@ from tvm import relax
 
 from ...graph import HALVES, Graph, Node, sizes
 from ...graph.ops import VIEWS, axes_of, is_float_cast, under
+from ..simplify.linear import is_dense
 from ..simplify.views import replay
 
 _SHIFTS = {"add": relax.op.add, "subtract": relax.op.subtract}
@@ -48,7 +49,7 @@ def _has_filters(node: Node) -> bool:
     if node.op == "nn.conv2d":
         is_known = node.attrs.out_layout == "NHWC" and len(node.attrs.kernel_layout) == 4
     else:
-        is_known = node.op == "matmul" and node.rank > 1 and node.args[1].rank == 2
+        is_known = is_dense(node)
     return is_known and node.is_float and node.args[1].is_float and node.args[1].is_fixed
 
 
@@ -62,9 +63,8 @@ def _channels_after(node: Node, x: Node, axis: int) -> int | None:
         return splits.index(kept) if kept in splits else None
     if node.op not in (*_SHIFTS, *_SCALINGS):
         return axis if is_float_cast(node) else None
-    first, other = (
-        node.args if node.op in ("subtract", "divide") or node.args[0] is x else node.args[::-1]
-    )
+    is_swapped = node.op in ("add", "multiply") and node.args[0] is not x
+    first, other = node.args[::-1] if is_swapped else node.args
     vector = under(other, "broadcast_to")
     shape = sizes.pad(vector.shape, node.rank)
     is_per_channel = sizes.product(shape) == shape[axis] and vector.is_fixed
@@ -90,17 +90,13 @@ def _folded(graph: Graph, chain: list[Node]) -> Node:
     else:
         axis = layer.attrs.kernel_layout.index("O")
     scale = graph.reshape(scale, (*scale.shape, *[1] * (weights.rank - 1 - axis)))
-    scaled = graph.cast(
-        graph.call(relax.op.multiply, graph.cast(weights, wide), scale), weights.dtype
-    )
+    scaled = graph.call(relax.op.multiply, graph.cast(weights, wide), scale)
+    scaled = graph.cast(scaled, weights.dtype)
     scaled = graph.permute(scaled, (1, 0)) if layer.op == "matmul" else scaled
-    dtype = min(
-        steps[-1].dtype, under(steps[-1], "astype").dtype, key=lambda x: np.dtype(x).itemsize
-    )
+    last = steps[-1]
+    dtype = min(last.dtype, under(last, "astype").dtype, key=lambda x: np.dtype(x).itemsize)
     product = graph.cast(graph.rebuild(layer, [image, scaled]), dtype)
-    result = graph.cast(
-        graph.call(relax.op.add, product, graph.cast(shift, dtype)), steps[-1].dtype
-    )
+    result = graph.cast(graph.call(relax.op.add, product, graph.cast(shift, dtype)), last.dtype)
     return replay(graph, [step for step in steps if step.op in VIEWS], result)
 
 

@@ -16,9 +16,9 @@ from ...patterns.regions import fused_into
 from ...workloads import Declined
 from ...workloads.dtypes import FLOAT8
 from ...workloads.gemm import PAIRED_RUN
-from ..simplify.linear import is_dense
+from ..simplify.linear import is_dense, weight_rows
 from .columns import Columns
-from .merging import Projection, projection_of
+from .merging import projection_of
 
 
 def unpack_gates(graph: Graph) -> None:
@@ -61,23 +61,18 @@ def _views_read(node: Node, users: Users) -> list[Node]:
 
 
 def _paired(graph: Graph, *matmuls: Node) -> list[Node]:
-    layers = [Projection.ending_in(matmul) for matmul in matmuls]
     first, second = matmuls
     x, weight = first.args
-    if not all(layer and layer.matmul.args[1].is_fixed for layer in layers):
+    if not all(each.args[1].is_fixed and isinstance(each.shape[-1], int) for each in matmuls):
         raise Declined("its two matrices are not both weights")
-    dtypes = {x.dtype, weight.dtype, second.args[1].dtype}
-    if (
-        first.dtype != second.dtype
-        or len(dtypes) > 1
-        or x.dtype not in (*FLOAT8, *HALVES, "float32")
-    ):
+    is_alike = first.dtype == second.dtype and x.dtype == weight.dtype == second.args[1].dtype
+    if not is_alike or x.dtype not in (*FLOAT8, *HALVES, "float32"):
         raise Declined("its two products are not of one floating-point type")
     depth, width = weight.shape
     if not isinstance(width, int) or width % PAIRED_RUN:
         raise Declined(f"its width is no multiple of {PAIRED_RUN}")
     runs = (width // PAIRED_RUN, 1, PAIRED_RUN, depth)
-    rows = [graph.reshape(layer.weight_rows(graph), runs) for layer in layers if layer]
+    rows = [graph.reshape(weight_rows(graph, each.args[1]), runs) for each in matmuls]
     interleaved = graph.reshape(graph.call(op.concat, rows, axis=1), (2 * width, depth))
     args, ty = [x, graph.permute(interleaved, (1, 0))], relax.TupleType([first.expr.ty] * 2)
     both = graph.own_op("paired_matmul", args, first.dtype, ty)

@@ -106,7 +106,7 @@ class TermReader:
             self._read(x, replace(path, is_narrowed=path.is_narrowed or not is_free_cast(node)))
         elif node.op == "reshape" and x.shape[-2:] == node.shape[-2:]:
             self._read(x, replace(path, place=functools.partial(self._through, node, path)))
-        elif node.op == "permute_dims" and ops.axes_of(node) == ops.transposition(node.rank):
+        elif ops.is_permute(node, ops.transposition(node.rank)):
             self._read(x, replace(path, is_transposed=not path.is_transposed))
         elif node.op == "take" and x.op == "reshape" and node.attrs.axis in (-1, x.rank - 1):
             self._add_gather(node, path)

@@ -72,11 +72,8 @@ def _quantized(graph: Graph, matmul: Node) -> Node | None:
 
 
 def _factors(graph: Graph, weight: Node) -> _Factors | None:
-    chain = views.chain_of(weight)
-    source = ops.uncast(chain[0].args[0] if chain else weight)
-    is_transposed = (
-        bool(chain) and chain[-1].op == "permute_dims" and ops.axes_of(chain[-1]) == [1, 0]
-    )
+    chain, viewed = views.chain_of(weight)
+    source, is_transposed = ops.uncast(viewed), ops.is_permute(weight, (1, 0))
     steps = [view.op for view in chain[: len(chain) - is_transposed]]
     if source.op == "concat" and not steps and source.attrs.axis % 2 != is_transposed:
         parts = (views.replay(graph, chain, part) for part in source.args[0].args)
@@ -118,15 +115,13 @@ def _by_group(graph: Graph, scales: Node, frame: Extents, n: Extent, is_transpos
         raise Declined(_UNSCALED)
     shape = (sizes.product(groups), columns)
     scales = graph.reshape(_before_cast(graph, scales), shape[::-1] if is_transposed else shape)
-    return graph.broadcast(
-        graph.permute(scales, (1, 0)) if is_transposed else scales, (shape[0], n)
-    )
+    scales = graph.permute(scales, (1, 0)) if is_transposed else scales
+    return graph.broadcast(scales, (shape[0], n))
 
 
 def _before_cast(graph: Graph, node: Node) -> Node:
     """Without a cast to floats that changes no value. Tidying leaves that under any views."""
-    chain = views.chain_of(node)
-    source = chain[0].args[0] if chain else node
+    chain, source = views.chain_of(node)
     is_exact = casts.unwidened(source) or (
         source.op == "astype" and source.is_float and not source.args[0].is_float
     )
@@ -166,11 +161,9 @@ def _integers_in(node: Node) -> np.ndarray | None:
 
     values = possible(node, _MOST_STEPS)
     has_bytes = any(each.dtype in BYTES and each.rank > 1 for each in known)
-    return (
-        values.astype(float)
-        if has_bytes and values is not None and (values % 1 == 0).all()
-        else None
-    )
+    if has_bytes and values is not None and (values % 1 == 0).all():
+        return values.astype(float)
+    return None
 
 
 def _values_of(node: Node, operands: Sequence[np.ndarray | None]) -> np.ndarray | None:

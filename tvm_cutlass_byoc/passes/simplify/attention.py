@@ -113,7 +113,7 @@ def _softmax_under(weights: Node) -> Node | None:
 def _batch_and_heads(q: Node, frames: list[Extents]) -> Extents:
     """How to split the matmuls' batch. Any split is right; the model's own needs no copies."""
     count = sizes.product(q.shape[:-2])
-    chain = [view.args[0].shape for view in reversed(views.chain_of(q))]
+    chain = [view.args[0].shape for view in reversed(views.chain_of(q)[0])]
     for shape in (q.shape, *frames, *(each for each in chain if each[-2:] == q.shape[-2:])):
         if len(shape) == 4 and sizes.product(shape[:2]) == count:
             return shape[:2]
@@ -123,8 +123,8 @@ def _batch_and_heads(q: Node, frames: list[Extents]) -> Extents:
 
 def _unscaled(graph: Graph, x: Node) -> tuple[Node, float]:
     """`x` without the positive factor that was applied under its views, and that factor."""
-    chain = views.chain_of(x)
-    scaled = ops.scaled(chain[0].args[0] if chain else x)
+    chain, source = views.chain_of(x)
+    scaled = ops.scaled(source)
     if scaled is None or not 0 < scaled[1] < math.inf:
         return x, 1.0
     return views.replay(graph, chain, scaled[0]), scaled[1]

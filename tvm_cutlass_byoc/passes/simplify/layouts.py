@@ -4,6 +4,7 @@ Each tensor that such an op gives has an NHWC form, with its channels last, whic
 permute is left only where something reads the tensor as it was.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ _REDUCTIONS = ("mean", "sum", "max", "min")
 _LONGEST_EPILOGUE = 8
 _ALIGNED = 8  # Channels of 16 bits, for TMA and for cp.async.
 _NARROW = 32  # With fewer channels, Hopper's kernel takes a whole row of a window as one pixel.
+_nhwc_conv2d = functools.partial(relax.op.nn.conv2d, data_layout="NHWC")
 
 
 def move_channels_last(graph: Graph) -> None:
@@ -39,7 +41,7 @@ def align_channels(graph: Graph) -> None:
             graph.call(relax.op.nn.pad, x, pad_width=(0, 0, 0, 0, *widths, 0, -channels % _ALIGNED))
             for x, widths in zip(args, (sides, (0, 0)), strict=True)
         )
-        return graph.call(relax.op.nn.conv2d, image, filters, **_layouts("OHWI"), **settings)
+        return graph.call(_nhwc_conv2d, image, filters, kernel_layout="OHWI", **settings)
 
     graph.apply((), rebuild)
 
@@ -77,11 +79,7 @@ class _ChannelsLast:
     def rebuild(self, old: Node, args: list[Node]) -> Node:
         graph = self._graph
         node = graph.rebuild(old, args)
-        if (
-            node.op == "permute_dims"
-            and ops.axes_of(node) == _to_first(node.rank)
-            and node.rank > 2
-        ):
+        if node.rank > 2 and ops.is_permute(node, _to_first(node.rank)):
             self._nhwc[node] = args[0]
         elif node.op in _REDUCTIONS and args[0] in self._nhwc:
             return self._reduced(node)
@@ -147,9 +145,7 @@ class _ChannelsLast:
     def _convolution(self, node: Node, image: Node) -> Node:
         graph, layout, settings = self._graph, node.attrs.kernel_layout, _settings(node)
         if sorted(layout) != sorted("OHWI"):
-            return graph.call(
-                relax.op.nn.conv2d, image, node.args[1], **_layouts(layout), **settings
-            )
+            return graph.call(_nhwc_conv2d, image, node.args[1], kernel_layout=layout, **settings)
         wanted = "HWOI" if ops.is_depthwise(node) else "OHWI"
         filters = graph.permute(node.args[1], list(map(layout.index, wanted)))
         for axis in (1, 2, 1):  # Either may have been padded last.
@@ -161,16 +157,12 @@ class _ChannelsLast:
         if is_plain and (tall, wide) == (1, 1) and not any(settings["padding"]):
             matrix = graph.permute(graph.reshape(filters, (count, channels)), (1, 0))
             return graph.call(relax.op.matmul, image, matrix, out_dtype=settings["out_dtype"])
-        return graph.call(relax.op.nn.conv2d, image, filters, **_layouts(wanted), **settings)
+        return graph.call(_nhwc_conv2d, image, filters, kernel_layout=wanted, **settings)
 
 
 def _to_first(rank: int) -> list[int]:
     """For each axis of a tensor with its channels first, the same axis of its NHWC form."""
     return [0, rank - 1, *range(1, rank - 1)]
-
-
-def _layouts(of_filters: str) -> dict[str, str]:
-    return {"data_layout": "NHWC", "kernel_layout": of_filters}
 
 
 def _settings(convolution: Node) -> dict[str, Any]:

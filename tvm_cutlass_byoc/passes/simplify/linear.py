@@ -13,8 +13,7 @@ def is_dense(node: Node) -> bool:
 
 def weight_rows(graph: Graph, weight: Node) -> Node:
     """A dense layer's weight as [N, K], which is how it is stored."""
-    is_stored_so = weight.op == "permute_dims" and ops.axes_of(weight) == [1, 0]
-    return weight.args[0] if is_stored_so else graph.permute(weight, (1, 0))
+    return weight.args[0] if ops.is_permute(weight, (1, 0)) else graph.permute(weight, (1, 0))
 
 
 def lift_reshapes(graph: Graph, tidy: Iterable[Rule]) -> None:

@@ -35,7 +35,7 @@ def patches_as_matmul(graph: Graph, node: Node) -> Node | None:
 def bias_before_permute(graph: Graph, node: Node) -> Node | None:
     """permute(matmul(...)) + bias[:, None, None]  ->  permute(matmul(...) + bias)"""
     for image, bias in ops.either_order(node):
-        if image.op != "permute_dims" or ops.axes_of(image) != list(_CHANNELS_FIRST):
+        if not ops.is_permute(image, _CHANNELS_FIRST):
             continue
         rows, filters = ops.under(image.args[0], "reshape"), image.shape[1]
         is_per_filter = node.rank == 4 and sizes.pad(bias.shape, 4) == (1, filters, 1, 1)

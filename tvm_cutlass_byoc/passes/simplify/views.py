@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from ...graph import Extent, Extents, Graph, Node, ops, rule, sizes
 
+_MAX_CHAIN = 8
+
 
 @dataclass(frozen=True)
 class Shuffle:
@@ -71,13 +73,13 @@ class Shuffle:
         return Shuffle(extents, tuple(map(in_source.index, runs)))
 
 
-def chain_of(node: Node, limit: int = 8) -> list[Node]:
-    """The views that end in `node`, first to last."""
+def chain_of(node: Node) -> tuple[list[Node], Node]:
+    """The views that end in `node`, first to last, and what they view."""
     chain: list[Node] = []
-    while node.op in ops.VIEWS and len(chain) < limit:
+    while node.op in ops.VIEWS and len(chain) < _MAX_CHAIN:
         chain.insert(0, node)
         node = node.args[0]
-    return chain
+    return chain, node
 
 
 def replay(graph: Graph, chain: Sequence[Node], source: Node) -> Node:
@@ -94,10 +96,9 @@ def spell_as_reshape(graph: Graph, node: Node) -> Node:
 @rule(*ops.VIEWS)
 def shorten_views(graph: Graph, node: Node) -> Node | None:
     """permute(reshape(permute(x)))  ->  x, or at most reshape(permute(reshape(x)))"""
-    chain = chain_of(node)
+    chain, _ = chain_of(node)
     for start in range(len(chain)):
-        shorter = _shorten(graph, chain[start:])
-        if shorter is not None:
+        if shorter := _shorten(graph, chain[start:]):
             return shorter
     return None
 
