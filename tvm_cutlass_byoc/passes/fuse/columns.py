@@ -28,16 +28,12 @@ class Columns:
         operands = Operands([base], [node])
         view, width = operands.view(node), Size(layer.width)
         tokens, inner = view.shape[:token_axes], view.shape[token_axes:]
-        rows = View.whole(0, base.dtype, (*tokens, width))
-        is_static = not any(
-            size.symbols for size in (view.offset, *inner, *view.strides[token_axes:])
-        )
+        rows, steps = View.whole(0, base.dtype, (*tokens, width)), view.strides[token_axes:]
+        is_static = not any(size.symbols for size in (view.offset, *inner, *steps))
         has_rows = product(rows.shape) == product(operands.shape(base))
         if is_static and has_rows and view.strides[:token_axes] == rows.strides[:-1]:
             grid = np.indices([size.coefficient for size in inner]).reshape(len(inner), -1)
-            indices = (
-                view.offset.coefficient + [s.coefficient for s in view.strides[token_axes:]] @ grid
-            )
+            indices = view.offset.coefficient + [step.coefficient for step in steps] @ grid
             if indices.size and indices.max() < layer.width:
                 return cls(layer, indices)
         raise Declined("its views mix the dense layer's rows with its columns")

@@ -87,12 +87,8 @@ def _layer_from(matmul: Node, users: Users) -> list[Node]:
 def _moments(graph: Graph, norm: Node, x: Node) -> tuple[Node, Node]:
     """The scale and the mean of each row of `x`."""
     column = relax.TensorType([*x.expr.ty.shape.values[:-1], 1], _WIDE)
-    both = graph.own_op(
-        "moments",
-        [x],
-        (norm.attrs.epsilon, norm.op == "nn.layer_norm"),
-        relax.TupleType([column, column]),
-    )
+    attrs = norm.attrs.epsilon, norm.op == "nn.layer_norm"
+    both = graph.own_op("moments", [x], attrs, relax.TupleType([column, column]))
     return graph.item(both, 0), graph.item(both, 1)
 
 
@@ -100,9 +96,8 @@ def _normalized(graph: Graph, norm: Node, args: Sequence[Node]) -> Node:
     x, gain, *shift = args
     (scale, mean), wide = _moments(graph, norm, x), graph.cast(x, _WIDE)
     centred = graph.call(op.subtract, wide, mean) if shift else wide
-    result = graph.call(
-        op.multiply, graph.cast(graph.call(op.multiply, centred, scale), x.dtype), gain
-    )
+    normalized = graph.cast(graph.call(op.multiply, centred, scale), x.dtype)
+    result = graph.call(op.multiply, normalized, gain)
     return graph.call(op.add, result, *shift) if shift else result
 
 
@@ -122,9 +117,8 @@ def _folded(graph: Graph, chain: Sequence[Node], new: Mapping[Node, Node]) -> No
     if rest and rest[0].op == "add":
         biases.append(graph.cast(new[rest.pop(0).args[1]], _WIDE))
 
-    product = call(
-        op.matmul, x, graph.permute(graph.cast(matrix, x.dtype), (1, 0)), out_dtype=_WIDE
-    )
+    weight = graph.permute(graph.cast(matrix, x.dtype), (1, 0))
+    product = call(op.matmul, x, weight, out_dtype=_WIDE)
     result = call(op.multiply, product, _moments(graph, norm, x)[0])
     if biases:
         result = call(op.add, result, graph.combine(op.add, biases))

@@ -37,11 +37,8 @@ class Projection:
     def rows(self) -> Node:
         """Its input, before any reshape that only regroups the rows."""
         x = self.matmul.args[0]
-        return (
-            x.args[0]
-            if x.op == "reshape" and x.args[0].shape[-1:] == x.shape[-1:] and x.args[0].rank > 1
-            else x
-        )
+        regroups = x.op == "reshape" and x.args[0].shape[-1:] == x.shape[-1:] and x.args[0].rank > 1
+        return x.args[0] if regroups else x
 
     @property
     def is_fixed(self) -> bool:
@@ -63,9 +60,8 @@ class Projection:
     def with_weights(self, graph: Graph, weight: Node, bias: Node | None) -> Node:
         """This layer with another [K, N] weight and bias."""
         result = graph.rebuild(self.matmul, [self.rows, weight])
-        return graph.cast(
-            graph.call(relax.op.add, result, bias) if bias else result, self.result.dtype
-        )
+        result = graph.call(relax.op.add, result, bias) if bias else result
+        return graph.cast(result, self.result.dtype)
 
 
 def projection_of(matmul: Node, users: Users) -> Projection | None:
@@ -164,11 +160,8 @@ def _whole_of(parts: Sequence[Node]) -> Node | None:
     """The tensor whose slices along its first axis are `parts`, in order and with none missing."""
     whole, start = next(iter(parts[0].args), parts[0]), 0
     for part in parts:
-        if (
-            part.op != "strided_slice"
-            or part.args[0] is not whole
-            or not isinstance(part.shape[0], int)
-        ):
+        is_slice = part.op == "strided_slice" and part.args[0] is whole
+        if not is_slice or not isinstance(part.shape[0], int):
             return None
         axes, begins, _, *steps = ([each.number for each in arg.args] for arg in part.args[1:])
         if (axes, begins) != ([0], [start]) or steps not in ([], [[1]]):

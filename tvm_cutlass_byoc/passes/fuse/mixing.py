@@ -4,9 +4,9 @@ Rotary positions are such a mix: each column of the result is two columns of the
 a column of a table.
 """
 
+import math
 from collections.abc import Container
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -15,7 +15,8 @@ from ...workloads import Declined
 from ..simplify import views
 
 
-class Weight(NamedTuple):
+@dataclass(frozen=True)
+class Weight:
     """`factor` times a column of `table`. Without a table, `factor` alone."""
 
     factor: float
@@ -118,30 +119,23 @@ class MixReader:
         # The table's trailing axes become one, and its leading ones are as many as the rows'.
         shape, rank = sizes.pad(table.shape, product.rank), len(self.leading)
         trailing = np.minimum(self._trailing(product), shape[rank:])  # type: ignore[arg-type]
-        weights = np.empty(trailing, object)
-        table = self.graph.reshape(table, (*shape[:rank], weights.size))
-        for column in range(weights.size):
-            weights.flat[column] = Weight(1, table, column)
-        return weights
+        width = math.prod(trailing.tolist())
+        table = self.graph.reshape(table, (*shape[:rank], width))
+        return np.array([Weight(1, table, column) for column in range(width)]).reshape(trailing)
 
 
-def _times(mixes: np.ndarray, weights: Weight | np.ndarray) -> np.ndarray:
-    def times(mix: Mix, by: Weight) -> Mix:
-        if by.table and any(weight.table for weight in mix.values()):
-            raise Declined("a column is multiplied by two tables")
-        return {
-            n: (by if by.table else w)._replace(factor=w.factor * by.factor) for n, w in mix.items()
-        }
-
-    if isinstance(weights, Weight):
-        return np.frompyfunc(lambda mix: times(mix, weights), 1, 1)(mixes)
-    return np.frompyfunc(times, 2, 1)(mixes, weights)
+def _scaled_mix(mix: Mix, by: Weight) -> Mix:
+    if by.table and any(weight.table for weight in mix.values()):
+        raise Declined("a column is multiplied by two tables")
+    return {n: replace(by if by.table else w, factor=w.factor * by.factor) for n, w in mix.items()}
 
 
-def _plus(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    def plus(a: Mix, b: Mix) -> Mix:
-        if a.keys() & b.keys():
-            raise Declined("a column is added to itself")
-        return a | b
+def _sum_of_mixes(a: Mix, b: Mix) -> Mix:
+    if a.keys() & b.keys():
+        raise Declined("a column is added to itself")
+    return a | b
 
-    return np.frompyfunc(plus, 2, 1)(left, right)
+
+# These ufuncs work on arrays of mixes, and broadcast as the model's own ops do.
+_times = np.frompyfunc(_scaled_mix, 2, 1)
+_plus = np.frompyfunc(_sum_of_mixes, 2, 1)

@@ -104,21 +104,18 @@ def _read_rotation(graph: Graph, operand: Node, activations: set[Node]) -> _Rota
     first = min(min(mix) for mix in mixes)
     mixes = [{column - first: weight for column, weight in mix.items()} for mix in mixes]
     rotation = _pairing(mixes)
-    heads = views.replay(
-        graph, chain, graph.slice(source, source.rank - 1, first, first + len(mixes))
-    )
+    columns = graph.slice(source, source.rank - 1, first, first + len(mixes))
+    heads = views.replay(graph, chain, columns)
 
     weights = []
     for column, (mix, partner) in enumerate(zip(mixes, rotation.partners, strict=True)):
         weights += [mix.pop(column, Weight(0)), mix.pop(partner, Weight(0))]
     table = graph.broadcast(table_of(graph, weights), (*mixed.shape[:-1], len(weights)))
     for view in chain:
-        shape = (*view.shape[:-1], len(weights))
-        table = (
-            graph.reshape(table, shape)
-            if view.op == "reshape"
-            else graph.permute(table, ops.axes_of(view))
-        )
+        if view.op == "reshape":
+            table = graph.reshape(table, (*view.shape[:-1], len(weights)))
+        else:
+            table = graph.permute(table, ops.axes_of(view))
     table = compact(graph, table)
     batch, seq, count, _ = sizes.pad(table.shape, 4)
     if count != 1:

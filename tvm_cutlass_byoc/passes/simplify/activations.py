@@ -19,24 +19,22 @@ Polynomial = dict[tuple[int, int], float]  # {(power of x, power of the gate): c
 @dataclass(frozen=True)
 class Activation:
     op: Callable[[relax.Expr], relax.Expr]
-    gate: str
     inner: Polynomial
     outer: Polynomial
 
 
 _HALF_X_TIMES_ONE_PLUS_GATE = {(1, 0): 0.5, (1, 1): 0.5}
 _TANH_SLOPE = math.sqrt(2 / math.pi)
-ACTIVATIONS = (
-    Activation(relax.op.nn.gelu, "erf", {(1, 0): math.sqrt(0.5)}, _HALF_X_TIMES_ONE_PLUS_GATE),
-    Activation(
+# Each activation is found by the op of its gate.
+ACTIVATIONS = {
+    "erf": Activation(relax.op.nn.gelu, {(1, 0): math.sqrt(0.5)}, _HALF_X_TIMES_ONE_PLUS_GATE),
+    "tanh": Activation(
         relax.op.nn.gelu_tanh,
-        "tanh",
         {(1, 0): _TANH_SLOPE, (3, 0): 0.044715 * _TANH_SLOPE},
         _HALF_X_TIMES_ONE_PLUS_GATE,
     ),
-    Activation(relax.op.nn.silu, "sigmoid", {(1, 0): 1.0}, {(1, 1): 1.0}),
-)
-_GATES = {activation.gate: activation for activation in ACTIVATIONS}
+    "sigmoid": Activation(relax.op.nn.silu, {(1, 0): 1.0}, {(1, 1): 1.0}),
+}
 _ARITHMETIC = ("add", "subtract", "multiply", "divide", "power", "square", "astype")
 # How far a coefficient may be off: two roundings in the coarsest type that it passed through.
 # Scripts often write fp32 constants with six digits.
@@ -50,8 +48,8 @@ def recognize_activation(graph: Graph, node: Node) -> Node | None:
     if not node.is_float:
         return None
     outside = _operands(node)
-    for gate in (each for each in outside if each.op in _GATES):
-        activation = _GATES[gate.op]
+    for gate in (each for each in outside if each.op in ACTIVATIONS):
+        activation = ACTIVATIONS[gate.op]
         for x in _operands(gate.args[0]):
             if x not in outside or x.shape != node.shape or x.op == "const":
                 continue

@@ -41,16 +41,14 @@ def _tests_masked_row(test: Node, is_negated: bool, scores: Node) -> bool:
 
 def _truth(node: Node, is_negated: bool) -> tuple[Node, bool]:
     """The test under negations, and under the casts that let `max` and `min` reduce booleans."""
-    while True:
-        if node.op == "logical_not":
-            is_negated = not is_negated
-        elif node.op == "astype":
-            if "bool" not in (node.dtype, node.args[0].dtype):
-                return node, is_negated
-        elif not (node.op in ("greater", "not_equal") and _is_count_against_zero(node)):
-            return node, is_negated
+    while node.op == "logical_not" or _keeps_truth(node):
+        is_negated ^= node.op == "logical_not"
         node = node.args[0]
+    return node, is_negated
 
 
-def _is_count_against_zero(node: Node) -> bool:
-    return node.args[1].number == 0 and ops.under(node.args[0], "reshape").op in ("max", "min")
+def _keeps_truth(node: Node) -> bool:
+    if node.op == "astype":
+        return "bool" in (node.dtype, node.args[0].dtype)
+    is_against_zero = node.op in ("greater", "not_equal") and node.args[1].number == 0
+    return is_against_zero and ops.under(node.args[0], "reshape").op in ("max", "min")

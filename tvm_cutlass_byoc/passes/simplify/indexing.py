@@ -53,8 +53,7 @@ def index_as_reshape(graph: Graph, node: Node) -> Node | None:
     x, indices = node.args
     if indices.op != "tuple" or len(indices.args) != x.rank:
         return None
-    shape = _identity_gather(x.shape, list(indices.args), node.shape)
-    return None if shape is None else graph.broadcast(graph.reshape(x, shape), node.shape)
+    return _gather_as_view(graph, x, list(indices.args), node.shape)
 
 
 @rule("gather_nd")
@@ -72,8 +71,7 @@ def gather_nd_as_reshape(graph: Graph, node: Node) -> Node | None:
     if len(columns) != x.rank or any(column.shape[-1] != 1 for column in columns):
         return None
     columns = [graph.reshape(column, node.shape) for column in columns]
-    shape = _identity_gather(x.shape, columns, node.shape)
-    return None if shape is None else graph.broadcast(graph.reshape(x, shape), node.shape)
+    return _gather_as_view(graph, x, columns, node.shape)
 
 
 @rule("take", "gather_elements", "strided_slice")
@@ -124,11 +122,11 @@ def decide_comparison(graph: Graph, node: Node) -> Node | None:
     return None
 
 
-def _identity_gather(source: Extents, indices: list[Node], result: Extents) -> Extents | None:
-    """Where `indices` walk each axis of `source` in order, the shape that `source` takes."""
+def _gather_as_view(graph: Graph, x: Node, indices: list[Node], result: Extents) -> Node | None:
+    """`x` reshaped and broadcast to `result`, if `indices` walk each of its axes in order."""
     shape: list[Extent] = [1] * len(result)
     last = -1
-    for size, index in zip(source, indices, strict=True):
+    for size, index in zip(x.shape, indices, strict=True):
         ramp = ramp_of(index)
         if ramp is None or ramp.start != 0:
             return None
@@ -142,7 +140,7 @@ def _identity_gather(source: Extents, indices: list[Node], result: Extents) -> E
         if steps[axis] != 1 or result[axis] != size or axis <= last:
             return None
         shape[axis], last = size, axis
-    return tuple(shape)
+    return graph.broadcast(graph.reshape(x, tuple(shape)), result)
 
 
 RULES = (

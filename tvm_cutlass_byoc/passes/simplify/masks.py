@@ -30,7 +30,7 @@ def split_causal(graph: Graph, bias: Node, length: Extent, dtype: str) -> tuple[
     A finite fill is lifted out only when it stands alone. Beside another mask, it lets a row with
     no visible key attend to its future, which the flag would not.
     """
-    terms = _flatten(bias, "add")
+    terms = _summands(bias)
     for index, term in enumerate(terms):
         choice = as_choice(graph, term)
         if choice is None or not outweighs_scores(choice[1], dtype):
@@ -142,10 +142,10 @@ def _rounds(node: Node) -> bool:
     return node.op == "astype" and node.args[0].dtype != "bool"
 
 
-def _flatten(node: Node, op: str, depth: int = _MAX_DEPTH) -> list[Node]:
-    if node.op != op or depth == 0:
+def _summands(node: Node, depth: int = _MAX_DEPTH) -> list[Node]:
+    if node.op != "add" or depth == 0:
         return [node]
-    return [leaf for arg in node.args for leaf in _flatten(arg, op, depth - 1)]
+    return [leaf for arg in node.args for leaf in _summands(arg, depth - 1)]
 
 
 def _is_causal(keep: Node, length: Extent) -> bool:

@@ -21,7 +21,7 @@ def recognize_norm(graph: Graph, node: Node) -> Node | None:
                 continue
             x = _centred(top)
             is_mean_square = _mean_square_of(spread) is ops.uncast(top)
-            if x is not None and (is_mean_square or _variance_of(spread) is ops.uncast(x)):
+            if x is not None and (is_mean_square or _reduced(spread, "variance") is ops.uncast(x)):
                 op, x, fills = relax.op.nn.layer_norm, x, (1, 0)
             elif is_mean_square:
                 op, x, fills = relax.op.nn.rms_norm, top, (1,)  # type: ignore[assignment]
@@ -89,10 +89,6 @@ def _mean_of(node: Node) -> Node | None:
         return x
     width = x.shape[-1]
     return x if isinstance(width, int) and math.isclose(factor * width, 1, rel_tol=1e-7) else None
-
-
-def _variance_of(node: Node) -> Node | None:
-    return _reduced(node, "variance")
 
 
 def _mean_square_of(node: Node) -> Node | None:

@@ -133,13 +133,11 @@ class HiddenReads:
         is_by_token = mask.rank and sizes.broadcast(mask.shape, small.shape) == small.shape
         if mask in self._follows or not is_by_token:
             return replace(taint, places=small)
-        passes = graph.call(
-            op.equal if is_negated else op.not_equal, mask, graph.const(0, mask.dtype)
-        )
+        test = op.equal if is_negated else op.not_equal
+        passes = graph.call(test, mask, graph.const(0, mask.dtype))
         if node.op == "multiply" and not self._is_unpacked(arg):
-            self.zero_products[node] = graph.call(
-                op.logical_and, small, masks.negate(graph, passes)
-            )
+            stops = masks.negate(graph, passes)
+            self.zero_products[node] = graph.call(op.logical_and, small, stops)
         if self._is_hidden(small) and self._implies_kept(mask, is_negated, small.shape):
             return None
         return replace(taint, places=graph.call(op.logical_and, small, passes))
