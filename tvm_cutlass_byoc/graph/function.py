@@ -17,6 +17,7 @@ from . import relax_ir
 from .graph import Graph, post_order
 from .node import Node
 from .ops import under
+from .walks import reachable
 
 # TVM calls these pure, but they name or write memory.
 _MEMORY_OPS = ("relax.memory.", "relax.vm.", "relax.builtin.", "relax.call_builtin_with_ctx")
@@ -156,11 +157,8 @@ class Function:
 
     def _compute_again(self, graph: Graph, reads: Iterable[relax.Expr]) -> None:
         """Each graph has its own copy of the work on weights that it reads, and so sees weights."""
-        pending, needed = list(reads), set()
-        while pending:
-            if (var := pending.pop()) in self._fixed and var not in needed:
-                needed.add(var)
-                pending += relax_ir.operands(self._fixed[var])
+        fixed = functools.partial(filter, self._fixed.__contains__)
+        needed = reachable(fixed(reads), lambda var: fixed(relax_ir.operands(self._fixed[var])))
         for var in filter(needed.__contains__, self._fixed if needed else ()):
             graph.bind(var, graph.add(self._fixed[var], var.name))
 

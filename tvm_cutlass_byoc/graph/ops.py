@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ..workloads.elementwise import OPS
+from . import sizes
 from .node import Node
 
 ELEMENTWISE = (*OPS, "astype")
@@ -38,6 +39,10 @@ def transposition(rank: int) -> list[int]:
 
 def is_last_axis(axes: list[int] | None, rank: int) -> bool:
     return rank > 0 and [int(axis) % rank for axis in axes or range(rank)] == [rank - 1]
+
+
+def is_per_column(vector: Node, node: Node) -> bool:
+    return vector.rank > 0 and vector.shape == sizes.pad(node.shape[-1:], vector.rank)
 
 
 def window_of(attention: Node) -> int | None:

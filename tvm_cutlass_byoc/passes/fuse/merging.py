@@ -1,6 +1,7 @@
 """Dense layers that share an input become one, whatever their widths are."""
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Container, Hashable, Sequence
 from dataclasses import dataclass
@@ -28,7 +29,7 @@ class Projection:
     @classmethod
     def ending_in(cls, result: Node) -> "Projection | None":
         node, bias = result.args[0] if result.op == "astype" else result, None
-        if node.op == "add" and _is_bias(node.args[1], node):
+        if node.op == "add" and ops.is_per_column(node.args[1], node) and _is_given(node.args[1]):
             node, bias = node.args
         is_whole = is_dense(node) and node.shape == result.shape and isinstance(node.shape[-1], int)
         return cls(node, bias, result) if is_whole and _is_given(node.args[1]) else None
@@ -68,7 +69,7 @@ def projection_of(matmul: Node, users: Users) -> Projection | None:
     """The longest one that starts at `matmul`, and whose steps have no other reader."""
     found = Projection.ending_in(matmul)
     while found and len(readers := users[found.result]) == 1 and not unwidened(readers[0]):
-        longer = Projection.ending_in(readers[0]) if readers[0] is not OUTPUT else None
+        longer = Projection.ending_in(readers[0])
         if longer is None or longer.matmul is not matmul:
             break
         found = longer
@@ -142,10 +143,7 @@ def _merged(graph: Graph, group: Sequence[Projection]) -> list[Node]:
         vectors = [layer.bias_vector(graph) for layer in group]
         bias = _whole_of(vectors) or graph.call(concat, vectors, axis=0)
     result = group[0].with_weights(graph, weight, bias)
-    parts = split_columns(graph, result, [layer.width for layer in group])
-    return [
-        graph.reshape(part, layer.result.shape) for part, layer in zip(parts, group, strict=True)
-    ]
+    return split_like(graph, result, [layer.result for layer in group])
 
 
 def _lie_side_by_side(graph: Graph, group: Sequence[Projection]) -> bool:
@@ -211,17 +209,14 @@ def _merged_chains(graph: Graph, chains: Sequence[Sequence[Node]]) -> list[Node]
         operands = zip(*(step.args for step in steps), strict=True)
         args = [result if each[0] is before else joined(each) for each in operands]
         result, before = graph.rebuild(steps[0], args), steps[0]
-    return split_columns(graph, result, widths)
+    return split_like(graph, result, [chain[-1] for chain in chains])
 
 
-def split_columns(graph: Graph, node: Node, widths: Sequence[int]) -> list[Node]:
-    parts = graph.call(relax.op.split, node, [*itertools.accumulate(widths[:-1])], node.rank - 1)
-    return [graph.item(parts, index) for index in range(len(widths))]
-
-
-def _is_bias(vector: Node, total: Node) -> bool:
-    is_per_column = vector.rank > 0 and vector.shape == sizes.pad(total.shape[-1:], vector.rank)
-    return is_per_column and _is_given(vector)
+def split_like(graph: Graph, node: Node, likes: Sequence[Node], axes: int = 1) -> list[Node]:
+    """The columns of `node` in these tensors' shapes, whose last `axes` run over columns."""
+    widths = (math.prod(map(int, like.expr.ty.shape.values[-axes:])) for like in likes[:-1])
+    parts = graph.call(relax.op.split, node, [*itertools.accumulate(widths)], node.rank - 1)
+    return [graph.reshape(graph.item(parts, n), like.shape) for n, like in enumerate(likes)]
 
 
 def _is_given(node: Node) -> bool:

@@ -53,7 +53,8 @@ class MixReader:
             for x, table in ops.either_order(node):
                 if table not in self.activations and x.shape == node.shape:
                     return _times(self.read(x), self._weights(table, node))
-        if node.op in ("add", "subtract") and all(self._is_rows(arg, node) for arg in node.args):
+        are_rows = all(arg in self.activations and arg.shape == node.shape for arg in node.args)
+        if node.op in ("add", "subtract") and are_rows:
             left, right = map(self.read, node.args)
             return _plus(left, _times(right, Weight(-1)) if node.op == "subtract" else right)
         if node.op == "reshape" and self._has_rows(first):
@@ -103,9 +104,6 @@ class MixReader:
 
     def _has_rows(self, node: Node) -> bool:
         return node.rank > len(self.leading) and node.shape[: len(self.leading)] == self.leading
-
-    def _is_rows(self, node: Node, like: Node) -> bool:
-        return node in self.activations and node.shape == like.shape
 
     def _trailing(self, node: Node) -> list[int]:
         trailing = node.shape[len(self.leading) :]

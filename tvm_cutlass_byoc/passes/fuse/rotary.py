@@ -19,7 +19,7 @@ from ..simplify.broadcasts import compact
 from ..simplify.linear import is_dense
 from ..simplify.order import TIDY
 from .columns import Columns
-from .merging import split_columns
+from .merging import split_like
 from .mixing import Mix, MixReader, Weight
 from .tables import are_equal, computed_at_load, is_outer_product, table_of
 
@@ -81,18 +81,12 @@ def _fused(graph: Graph, attention: Node, activations: set[Node], tables: set[No
     tables.add(table)
     table = graph.broadcast(table, (*q.shape[:2], 2 * head))
     args = [packed, graph.reshape(table, (sizes.product(q.shape[:2]), 2 * head))]
-    if query.gain and key.gain:
-        gains = (
-            graph.broadcast(graph.cast(x.gain, q.dtype), x.heads.shape[2:])
-            for x in (query, key)
-            if x.gain
-        )
+    norms = [(x.gain, x.heads.shape[2:]) for x in (query, key) if x.gain]
+    if gains := [graph.broadcast(graph.cast(gain, q.dtype), shape) for gain, shape in norms]:
         args.append(graph.call(op.concat, [graph.call(op.flatten, gain) for gain in gains]))
     rotation = Rotation(head, query.distance, widths[0] + widths[1], query.epsilon)
-    results = split_columns(graph, graph.own_op("rotary", args, rotation, packed.expr.ty), widths)
-    return [
-        graph.reshape(result, old.shape) for result, old in zip(results, (q, k, v), strict=True)
-    ]
+    rotated = graph.own_op("rotary", args, rotation, packed.expr.ty)
+    return split_like(graph, rotated, (q, k, v), axes=2)
 
 
 def _read_rotation(graph: Graph, operand: Node, activations: set[Node]) -> _Rotated:

@@ -61,7 +61,8 @@ def fold_elementwise(graph: Graph, node: Node) -> Node | None:
 @rule(*ops.VIEWS, "tril", "triu")
 def fold_views(graph: Graph, node: Node) -> Node | None:
     x = node.args[0]
-    if x.op != "const" or not _numpy_has(x) or not _is_static(node):
+    is_static = all(isinstance(size, int) for size in node.shape)
+    if x.op != "const" or not _numpy_has(x) or not is_static:
         return None
     if node.op == "reshape":
         return graph.const(x.array.reshape(node.shape), x.dtype)
@@ -121,10 +122,6 @@ def drop_double_negation(graph: Graph, node: Node) -> Node | None:
 def _numpy_has(node: Node) -> bool:
     """fp8 is left to TVM, whose casts saturate where NumPy's give NaN."""
     return node.is_float or node.dtype in ("bool", "int8", "uint8", "int32", "int64")
-
-
-def _is_static(node: Node) -> bool:
-    return all(isinstance(size, int) for size in node.shape)
 
 
 def _count(node: Node) -> float:

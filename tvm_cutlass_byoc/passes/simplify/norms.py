@@ -5,7 +5,7 @@ import math
 import numpy as np
 from tvm import relax
 
-from ...graph import Graph, Node, ops, rule, sizes
+from ...graph import Graph, Node, ops, rule
 
 
 @rule("divide", "multiply")
@@ -40,8 +40,7 @@ def absorb_gain_and_shift(graph: Graph, node: Node) -> Node | None:
     for norm, vector in ops.either_order(node):
         if norm.op not in ops.NORMS or norm.shape != node.shape or graph.is_shared(norm):
             continue
-        is_per_column = vector.rank > 0 and vector.shape == sizes.pad(node.shape[-1:], vector.rank)
-        if not is_per_column or not ops.is_last_axis(norm.attrs.axes, norm.rank):
+        if not (ops.is_per_column(vector, node) and ops.is_last_axis(norm.attrs.axes, norm.rank)):
             continue
         if norm.op == "nn.layer_norm" and not (norm.attrs.center and norm.attrs.scale):
             continue

@@ -176,9 +176,8 @@ class HiddenReads:
     def _without(self, node: Node, arg: Node, axes: Sequence[int]) -> _Taint:
         """The taint of an operand, less the axes that `node` drops."""
         small = self._small(arg)
-        kept = (
-            n for axis, n in enumerate(small.shape) if node.rank == arg.rank or axis not in axes
-        )
+        dropped = axes if node.rank != arg.rank else ()
+        kept = (size for axis, size in enumerate(small.shape) if axis not in dropped)
         return replace(self._taints[arg], places=self._graph.reshape(small, tuple(kept)))
 
     def _selected(self, node: Node, axes: Sequence[int]) -> Node:
