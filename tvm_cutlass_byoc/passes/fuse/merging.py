@@ -1,7 +1,6 @@
 """Dense layers that share an input become one, whatever their widths are."""
 
 import itertools
-import math
 from collections import defaultdict
 from collections.abc import Container, Hashable, Sequence
 from dataclasses import dataclass
@@ -214,7 +213,7 @@ def _merged_chains(graph: Graph, chains: Sequence[Sequence[Node]]) -> list[Node]
 
 def split_like(graph: Graph, node: Node, likes: Sequence[Node], axes: int = 1) -> list[Node]:
     """The columns of `node` in these tensors' shapes, whose last `axes` run over columns."""
-    widths = (math.prod(map(int, like.expr.ty.shape.values[-axes:])) for like in likes[:-1])
+    widths = (sizes.product(like.shape[-axes:]) for like in likes[:-1])
     parts = graph.call(relax.op.split, node, [*itertools.accumulate(widths)], node.rank - 1)
     return [graph.reshape(graph.item(parts, n), like.shape) for n, like in enumerate(likes)]
 

@@ -5,8 +5,9 @@ a column of a table.
 """
 
 import math
-from collections.abc import Container
+from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -135,5 +136,5 @@ def _sum_of_mixes(a: Mix, b: Mix) -> Mix:
 
 
 # These ufuncs work on arrays of mixes, and broadcast as the model's own ops do.
-_times = np.frompyfunc(_scaled_mix, 2, 1)
-_plus = np.frompyfunc(_sum_of_mixes, 2, 1)
+_times: Callable[..., Any] = np.frompyfunc(_scaled_mix, 2, 1)
+_plus: Callable[..., Any] = np.frompyfunc(_sum_of_mixes, 2, 1)
