@@ -1,6 +1,9 @@
 """Groups of Relax's ops, and questions about a node."""
 
+from collections.abc import Sequence
+
 from ..workloads.elementwise import OPS
+from . import sizes
 from .node import Node
 
 ELEMENTWISE = (*OPS, "astype")
@@ -25,6 +28,10 @@ def axes_of(permute: Node) -> list[int]:
     return [int(axis) % permute.rank for axis in axes]
 
 
+def is_permute(node: Node, axes: Sequence[int]) -> bool:
+    return node.op == "permute_dims" and axes_of(node) == list(axes)
+
+
 def transposition(rank: int) -> list[int]:
     """The axes of the permute that swaps the last two."""
     return [*range(rank - 2), rank - 1, rank - 2]
@@ -32,6 +39,10 @@ def transposition(rank: int) -> list[int]:
 
 def is_last_axis(axes: list[int] | None, rank: int) -> bool:
     return rank > 0 and [int(axis) % rank for axis in axes or range(rank)] == [rank - 1]
+
+
+def is_per_column(vector: Node, node: Node) -> bool:
+    return vector.rank > 0 and vector.shape == sizes.pad(node.shape[-1:], vector.rank)
 
 
 def window_of(attention: Node) -> int | None:

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-from tvm.relax import op
 
 from ...graph import Graph, Node
 from ...patterns.operands import Operands, is_free_cast, is_view
@@ -29,16 +28,12 @@ class Columns:
         operands = Operands([base], [node])
         view, width = operands.view(node), Size(layer.width)
         tokens, inner = view.shape[:token_axes], view.shape[token_axes:]
-        rows = View.whole(0, base.dtype, (*tokens, width))
-        is_static = not any(
-            size.symbols for size in (view.offset, *inner, *view.strides[token_axes:])
-        )
+        rows, steps = View.whole(0, base.dtype, (*tokens, width)), view.strides[token_axes:]
+        is_static = not any(size.symbols for size in (view.offset, *inner, *steps))
         has_rows = product(rows.shape) == product(operands.shape(base))
         if is_static and has_rows and view.strides[:token_axes] == rows.strides[:-1]:
             grid = np.indices([size.coefficient for size in inner]).reshape(len(inner), -1)
-            indices = (
-                view.offset.coefficient + [s.coefficient for s in view.strides[token_axes:]] @ grid
-            )
+            indices = view.offset.coefficient + [step.coefficient for step in steps] @ grid
             if indices.size and indices.max() < layer.width:
                 return cls(layer, indices)
         raise Declined("its views mix the dense layer's rows with its columns")
@@ -48,9 +43,6 @@ class Columns:
         layer, indices = self.layer, graph.const(self.indices, "int64")
         if np.array_equal(self.indices, np.arange(layer.width)):
             return layer.result
-
-        def pick(node: Node) -> Node:
-            return graph.call(op.take, node, indices, axis=0, mode="clip")
-
-        weight = graph.permute(pick(layer.weight_rows(graph)), (1, 0))
-        return layer.with_weights(graph, weight, layer.bias and pick(layer.bias_vector(graph)))
+        weight = graph.permute(graph.take_rows(layer.weight_rows(graph), indices), (1, 0))
+        bias = layer.bias and graph.take_rows(layer.bias_vector(graph), indices)
+        return layer.with_weights(graph, weight, bias)

@@ -9,20 +9,18 @@ no mean, and needs no centring. The matrix is computed once, at load. The first 
 the moments, and any other reads them.
 """
 
-import functools
 from collections.abc import Mapping, Sequence, Set
 
 import numpy as np
 from tvm import relax
 from tvm.relax import op
 
-from ...graph import HALVES, Graph, Node, ops
+from ...graph import HALVES, Graph, Node, Users, ops
 from ...patterns.regions import fused_into
 from ...workloads import Declined
 from ...workloads.elementwise import OPS
 from ..simplify.linear import is_dense, weight_rows
 from ..simplify.norms import is_all
-from .merging import Users
 
 _WIDE = "float32"
 # After each step of rounding a centred row, one in this many of its weights is still unrounded.
@@ -33,10 +31,8 @@ def fold_norms(graph: Graph) -> None:
     users, anchors, chains = graph.users(), fused_into(graph), []
     in_dense_layers = {node for node, anchor in anchors.items() if is_dense(anchor)}
     for norm in (node for node in graph.nodes() if node.op in ops.NORMS and not node.is_fixed):
-        try:
+        with graph.attempt("fold norm", norm):
             chains += [_layer_from(x, users) for x in _readers(norm, users, in_dense_layers)]
-        except Declined as declined:
-            graph.decline("fold norm", norm, str(declined))
     layers = {chain[-1]: chain for chain in chains}
     norms = {chain[0].args[0] for chain in layers.values()}
     new: dict[Node, Node] = {}
@@ -91,12 +87,8 @@ def _layer_from(matmul: Node, users: Users) -> list[Node]:
 def _moments(graph: Graph, norm: Node, x: Node) -> tuple[Node, Node]:
     """The scale and the mean of each row of `x`."""
     column = relax.TensorType([*x.expr.ty.shape.values[:-1], 1], _WIDE)
-    both = graph.own_op(
-        "moments",
-        [x],
-        (norm.attrs.epsilon, norm.op == "nn.layer_norm"),
-        relax.TupleType([column, column]),
-    )
+    attrs = norm.attrs.epsilon, norm.op == "nn.layer_norm"
+    both = graph.own_op("moments", [x], attrs, relax.TupleType([column, column]))
     return graph.item(both, 0), graph.item(both, 1)
 
 
@@ -104,9 +96,8 @@ def _normalized(graph: Graph, norm: Node, args: Sequence[Node]) -> Node:
     x, gain, *shift = args
     (scale, mean), wide = _moments(graph, norm, x), graph.cast(x, _WIDE)
     centred = graph.call(op.subtract, wide, mean) if shift else wide
-    result = graph.call(
-        op.multiply, graph.cast(graph.call(op.multiply, centred, scale), x.dtype), gain
-    )
+    normalized = graph.cast(graph.call(op.multiply, centred, scale), x.dtype)
+    result = graph.call(op.multiply, normalized, gain)
     return graph.call(op.add, result, *shift) if shift else result
 
 
@@ -126,12 +117,11 @@ def _folded(graph: Graph, chain: Sequence[Node], new: Mapping[Node, Node]) -> No
     if rest and rest[0].op == "add":
         biases.append(graph.cast(new[rest.pop(0).args[1]], _WIDE))
 
-    product = call(
-        op.matmul, x, graph.permute(graph.cast(matrix, x.dtype), (1, 0)), out_dtype=_WIDE
-    )
+    weight = graph.permute(graph.cast(matrix, x.dtype), (1, 0))
+    product = call(op.matmul, x, weight, out_dtype=_WIDE)
     result = call(op.multiply, product, _moments(graph, norm, x)[0])
     if biases:
-        result = call(op.add, result, functools.reduce(functools.partial(call, op.add), biases))
+        result = call(op.add, result, graph.combine(op.add, biases))
     for activation in rest:
         result = graph.rebuild(activation, [result])
     return graph.cast(result, matmul.dtype)

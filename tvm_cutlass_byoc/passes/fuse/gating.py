@@ -10,15 +10,15 @@ import numpy as np
 from tvm import relax
 from tvm.relax import op
 
-from ...graph import HALVES, Graph, Node
+from ...graph import HALVES, Graph, Node, Users
 from ...patterns.operands import is_elementwise, is_view
 from ...patterns.regions import fused_into
 from ...workloads import Declined
 from ...workloads.dtypes import FLOAT8
 from ...workloads.gemm import PAIRED_RUN
-from ..simplify.linear import is_dense
+from ..simplify.linear import is_dense, weight_rows
 from .columns import Columns
-from .merging import Projection, Users, projection_of
+from .merging import projection_of
 
 
 def unpack_gates(graph: Graph) -> None:
@@ -29,14 +29,11 @@ def unpack_gates(graph: Graph) -> None:
         parts = _views_read(layer.result, users) if layer else []
         if len(parts) != 2 or not all(is_elementwise(u) for part in parts for u in users[part]):
             continue
-        try:
+        with graph.attempt("gate", node):
             found = [Columns.of(part, part.rank - 1) for part in parts]
-        except Declined as declined:
-            graph.decline("gate", node, str(declined))
-            continue
-        if not np.intersect1d(found[0].indices, found[1].indices).size:
-            for part, columns in zip(parts, found, strict=True):
-                replacements[part] = graph.reshape(columns.as_layer(graph), part.shape)
+            if not np.intersect1d(found[0].indices, found[1].indices).size:
+                for part, columns in zip(parts, found, strict=True):
+                    replacements[part] = graph.reshape(columns.as_layer(graph), part.shape)
     graph.substitute(replacements)
 
 
@@ -47,10 +44,8 @@ def pair_gates(graph: Graph) -> None:
         layers = [each for each in dict.fromkeys(found) if is_dense(each) and not each.is_fixed]
         is_free = len(layers) == 2 and replacements.keys().isdisjoint(layers)
         if is_free and layers[0].args[0] is layers[1].args[0]:
-            try:
+            with graph.attempt("gate", layers[0]):
                 replacements |= zip(layers, _paired(graph, *layers), strict=True)
-            except Declined as declined:
-                graph.decline("gate", layers[0], str(declined))
     graph.substitute(replacements)
 
 
@@ -66,23 +61,18 @@ def _views_read(node: Node, users: Users) -> list[Node]:
 
 
 def _paired(graph: Graph, *matmuls: Node) -> list[Node]:
-    layers = [Projection.ending_in(matmul) for matmul in matmuls]
     first, second = matmuls
     x, weight = first.args
-    if not all(layer and layer.matmul.args[1].is_fixed for layer in layers):
+    if not all(each.args[1].is_fixed and isinstance(each.shape[-1], int) for each in matmuls):
         raise Declined("its two matrices are not both weights")
-    dtypes = {x.dtype, weight.dtype, second.args[1].dtype}
-    if (
-        first.dtype != second.dtype
-        or len(dtypes) > 1
-        or x.dtype not in (*FLOAT8, *HALVES, "float32")
-    ):
+    is_alike = first.dtype == second.dtype and x.dtype == weight.dtype == second.args[1].dtype
+    if not is_alike or x.dtype not in (*FLOAT8, *HALVES, "float32"):
         raise Declined("its two products are not of one floating-point type")
     depth, width = weight.shape
     if not isinstance(width, int) or width % PAIRED_RUN:
         raise Declined(f"its width is no multiple of {PAIRED_RUN}")
     runs = (width // PAIRED_RUN, 1, PAIRED_RUN, depth)
-    rows = [graph.reshape(layer.weight_rows(graph), runs) for layer in layers if layer]
+    rows = [graph.reshape(weight_rows(graph, each.args[1]), runs) for each in matmuls]
     interleaved = graph.reshape(graph.call(op.concat, rows, axis=1), (2 * width, depth))
     args, ty = [x, graph.permute(interleaved, (1, 0))], relax.TupleType([first.expr.ty] * 2)
     both = graph.own_op("paired_matmul", args, first.dtype, ty)

@@ -2,18 +2,17 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Container, Hashable, Mapping, Sequence
+from collections.abc import Container, Hashable, Sequence
 from dataclasses import dataclass
 
 from tvm import relax
 
-from ...graph import OUTPUT, Graph, Node, ops, sizes
+from ...graph import OUTPUT, Graph, Node, Users, ops, sizes
 from ...patterns.regions import fused_into
 from ...workloads.dtypes import DTYPES
 from ..simplify.casts import unwidened
 from ..simplify.linear import is_dense, weight_rows
 
-Users = Mapping[Node, Sequence[Node]]
 # What takes the sums of a quantized layer to its result, and may quantize that again.
 _SCALING = ("astype", "add", "subtract", "multiply", "divide", "round", "clip")
 
@@ -29,7 +28,7 @@ class Projection:
     @classmethod
     def ending_in(cls, result: Node) -> "Projection | None":
         node, bias = result.args[0] if result.op == "astype" else result, None
-        if node.op == "add" and _is_bias(node.args[1], node):
+        if node.op == "add" and ops.is_per_column(node.args[1], node) and _is_given(node.args[1]):
             node, bias = node.args
         is_whole = is_dense(node) and node.shape == result.shape and isinstance(node.shape[-1], int)
         return cls(node, bias, result) if is_whole and _is_given(node.args[1]) else None
@@ -38,11 +37,8 @@ class Projection:
     def rows(self) -> Node:
         """Its input, before any reshape that only regroups the rows."""
         x = self.matmul.args[0]
-        return (
-            x.args[0]
-            if x.op == "reshape" and x.args[0].shape[-1:] == x.shape[-1:] and x.args[0].rank > 1
-            else x
-        )
+        regroups = x.op == "reshape" and x.args[0].shape[-1:] == x.shape[-1:] and x.args[0].rank > 1
+        return x.args[0] if regroups else x
 
     @property
     def is_fixed(self) -> bool:
@@ -64,16 +60,15 @@ class Projection:
     def with_weights(self, graph: Graph, weight: Node, bias: Node | None) -> Node:
         """This layer with another [K, N] weight and bias."""
         result = graph.rebuild(self.matmul, [self.rows, weight])
-        return graph.cast(
-            graph.call(relax.op.add, result, bias) if bias else result, self.result.dtype
-        )
+        result = graph.call(relax.op.add, result, bias) if bias else result
+        return graph.cast(result, self.result.dtype)
 
 
 def projection_of(matmul: Node, users: Users) -> Projection | None:
     """The longest one that starts at `matmul`, and whose steps have no other reader."""
     found = Projection.ending_in(matmul)
     while found and len(readers := users[found.result]) == 1 and not unwidened(readers[0]):
-        longer = Projection.ending_in(readers[0]) if readers[0] is not OUTPUT else None
+        longer = Projection.ending_in(readers[0])
         if longer is None or longer.matmul is not matmul:
             break
         found = longer
@@ -147,10 +142,7 @@ def _merged(graph: Graph, group: Sequence[Projection]) -> list[Node]:
         vectors = [layer.bias_vector(graph) for layer in group]
         bias = _whole_of(vectors) or graph.call(concat, vectors, axis=0)
     result = group[0].with_weights(graph, weight, bias)
-    parts = split_columns(graph, result, [layer.width for layer in group])
-    return [
-        graph.reshape(part, layer.result.shape) for part, layer in zip(parts, group, strict=True)
-    ]
+    return split_like(graph, result, [layer.result for layer in group])
 
 
 def _lie_side_by_side(graph: Graph, group: Sequence[Projection]) -> bool:
@@ -165,11 +157,8 @@ def _whole_of(parts: Sequence[Node]) -> Node | None:
     """The tensor whose slices along its first axis are `parts`, in order and with none missing."""
     whole, start = next(iter(parts[0].args), parts[0]), 0
     for part in parts:
-        if (
-            part.op != "strided_slice"
-            or part.args[0] is not whole
-            or not isinstance(part.shape[0], int)
-        ):
+        is_slice = part.op == "strided_slice" and part.args[0] is whole
+        if not is_slice or not isinstance(part.shape[0], int):
             return None
         axes, begins, _, *steps = ([each.number for each in arg.args] for arg in part.args[1:])
         if (axes, begins) != ([0], [start]) or steps not in ([], [[1]]):
@@ -219,17 +208,14 @@ def _merged_chains(graph: Graph, chains: Sequence[Sequence[Node]]) -> list[Node]
         operands = zip(*(step.args for step in steps), strict=True)
         args = [result if each[0] is before else joined(each) for each in operands]
         result, before = graph.rebuild(steps[0], args), steps[0]
-    return split_columns(graph, result, widths)
+    return split_like(graph, result, [chain[-1] for chain in chains])
 
 
-def split_columns(graph: Graph, node: Node, widths: Sequence[int]) -> list[Node]:
-    parts = graph.call(relax.op.split, node, [*itertools.accumulate(widths[:-1])], node.rank - 1)
-    return [graph.item(parts, index) for index in range(len(widths))]
-
-
-def _is_bias(vector: Node, total: Node) -> bool:
-    is_per_column = vector.rank > 0 and vector.shape == sizes.pad(total.shape[-1:], vector.rank)
-    return is_per_column and _is_given(vector)
+def split_like(graph: Graph, node: Node, likes: Sequence[Node], axes: int = 1) -> list[Node]:
+    """The columns of `node` in these tensors' shapes, whose last `axes` run over columns."""
+    widths = (sizes.product(like.shape[-axes:]) for like in likes[:-1])
+    parts = graph.call(relax.op.split, node, [*itertools.accumulate(widths)], node.rank - 1)
+    return [graph.reshape(graph.item(parts, n), like.shape) for n, like in enumerate(likes)]
 
 
 def _is_given(node: Node) -> bool:

@@ -4,9 +4,10 @@ Rotary positions are such a mix: each column of the result is two columns of the
 a column of a table.
 """
 
-from collections.abc import Container
-from dataclasses import dataclass
-from typing import NamedTuple
+import math
+from collections.abc import Callable, Container
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,8 @@ from ...workloads import Declined
 from ..simplify import views
 
 
-class Weight(NamedTuple):
+@dataclass(frozen=True)
+class Weight:
     """`factor` times a column of `table`. Without a table, `factor` alone."""
 
     factor: float
@@ -52,7 +54,8 @@ class MixReader:
             for x, table in ops.either_order(node):
                 if table not in self.activations and x.shape == node.shape:
                     return _times(self.read(x), self._weights(table, node))
-        if node.op in ("add", "subtract") and all(self._is_rows(arg, node) for arg in node.args):
+        are_rows = all(arg in self.activations and arg.shape == node.shape for arg in node.args)
+        if node.op in ("add", "subtract") and are_rows:
             left, right = map(self.read, node.args)
             return _plus(left, _times(right, Weight(-1)) if node.op == "subtract" else right)
         if node.op == "reshape" and self._has_rows(first):
@@ -103,9 +106,6 @@ class MixReader:
     def _has_rows(self, node: Node) -> bool:
         return node.rank > len(self.leading) and node.shape[: len(self.leading)] == self.leading
 
-    def _is_rows(self, node: Node, like: Node) -> bool:
-        return node in self.activations and node.shape == like.shape
-
     def _trailing(self, node: Node) -> list[int]:
         trailing = node.shape[len(self.leading) :]
         if not all(isinstance(extent, int) for extent in trailing):
@@ -118,30 +118,23 @@ class MixReader:
         # The table's trailing axes become one, and its leading ones are as many as the rows'.
         shape, rank = sizes.pad(table.shape, product.rank), len(self.leading)
         trailing = np.minimum(self._trailing(product), shape[rank:])  # type: ignore[arg-type]
-        weights = np.empty(trailing, object)
-        table = self.graph.reshape(table, (*shape[:rank], weights.size))
-        for column in range(weights.size):
-            weights.flat[column] = Weight(1, table, column)
-        return weights
+        width = math.prod(trailing.tolist())
+        table = self.graph.reshape(table, (*shape[:rank], width))
+        return np.array([Weight(1, table, column) for column in range(width)]).reshape(trailing)
 
 
-def _times(mixes: np.ndarray, weights: Weight | np.ndarray) -> np.ndarray:
-    def times(mix: Mix, by: Weight) -> Mix:
-        if by.table and any(weight.table for weight in mix.values()):
-            raise Declined("a column is multiplied by two tables")
-        return {
-            n: (by if by.table else w)._replace(factor=w.factor * by.factor) for n, w in mix.items()
-        }
-
-    if isinstance(weights, Weight):
-        return np.frompyfunc(lambda mix: times(mix, weights), 1, 1)(mixes)
-    return np.frompyfunc(times, 2, 1)(mixes, weights)
+def _scaled_mix(mix: Mix, by: Weight) -> Mix:
+    if by.table and any(weight.table for weight in mix.values()):
+        raise Declined("a column is multiplied by two tables")
+    return {n: replace(by if by.table else w, factor=w.factor * by.factor) for n, w in mix.items()}
 
 
-def _plus(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    def plus(a: Mix, b: Mix) -> Mix:
-        if a.keys() & b.keys():
-            raise Declined("a column is added to itself")
-        return a | b
+def _sum_of_mixes(a: Mix, b: Mix) -> Mix:
+    if a.keys() & b.keys():
+        raise Declined("a column is added to itself")
+    return a | b
 
-    return np.frompyfunc(plus, 2, 1)(left, right)
+
+# These ufuncs work on arrays of mixes, and broadcast as the model's own ops do.
+_times: Callable[..., Any] = np.frompyfunc(_scaled_mix, 2, 1)
+_plus: Callable[..., Any] = np.frompyfunc(_sum_of_mixes, 2, 1)

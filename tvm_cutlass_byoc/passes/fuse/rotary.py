@@ -19,7 +19,7 @@ from ..simplify.broadcasts import compact
 from ..simplify.linear import is_dense
 from ..simplify.order import TIDY
 from .columns import Columns
-from .merging import split_columns
+from .merging import split_like
 from .mixing import Mix, MixReader, Weight
 from .tables import are_equal, computed_at_load, is_outer_product, table_of
 
@@ -47,11 +47,8 @@ def fuse_rotary(graph: Graph) -> None:
             if is_layer or not activations.isdisjoint(node.args):
                 activations.add(node)
             if node.op in ops.ATTENTIONS and any(map(_may_rotate, node.args[:2])):
-                try:
+                with graph.attempt("rotary", node):
                     operands = _fused(graph, node, activations, tables)
-                except Declined as declined:
-                    graph.decline("rotary", node, str(declined))
-                else:
                     replacements[node] = graph.rebuild(node, [*operands, *node.args[3:]])
     graph.substitute(replacements)
 
@@ -84,18 +81,12 @@ def _fused(graph: Graph, attention: Node, activations: set[Node], tables: set[No
     tables.add(table)
     table = graph.broadcast(table, (*q.shape[:2], 2 * head))
     args = [packed, graph.reshape(table, (sizes.product(q.shape[:2]), 2 * head))]
-    if query.gain and key.gain:
-        gains = (
-            graph.broadcast(graph.cast(x.gain, q.dtype), x.heads.shape[2:])
-            for x in (query, key)
-            if x.gain
-        )
+    norms = [(x.gain, x.heads.shape[2:]) for x in (query, key) if x.gain]
+    if gains := [graph.broadcast(graph.cast(gain, q.dtype), shape) for gain, shape in norms]:
         args.append(graph.call(op.concat, [graph.call(op.flatten, gain) for gain in gains]))
     rotation = Rotation(head, query.distance, widths[0] + widths[1], query.epsilon)
-    results = split_columns(graph, graph.own_op("rotary", args, rotation, packed.expr.ty), widths)
-    return [
-        graph.reshape(result, old.shape) for result, old in zip(results, (q, k, v), strict=True)
-    ]
+    rotated = graph.own_op("rotary", args, rotation, packed.expr.ty)
+    return split_like(graph, rotated, (q, k, v), axes=2)
 
 
 def _read_rotation(graph: Graph, operand: Node, activations: set[Node]) -> _Rotated:
@@ -107,21 +98,18 @@ def _read_rotation(graph: Graph, operand: Node, activations: set[Node]) -> _Rota
     first = min(min(mix) for mix in mixes)
     mixes = [{column - first: weight for column, weight in mix.items()} for mix in mixes]
     rotation = _pairing(mixes)
-    heads = views.replay(
-        graph, chain, graph.slice(source, source.rank - 1, first, first + len(mixes))
-    )
+    columns = graph.slice(source, source.rank - 1, first, first + len(mixes))
+    heads = views.replay(graph, chain, columns)
 
     weights = []
     for column, (mix, partner) in enumerate(zip(mixes, rotation.partners, strict=True)):
         weights += [mix.pop(column, Weight(0)), mix.pop(partner, Weight(0))]
     table = graph.broadcast(table_of(graph, weights), (*mixed.shape[:-1], len(weights)))
     for view in chain:
-        shape = (*view.shape[:-1], len(weights))
-        table = (
-            graph.reshape(table, shape)
-            if view.op == "reshape"
-            else graph.permute(table, ops.axes_of(view))
-        )
+        if view.op == "reshape":
+            table = graph.reshape(table, (*view.shape[:-1], len(weights)))
+        else:
+            table = graph.permute(table, ops.axes_of(view))
     table = compact(graph, table)
     batch, seq, count, _ = sizes.pad(table.shape, 4)
     if count != 1:

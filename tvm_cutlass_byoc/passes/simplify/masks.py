@@ -1,8 +1,6 @@
 """An attention mask, taken apart into a causal flag and the smallest additive bias."""
 
-import functools
 import math
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -32,7 +30,7 @@ def split_causal(graph: Graph, bias: Node, length: Extent, dtype: str) -> tuple[
     A finite fill is lifted out only when it stands alone. Beside another mask, it lets a row with
     no visible key attend to its future, which the flag would not.
     """
-    terms = _flatten(bias, "add")
+    terms = _summands(bias)
     for index, term in enumerate(terms):
         choice = as_choice(graph, term)
         if choice is None or not outweighs_scores(choice[1], dtype):
@@ -44,9 +42,10 @@ def split_causal(graph: Graph, bias: Node, length: Extent, dtype: str) -> tuple[
         if len(others) == len(conditions) or (fill != -math.inf and (others or rest)):
             continue
         if others:
-            rest.append(as_bias(graph, all_of(graph, others), fill, term.dtype))
-        add = functools.partial(graph.call, relax.op.add)
-        return True, functools.reduce(add, rest) if rest else None
+            rest.append(
+                as_bias(graph, graph.combine(relax.op.logical_and, others), fill, term.dtype)
+            )
+        return True, graph.combine(relax.op.add, rest) if rest else None
     return False, bias
 
 
@@ -56,10 +55,6 @@ def as_bias(graph: Graph, keep: Node, fill: float, dtype: str) -> Node:
 
 def negate(graph: Graph, condition: Node) -> Node:
     return graph.call(relax.op.logical_not, condition)
-
-
-def all_of(graph: Graph, conditions: Iterable[Node]) -> Node:
-    return functools.reduce(functools.partial(graph.call, relax.op.logical_and), conditions)
 
 
 def as_fill(graph: Graph, node: Node) -> Fill | None:
@@ -87,7 +82,7 @@ def as_choice(graph: Graph, term: Node) -> tuple[Node, float] | None:
         return None
     if len({fill for _, fill in found}) != 1:
         return None
-    return all_of(graph, (keep for keep, _ in found)), found[0][1]
+    return graph.combine(relax.op.logical_and, (keep for keep, _ in found)), found[0][1]
 
 
 def before_truth(condition: Node) -> Node:
@@ -147,10 +142,10 @@ def _rounds(node: Node) -> bool:
     return node.op == "astype" and node.args[0].dtype != "bool"
 
 
-def _flatten(node: Node, op: str, depth: int = _MAX_DEPTH) -> list[Node]:
-    if node.op != op or depth == 0:
+def _summands(node: Node, depth: int = _MAX_DEPTH) -> list[Node]:
+    if node.op != "add" or depth == 0:
         return [node]
-    return [leaf for arg in node.args for leaf in _flatten(arg, op, depth - 1)]
+    return [leaf for arg in node.args for leaf in _summands(arg, depth - 1)]
 
 
 def _is_causal(keep: Node, length: Extent) -> bool:

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from tvm import relax
 
-from ...graph import Graph, Node, ops, rule, sizes
+from ...graph import Graph, Node, ops, rule
 
 
 @rule("divide", "multiply")
@@ -21,7 +21,7 @@ def recognize_norm(graph: Graph, node: Node) -> Node | None:
                 continue
             x = _centred(top)
             is_mean_square = _mean_square_of(spread) is ops.uncast(top)
-            if x is not None and (is_mean_square or _variance_of(spread) is ops.uncast(x)):
+            if x is not None and (is_mean_square or _reduced(spread, "variance") is ops.uncast(x)):
                 op, x, fills = relax.op.nn.layer_norm, x, (1, 0)
             elif is_mean_square:
                 op, x, fills = relax.op.nn.rms_norm, top, (1,)  # type: ignore[assignment]
@@ -40,8 +40,7 @@ def absorb_gain_and_shift(graph: Graph, node: Node) -> Node | None:
     for norm, vector in ops.either_order(node):
         if norm.op not in ops.NORMS or norm.shape != node.shape or graph.is_shared(norm):
             continue
-        is_per_column = vector.rank > 0 and vector.shape == sizes.pad(node.shape[-1:], vector.rank)
-        if not is_per_column or not ops.is_last_axis(norm.attrs.axes, norm.rank):
+        if not (ops.is_per_column(vector, node) and ops.is_last_axis(norm.attrs.axes, norm.rank)):
             continue
         if norm.op == "nn.layer_norm" and not (norm.attrs.center and norm.attrs.scale):
             continue
@@ -89,10 +88,6 @@ def _mean_of(node: Node) -> Node | None:
         return x
     width = x.shape[-1]
     return x if isinstance(width, int) and math.isclose(factor * width, 1, rel_tol=1e-7) else None
-
-
-def _variance_of(node: Node) -> Node | None:
-    return _reduced(node, "variance")
 
 
 def _mean_square_of(node: Node) -> Node | None:

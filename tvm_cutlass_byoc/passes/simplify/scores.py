@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from tvm import relax
 
-from ...graph import Extents, Graph, Node, ops, sizes
+from ...graph import Extents, Graph, Node, ops, reachable, sizes
 from ...workloads.dtypes import rounded
 from ...workloads.mask import MASKED, SWALLOWING, outweighs_scores
 from . import masks
@@ -137,8 +137,7 @@ def bias_of(graph: Graph, terms: Sequence[Term], shape: Extents, dtype: str) -> 
     for term in terms:
         value = term.spread(graph, shape)
         if term.fill is None:
-            factor = graph.const(term.factor, dtype)
-            value = graph.call(relax.op.multiply, graph.cast(value, dtype), factor)
+            value = graph.times(graph.cast(value, dtype), term.factor)
             bias = graph.call(relax.op.add, bias, value)
         elif term.fill == -math.inf:  # As a sum, its causal part can become a flag.
             bias = graph.call(relax.op.add, bias, masks.as_bias(graph, value, term.fill, dtype))
@@ -152,16 +151,14 @@ def _may_reach(term: Term, size: float) -> bool:
 
     A mask comes from a constant or an input. Weights and products hold none.
     """
-    pending, seen = [term.value], {term.value}
-    while pending:
-        node = pending.pop()
+    sources = reachable(
+        [term.value], lambda x: () if x.op == "matmul" or x.dtype == "bool" else x.args
+    )
+    for node in sources:
         if node.is_float and node.op == "leaf" and not node.is_fixed:
             return True
         if node.is_float and node.op == "const":
             found = np.abs(node.array.astype("float64") * term.factor)
             if ((size <= found) & (found < -_FLOOR)).any():
                 return True
-        if node.op != "matmul" and node.dtype != "bool":
-            pending += (fresh := set(node.args) - seen)
-            seen |= fresh
     return False

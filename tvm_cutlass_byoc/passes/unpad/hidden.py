@@ -10,7 +10,6 @@ and through ops that work within a token, and a mask clears it:
 Any other op is a reader. Whether a reader meets a taint is computed at each call, from the inputs.
 """
 
-import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -134,13 +133,11 @@ class HiddenReads:
         is_by_token = mask.rank and sizes.broadcast(mask.shape, small.shape) == small.shape
         if mask in self._follows or not is_by_token:
             return replace(taint, places=small)
-        passes = graph.call(
-            op.equal if is_negated else op.not_equal, mask, graph.const(0, mask.dtype)
-        )
+        test = op.equal if is_negated else op.not_equal
+        passes = graph.call(test, mask, graph.const(0, mask.dtype))
         if node.op == "multiply" and not self._is_unpacked(arg):
-            self.zero_products[node] = graph.call(
-                op.logical_and, small, masks.negate(graph, passes)
-            )
+            stops = masks.negate(graph, passes)
+            self.zero_products[node] = graph.call(op.logical_and, small, stops)
         if self._is_hidden(small) and self._implies_kept(mask, is_negated, small.shape):
             return None
         return replace(taint, places=graph.call(op.logical_and, small, passes))
@@ -179,9 +176,8 @@ class HiddenReads:
     def _without(self, node: Node, arg: Node, axes: Sequence[int]) -> _Taint:
         """The taint of an operand, less the axes that `node` drops."""
         small = self._small(arg)
-        kept = (
-            n for axis, n in enumerate(small.shape) if node.rank == arg.rank or axis not in axes
-        )
+        dropped = axes if node.rank != arg.rank else ()
+        kept = (size for axis, size in enumerate(small.shape) if axis not in dropped)
         return replace(self._taints[arg], places=self._graph.reshape(small, tuple(kept)))
 
     def _selected(self, node: Node, axes: Sequence[int]) -> Node:
@@ -230,8 +226,7 @@ class HiddenReads:
         return origin(ops.under(node, "astype", *ops.VIEWS)) in self._encoder.calls
 
     def _either(self, places: Iterable[Node]) -> Node:
-        either = functools.partial(self._graph.call, op.logical_or)
-        return functools.reduce(either, dict.fromkeys(places))
+        return self._graph.combine(op.logical_or, dict.fromkeys(places))
 
 
 def _fields(nodes: Iterable[Node]) -> list[Node]:
