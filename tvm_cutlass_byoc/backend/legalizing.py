@@ -20,7 +20,7 @@ def legalize(lowerings: Mapping[str, Lowering] = {}) -> tvm.transform.Pass:
     def run(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
         functions = list(relax_ir.functions(mod))
         used = {relax_ir.op_name(b.value) for _, f in functions for b in relax_ir.bindings(f.body)}
-        usual = (op for op in used if op and tvm.ir.Op.get(f"relax.{op}").has_attr("FLegalize"))
+        usual = (op for op in used if op and tvm.ir.Op.get(f"relax.{op}").get_attr("FLegalize"))
         chosen = {**dict.fromkeys(usual, lower_as_usual), **lowerings}
         each_once = {f"relax.{op}": _once(lower) for op, lower in chosen.items()}
         lowered = relax.transform.LegalizeOps(each_once)(mod)
