@@ -190,9 +190,9 @@ def _prefix(table: Value, axis: int, length: SizeSymbol) -> Value:
         raise ValueError(f"{length} may reach {length.bounds[1]}, but the model allows {size}")
     ramp = ramps.ramp_of(table)
     if ramp and not any(ramp.steps):
-        return broadcast_to(constant(ramp.offset, table.dtype), shape)
+        return broadcast_to(constant(ramp.start, table.dtype), shape)
     if ramp and product(table.shape) == size:
-        attrs = {"start": ramp.offset, "step": ramp.steps[axis]}
+        attrs = {"start": ramp.start, "step": ramp.steps[axis]}
         return reshape(Tensor("arange", (), (length,), table.dtype, attrs), shape)
     if length.bounds:
         return _window(table, axis, 0, length, 1)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +23,13 @@ class Ramp:
 
     def padded(self, rank: int) -> Ramp:
         return Ramp(self.start, (0,) * (rank - len(self.steps)) + self.steps)
+
+    def reshaped(self, old: Extents, new: Extents) -> Ramp | None:
+        """Only a reshape that adds or drops axes of size 1 is followed."""
+        if sizes.squeezed(old) != sizes.squeezed(new):
+            return None
+        steps = (step for step, size in zip(self.steps, old, strict=True) if size != 1)
+        return Ramp(self.start, tuple(0 if size == 1 else next(steps) for size in new))
 
     def times(self, factor: Extent) -> Ramp | None:
         start = self.start * factor
@@ -46,7 +55,7 @@ def ramp_of(node: Node, depth: int = 8) -> Ramp | None:
     if node.dtype not in ("int32", "int64") or depth == 0:
         return None
     if node.op == "const":
-        return _fit(node.array)
+        return fit(node.array)
     if node.op == "arange":
         start, _, step = (arg.number for arg in node.args)
         return None if None in (start, step) else Ramp(start, (step,))
@@ -64,9 +73,7 @@ def ramp_of(node: Node, depth: int = 8) -> Ramp | None:
             return ramp and ramp.padded(node.rank)
         if node.op == "permute_dims":
             return Ramp(ramp.start, tuple(ramp.steps[axis] for axis in ops.axes_of(node)))
-        if sizes.squeezed(x.shape) == sizes.squeezed(node.shape):
-            steps = (step for step, size in zip(ramp.steps, x.shape, strict=True) if size != 1)
-            return Ramp(ramp.start, tuple(0 if size == 1 else next(steps) for size in node.shape))
+        return ramp.reshaped(x.shape, node.shape)
     return None
 
 
@@ -93,14 +100,16 @@ def row_major(shape: Extents) -> Extents:
     return tuple(0 if size == 1 else sizes.product(shape[i + 1 :]) for i, size in enumerate(shape))
 
 
-def _fit(array: np.ndarray) -> Ramp | None:
+def fit(array: np.ndarray, as_size: Callable[[Any], Any] = int) -> Ramp | None:
+    """The ramp that `array` holds. `as_size` lets the tracer's arrays hold symbolic sizes."""
     if array.size == 0:
         return None
-    start = int(array.flat[0])
-    steps = tuple(
-        int(array.take(1, axis).flat[0]) - start if size > 1 else 0
+    array = array if array.dtype == object else array.astype("int64", copy=False)
+    start = array.flat[0]
+    steps = [
+        array.take([1], axis).flat[0] - start if size > 1 else 0
         for axis, size in enumerate(array.shape)
-    )
+    ]
     indices: tuple[np.ndarray, ...] = np.indices(array.shape, sparse=True)
-    expected = start + sum(step * index for step, index in zip(steps, indices, strict=True))
-    return Ramp(start, steps) if (array == expected).all() else None
+    expected = start + sum(index * step for index, step in zip(indices, steps, strict=True))
+    return Ramp(as_size(start), tuple(map(as_size, steps))) if np.all(expected == array) else None
