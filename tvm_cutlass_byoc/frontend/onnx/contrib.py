@@ -8,7 +8,7 @@ from ..tracing.dimensions import Dim, exact_quotient
 from ..tracing.elementwise import apply, cast, where
 from ..tracing.source import Converter, SourceOp
 from ..tracing.values import Value, constant
-from .layers import join_heads, rotate, split_heads
+from .layers import join_heads, rms_norm, rotate, split_heads
 
 _EPSILON = 1e-12
 
@@ -42,7 +42,7 @@ def _skip_rms_norm(
     return layers.rms_norm(total, gain, -1, node.attrs.get("epsilon", _EPSILON)), None, None, total
 
 
-def _embed_layer_norm(
+def embed_layer_norm(
     node: SourceOp,
     ids: Value,
     segments: Value | None,
@@ -173,7 +173,7 @@ _MICROSOFT: dict[str, Converter] = {
     "RotaryEmbedding": _rotary_embedding,
     "SkipLayerNormalization": _skip_layer_norm,
     "SkipSimplifiedLayerNormalization": _skip_rms_norm,
-    "EmbedLayerNormalization": _embed_layer_norm,
+    "EmbedLayerNormalization": embed_layer_norm,
     "FusedMatMul": _fused_matmul,
     **dict.fromkeys(("Gelu", "BiasGelu"), functools.partial(_gelu, "gelu")),
     "FastGelu": functools.partial(_gelu, "gelu_tanh"),
@@ -182,7 +182,5 @@ _MICROSOFT: dict[str, Converter] = {
 CONVERTERS: dict[str, Converter] = {
     **{f"com.microsoft.{name}": converter for name, converter in _MICROSOFT.items()},
     # onnxruntime writes this one into the standard domain.
-    "SimplifiedLayerNormalization": lambda node, x, gain: layers.rms_norm(
-        x, gain, node.attrs.get("axis", -1), node.attrs.get("epsilon", 1e-5)
-    ),
+    "SimplifiedLayerNormalization": rms_norm,
 }

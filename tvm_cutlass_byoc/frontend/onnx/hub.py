@@ -1,13 +1,11 @@
 """ONNX files on the HuggingFace hub, as `owner/repository` or `owner/repository/path.onnx`."""
 
-import os
 import posixpath
 import re
 from pathlib import Path
 
 from ...errors import CutlassError
-
-PathLike = str | os.PathLike[str]
+from ..tracing.files import PathLike
 
 _NAME = re.compile(r"(?P<repository>\w[\w.-]*/[\w.-]+)(/(?P<file>.+\.onnx))?")
 _USUAL_FILES = ("onnx/model.onnx", "model.onnx")

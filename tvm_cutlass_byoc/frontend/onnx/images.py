@@ -1,11 +1,10 @@
 """The rows of the ONNX table for convolutions, pools, resizing and the norms of images."""
 
-import functools
 from collections.abc import Sequence
 
 from ..tracing import layers, layout, windows
 from ..tracing.dimensions import is_static, plain
-from ..tracing.source import Converter, SourceOp
+from ..tracing.source import Converter, SourceOp, ignoring_node
 from ..tracing.values import Value
 from . import resizing
 
@@ -70,10 +69,6 @@ def _average_pool(node: SourceOp, x: Value) -> Value:
     return windows.average_pool(x, _windows(node, x, node.attrs["kernel_shape"]), *flags)
 
 
-def _global_pool(op: str, node: SourceOp, x: Value) -> Value:
-    return layers.reduce(op, x, range(2, len(x.shape)), True)
-
-
 def _group_norm(node: SourceOp, x: Value, gain: Value, bias: Value) -> Value:
     groups = node.attrs.get("num_groups", x.shape[1])
     if gain.shape != x.shape[1:2]:  # Until opset 21, they had a value for each group.
@@ -86,8 +81,8 @@ CONVERTERS: dict[str, Converter] = {
     "ConvTranspose": _conv_transpose,
     "MaxPool": _max_pool,
     "AveragePool": _average_pool,
-    "GlobalMaxPool": functools.partial(_global_pool, "max"),
-    "GlobalAveragePool": functools.partial(_global_pool, "mean"),
+    "GlobalMaxPool": ignoring_node(windows.global_pool, "max"),
+    "GlobalAveragePool": ignoring_node(windows.global_pool, "mean"),
     **dict.fromkeys(("InstanceNormalization", "GroupNormalization"), _group_norm),
-    **resizing.CONVERTERS,
+    "Resize": resizing.resize,
 }

@@ -46,6 +46,10 @@ def _layer_norm(
     return layers.layer_norm(x, gain, bias, axis, epsilon), mean, scale
 
 
+def rms_norm(node: SourceOp, x: Value, gain: Value) -> Value:
+    return layers.rms_norm(x, gain, node.attrs.get("axis", -1), node.attrs.get("epsilon", 1e-5))
+
+
 def _batch_norm(node: SourceOp, x: Value, *statistics: Value) -> Value:
     # Until opset 14, only its results for the new statistics said so.
     if node.attrs.get("training_mode") or (node.opset < 14 and len(node.results) > 1):
@@ -142,9 +146,7 @@ CONVERTERS: dict[str, Converter] = {
     "Softmax": functools.partial(softmax, "softmax"),
     "LogSoftmax": functools.partial(softmax, "log_softmax"),
     "LayerNormalization": _layer_norm,
-    "RMSNormalization": lambda node, x, gain: layers.rms_norm(
-        x, gain, node.attrs.get("axis", -1), node.attrs.get("epsilon", 1e-5)
-    ),
+    "RMSNormalization": rms_norm,
     "BatchNormalization": _batch_norm,
     "Relu": lambda node, x: layers.activation("relu", x),
     "Gelu": lambda node, x: layers.activation(_GELUS[node.attrs.one_of("approximate", *_GELUS)], x),

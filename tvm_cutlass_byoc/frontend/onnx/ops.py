@@ -3,10 +3,11 @@
 import functools
 from typing import Any
 
-from ..tracing import functions, indexing, layers, layout, limits, resizing, scatter
+from ..tracing import elementwise, functions, indexing, layers, layout, limits, resizing, scatter
 from ..tracing.dimensions import Dim, at_most, is_static, maximum, plain, product
-from ..tracing.elementwise import apply, cast, clip, fill, in_fp32, saturating_cast, where, widened
-from ..tracing.source import Converter, SourceOp
+from ..tracing.elementwise import apply, cast, clip, combined, fill, in_fp32, where, widened
+from ..tracing.indexing import checked_take
+from ..tracing.source import Converter, SourceOp, ignoring_node
 from ..tracing.values import Value, constant, is_float, known, scalar, sizes
 from . import contrib, images, qlinear, quantized
 from . import layers as onnx_layers
@@ -36,27 +37,18 @@ _ELEMENTWISE = {
     **{op: op.lower() for op in ("Asin", "Acos", "Atan", "Asinh", "Acosh", "Atanh")},
     **{op: op.lower() for op in ("Floor", "Ceil", "Round")},
 }
-_VARIADIC = {"Max": "maximum", "Min": "minimum"}
 _SCATTER_REDUCTIONS = {b"none": None, b"add": "sum", b"mul": "prod", b"max": "max", b"min": "min"}
-
-
-def _elementwise(op: str, node: SourceOp, *operands: Value) -> Value:
-    return apply(op, *operands)
-
-
-def _variadic(op: str, node: SourceOp, *operands: Value) -> Value:
-    return functools.reduce(functools.partial(apply, op), operands)
 
 
 def _sum(node: SourceOp, *terms: Value) -> Value:
     """Partial sums may not fit 16 bits."""
-    return (in_fp32(_variadic) if terms[2:] else _variadic)("add", node, *terms)
+    return (in_fp32(combined) if terms[2:] else combined)("add", *terms)
 
 
 @in_fp32
 def _mean(node: SourceOp, *terms: Value) -> Value:
     """Divided first, so that no partial sum is larger than the terms."""
-    return _variadic("add", node, *(apply("divide", term, len(terms)) for term in terms))
+    return combined("add", *(apply("divide", term, len(terms)) for term in terms))
 
 
 def _axes(node: SourceOp, operand: Value | None) -> list[int] | None:
@@ -81,7 +73,7 @@ def _is_inf(node: SourceOp, x: Value) -> Value:
 
 
 def _cast(node: SourceOp, x: Value, dtype: str) -> Value:
-    return saturating_cast(x, dtype, node.attrs.get("saturate", 1))
+    return elementwise.saturating_cast(x, dtype, node.attrs.get("saturate", 1))
 
 
 def _pad(
@@ -91,11 +83,7 @@ def _pad(
     widths = known(pads)
     count = len(widths) // 2
     for index, axis in enumerate(known(axes) if axes else range(count)):
-        before, after = widths[index::count]
-        if mode == "constant":
-            x = layout.pad(x, axis, (before, after), value or constant(0, x.dtype))
-        else:
-            x = resizing.pad(x, axis, before, after, mode)
+        x = resizing.pad(x, axis, widths[index::count], mode, value or constant(0, x.dtype))
     return x
 
 
@@ -148,12 +136,6 @@ def _split_to_sequence(node: SourceOp, x: Value, lengths: Value | None = None) -
         raise ValueError("the number of parts depends on a dynamic size")
     parts = layout.split(x, _chunks(size, length, -(-size // length)), axis)
     return [part if keeps_axis else layout.squeeze(part, [axis]) for part in parts]
-
-
-def _gather(node: SourceOp, x: Value, indices: Value) -> Value:
-    axis = node.attrs.get("axis", 0)
-    indexing.check_within(indices, x.shape[axis])
-    return indexing.take(x, indices, axis, "wrap")
 
 
 def _cumsum(node: SourceOp, x: Value, axis: Value) -> Value:
@@ -209,15 +191,16 @@ CONVERTERS: dict[str, Converter] = {
     **images.CONVERTERS,
     **quantized.CONVERTERS,
     **qlinear.CONVERTERS,
-    **{name: functools.partial(_elementwise, op) for name, op in _ELEMENTWISE.items()},
-    **{name: functools.partial(_variadic, op) for name, op in _VARIADIC.items()},
+    **{name: ignoring_node(apply, op) for name, op in _ELEMENTWISE.items()},
+    "Max": ignoring_node(combined, "maximum"),
+    "Min": ignoring_node(combined, "minimum"),
     "Sum": _sum,
     "Mean": _mean,
     "Pow": _pow,
     "Mod": lambda node, a, b: apply("mod" if node.attrs.get("fmod") else "floor_mod", a, b),
     "Reciprocal": lambda node, x: apply("divide", 1, x),
     "IsInf": _is_inf,
-    "Where": lambda node, *operands: where(*operands),
+    "Where": ignoring_node(where),
     "Clip": lambda node, x, low=None, high=None: clip(x, low, high),
     "Cast": lambda node, x: _cast(node, x, dtype_name(node.attrs["to"])),
     "CastLike": lambda node, x, like: _cast(node, x, like.dtype),
@@ -246,7 +229,7 @@ CONVERTERS: dict[str, Converter] = {
     "SequenceConstruct": lambda node, *items: list(items),
     "SequenceAt": lambda node, items, index: items[scalar(index)],
     # Indexing
-    "Gather": _gather,
+    "Gather": lambda node, x, indices: checked_take(x, indices, node.attrs.get("axis", 0), "wrap"),
     "GatherElements": lambda node, x, indices: indexing.gather_elements(
         x, indices, node.attrs.get("axis", 0)
     ),

@@ -11,7 +11,7 @@ from dataclasses import replace
 from ..tracing import layers, layout, windows
 from ..tracing.elementwise import apply, cast, fill, where
 from ..tracing.functions import scaled
-from ..tracing.source import Converter, SourceOp
+from ..tracing.source import Converter, SourceOp, ignoring_node
 from ..tracing.values import Value, constant, is_float
 from . import contrib, images
 from . import layers as onnx_layers
@@ -157,17 +157,13 @@ def _each_dequantized(triples: Sequence[Value]) -> list[Value]:
     return [_dequantized(*triples[start : start + 3]) for start in range(0, len(triples), 3)]
 
 
-def _binary(op: str) -> Converter:
-    return _on_dequantized(lambda node, a, b: apply(op, a, b), 2)
-
-
 def _concat(node: SourceOp, scale: Value, zero: Value, *parts: Value) -> Value:
     y = layout.concat(_each_dequantized(parts), node.attrs["axis"])
     return _requantized(y, scale, zero, zero.dtype)
 
 
 def _where(node: SourceOp, condition: Value, *operands: Value) -> Value:
-    return _on_dequantized(lambda _, a, b: where(condition, a, b), 2)(node, *operands)
+    return _on_dequantized(ignoring_node(where, condition), 2)(node, *operands)
 
 
 def _softmax(node: SourceOp, x: Value) -> Value:
@@ -196,9 +192,7 @@ def _embed_layer_norm(node: SourceOp, ids: Value, segments: Value, *rest: Value)
     """Three tables, a gain and a shift come before the mask, and their scales after it."""
     triples = zip(rest[:5], rest[6:11], rest[11:], strict=True)
     weights = [each[0] and _dequantized(*each) for each in triples]
-    return contrib.CONVERTERS["com.microsoft.EmbedLayerNormalization"](
-        node, ids, segments, *weights, rest[5]
-    )
+    return contrib.embed_layer_norm(node, ids, segments, *weights, rest[5])
 
 
 _MICROSOFT: dict[str, Converter] = {
@@ -208,12 +202,12 @@ _MICROSOFT: dict[str, Converter] = {
     "DynamicQuantizeMatMul": _dynamic_matmul,
     "QAttention": _attention,
     "QEmbedLayerNormalization": _embed_layer_norm,
-    "QLinearAdd": _binary("add"),
-    "QLinearMul": _binary("multiply"),
+    "QLinearAdd": _on_dequantized(ignoring_node(apply, "add"), 2),
+    "QLinearMul": _on_dequantized(ignoring_node(apply, "multiply"), 2),
     "QLinearConcat": _concat,
     "QLinearWhere": _where,
     "QLinearSoftmax": _on_dequantized(_softmax),
-    "QLinearSigmoid": _on_dequantized(lambda node, x: apply("sigmoid", x)),
+    "QLinearSigmoid": _on_dequantized(ignoring_node(apply, "sigmoid")),
     "QLinearLeakyRelu": _on_dequantized(onnx_layers.CONVERTERS["LeakyRelu"]),
     "QLinearAveragePool": _on_dequantized(images.CONVERTERS["AveragePool"]),
     "QLinearGlobalAveragePool": _on_dequantized(images.CONVERTERS["GlobalAveragePool"]),

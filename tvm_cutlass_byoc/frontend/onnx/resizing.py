@@ -6,7 +6,7 @@ import sympy
 from ..tracing import resizing
 from ..tracing.dimensions import Dim, maximum, plain
 from ..tracing.elementwise import apply, cast
-from ..tracing.source import Converter, SourceOp
+from ..tracing.source import SourceOp
 from ..tracing.values import Value, constant, is_float, known
 
 _COORDINATES = (
@@ -16,7 +16,7 @@ _COORDINATES = (
 _TIES = {b"round_prefer_floor": 1e-6, b"round_prefer_ceil": -1e-6}
 
 
-def _resize(
+def resize(
     node: SourceOp,
     x: Value,
     roi: Value | None = None,
@@ -69,6 +69,3 @@ def _rounded(places: Value, mode: bytes) -> Value:
     floors = apply("floor", places)
     past_half = apply("subtract", apply("subtract", places, floors), 0.5)
     return apply("add", floors, cast(apply("greater", past_half, _TIES[mode]), places.dtype))
-
-
-CONVERTERS: dict[str, Converter] = {"Resize": _resize}

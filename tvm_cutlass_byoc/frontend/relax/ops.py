@@ -51,22 +51,14 @@ def _traced(graph: Graph, node: Node) -> Node | None:
     return news[0] if node.is_tensor else graph.call(relax.Tuple, news)
 
 
-def _in_layout(x: Value, old: str, new: str) -> Value:
-    if sorted(old) != sorted(new):
-        raise ValueError("its layout is tiled")
-    return layout.transpose(x, [old.index(axis) for axis in new])
-
-
 def _conv1d(attrs: Any, x: Value, filters: Value) -> Sequence[Value]:
-    x, filters = (
-        _in_layout(x, attrs.data_layout, "NCW"),
-        _in_layout(filters, attrs.kernel_layout, "OIW"),
-    )
+    x = layout.rearranged(x, attrs.data_layout, "NCW")
+    filters = layout.rearranged(filters, attrs.kernel_layout, "OIW")
     fields = (*attrs.strides, *attrs.padding, *attrs.dilation)
     window = windows.Window(filters.shape[2], *map(int, fields))
     out_dtype = str(attrs.out_dtype or "") or None
     y = windows.convolution(x, filters, None, [window], int(attrs.groups), out_dtype)
-    return [_in_layout(y, "NCW", attrs.out_layout)]
+    return [layout.rearranged(y, "NCW", attrs.out_layout)]
 
 
 def _batch_norm(

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from ..tracing import layers, layout, resizing, windows
 from ..tracing.dimensions import plain
 from ..tracing.elementwise import apply, cast
-from ..tracing.source import Converter, SourceOp
+from ..tracing.source import Converter, SourceOp, ignoring_node
 from ..tracing.values import Value
 
 _SIDES = {3: "W", 4: "HW", 5: "DHW"}  # By a tensor's rank.
@@ -19,19 +19,13 @@ _ROUNDINGS: dict[str, tuple[str, Value | float]] = {
 _ROUNDINGS |= dict.fromkeys(("round", "round_prefer_ceil"), ("floor", 0.5))
 
 
-def _arranged(x: Value, given: str, wanted: str) -> Value:
-    if sorted(given) != sorted(wanted):
-        raise ValueError(f"the layout {given} is not supported")
-    return layout.transpose(x, list(map(given.index, wanted)))
-
-
 def _channels_first(key: str, function: Callable[..., Value]) -> Converter:
     """The builder takes images with their channels first. The rewrites cancel these permutes."""
 
     def convert(node: SourceOp, x: Value, *others: Value) -> Value:
         given, usual = node.attrs.text(key), f"NC{_SIDES[len(x.shape)]}"
-        y = function(node, _arranged(x, given, usual), *others)
-        return _arranged(y, usual, node.attrs.text("out_layout") or given)
+        y = function(node, layout.rearranged(x, given, usual), *others)
+        return layout.rearranged(y, usual, node.attrs.text("out_layout") or given)
 
     return convert
 
@@ -44,7 +38,8 @@ def _windows(node: SourceOp, sizes: Sequence[int]) -> list[windows.Window]:
 
 
 def _convolution(node: SourceOp, x: Value, weight: Value) -> Value:
-    weight = _arranged(weight, node.attrs.text("kernel_layout"), f"OI{_SIDES[len(x.shape)]}")
+    usual = f"OI{_SIDES[len(x.shape)]}"
+    weight = layout.rearranged(weight, node.attrs.text("kernel_layout"), usual)
     groups, dtype = node.attrs.integer("groups"), node.attrs.text("out_dtype") or x.dtype
     if groups == x.shape[1] > 1:  # Relay also stores depthwise filters as [channels, multiplier].
         weight = layout.reshape(weight, (-1, 1, *weight.shape[2:]))
@@ -60,10 +55,6 @@ def _max_pool(node: SourceOp, x: Value) -> Value:
 def _average_pool(node: SourceOp, x: Value) -> Value:
     flags = (bool(node.attrs.integer(name)) for name in ("ceil_mode", "count_include_pad"))
     return windows.average_pool(x, _windows(node, node.attrs.boxed("pool_size")), *flags)
-
-
-def _global_pool(op: str, node: SourceOp, x: Value) -> Value:
-    return layers.reduce(op, x, range(2, len(x.shape)), True)
 
 
 def _adaptive_pool(node: SourceOp, x: Value) -> Value:
@@ -94,14 +85,11 @@ def _resize(node: SourceOp, x: Value) -> Value:
 
 def _group_norm(is_instance: bool, node: SourceOp, x: Value, gain: Value, bias: Value) -> Value:
     get = node.attrs.integer
-    order = list(range(len(x.shape)))
-    order[get("axis")], order[1] = 1, order[get("axis")]
-    x = layout.transpose(x, order)
+    x = layout.swap_axes(x, get("axis"), 1)
     groups = x.shape[1] if is_instance else get("num_groups")
     affine = (gain if get("scale") else None, bias if get("center") else None)
-    return layout.transpose(
-        layers.group_norm(x, groups, *affine, node.attrs.real("epsilon")), order
-    )
+    y = layers.group_norm(x, groups, *affine, node.attrs.real("epsilon"))
+    return layout.swap_axes(y, get("axis"), 1)
 
 
 _BY_RANK = {"nn.max_pool{}d": _max_pool, "nn.avg_pool{}d": _average_pool}
@@ -110,8 +98,8 @@ _BY_RANK |= {"nn.adaptive_avg_pool{}d": _adaptive_pool, "image.resize{}d": _resi
 CONVERTERS: dict[str, Converter] = {
     **{f"nn.conv{n}d": _channels_first("data_layout", _convolution) for n in (1, 2, 3)},
     **{op.format(n): _channels_first("layout", f) for op, f in _BY_RANK.items() for n in (1, 2, 3)},
-    "nn.global_avg_pool2d": _channels_first("layout", functools.partial(_global_pool, "mean")),
-    "nn.global_max_pool2d": _channels_first("layout", functools.partial(_global_pool, "max")),
+    "nn.global_avg_pool2d": _channels_first("layout", ignoring_node(windows.global_pool, "mean")),
+    "nn.global_max_pool2d": _channels_first("layout", ignoring_node(windows.global_pool, "max")),
     "nn.group_norm": functools.partial(_group_norm, False),
     "nn.instance_norm": functools.partial(_group_norm, True),
 }

@@ -7,7 +7,7 @@ from ..tracing import elementwise, functions, indexing, layers, layout, resizing
 from ..tracing.dimensions import Dim, product
 from ..tracing.einsum import einsum
 from ..tracing.elementwise import apply, cast, clip, fill, where
-from ..tracing.source import Converter, SourceOp
+from ..tracing.source import Converter, SourceOp, ignoring_node
 from ..tracing.values import Value, constant, is_float, known, scalar, sizes
 from . import images, shapes
 
@@ -15,10 +15,6 @@ _REDUCTIONS = {op: op for op in ("sum", "mean", "max", "min", "prod")} | {
     "all": "min",
     "any": "max",
 }
-
-
-def _elementwise(op: str, node: SourceOp, *operands: Value) -> Value:
-    return apply(op, *operands)
 
 
 def _round(node: SourceOp, x: Value) -> Value:
@@ -44,11 +40,10 @@ def _matmul(transposes_b: int, node: SourceOp, a: Value, b: Value) -> Value:
 def _layer_norm(node: SourceOp, x: Value, gain: Value, bias: Value) -> Value:
     """Relay normalises along one axis, which need not be the last."""
     get = node.attrs.integer
-    order = list(range(len(x.shape)))
-    order[get("axis")], order[-1] = order[-1], order[get("axis")]
+    x = layout.swap_axes(x, get("axis"), -1)
     affine = (gain if get("scale") else None, bias if get("center") else None)
-    y = layers.layer_norm(layout.transpose(x, order), *affine, -1, node.attrs.real("epsilon"))
-    return layout.transpose(y, order)
+    y = layers.layer_norm(x, *affine, -1, node.attrs.real("epsilon"))
+    return layout.swap_axes(y, get("axis"), -1)
 
 
 def _batch_norm(node: SourceOp, x: Value, gain: Value, bias: Value, *moments: Value) -> list[Value]:
@@ -122,11 +117,8 @@ def _one_hot(
 def _pad(node: SourceOp, x: Value, value: Value | None = None) -> Value:
     mode = node.attrs.one_of("pad_mode", "constant", "edge", "reflect")
     value = value or constant(node.attrs.real("pad_value"), x.dtype)
-    for axis, (before, after) in enumerate(node.attrs.boxed("pad_width")):
-        if mode == "constant":
-            x = layout.pad(x, axis, (before, after), cast(value, x.dtype))
-        else:
-            x = resizing.pad(x, axis, before, after, mode)
+    for axis, widths in enumerate(node.attrs.boxed("pad_width")):
+        x = resizing.pad(x, axis, widths, mode, cast(value, x.dtype))
     return x
 
 
@@ -146,15 +138,15 @@ CONVERTERS: dict[str, Converter] = {
     ),
     "nn.dropout": lambda node, x: [x, fill(x.shape, constant(1, x.dtype))],
     # Elementwise: Relax kept Relay's names.
-    **{op: functools.partial(_elementwise, op) for op in OPS if not op.startswith("nn.")},
-    **{f"fast_{op}": functools.partial(_elementwise, op) for op in ("exp", "erf", "tanh")},
+    **{op: ignoring_node(apply, op) for op in OPS if not op.startswith("nn.")},
+    **{f"fast_{op}": ignoring_node(apply, op) for op in ("exp", "erf", "tanh")},
     "trunc_divide": lambda node, a, b: apply("trunc", apply("divide", a, b)),
-    "trunc_mod": functools.partial(_elementwise, "mod"),
+    "trunc_mod": ignoring_node(apply, "mod"),
     "log2": lambda node, x: functions.logarithm(x, 2),
     "log10": lambda node, x: functions.logarithm(x, 10),
     "round": _round,
     "clip": _clip,
-    "where": lambda node, *operands: where(*operands),
+    "where": ignoring_node(where),
     "cast": lambda node, x: cast(x, node.attrs.text("dtype")),
     "cast_like": lambda node, x, like: cast(x, like.dtype),
     # Layers

@@ -12,6 +12,7 @@ import numpy as np
 from ..tracing import indexing, layers, layout, scatter
 from ..tracing.dimensions import Dim, axis_in, plain, product
 from ..tracing.elementwise import apply, where
+from ..tracing.indexing import checked_take
 from ..tracing.limits import DIMENSION
 from ..tracing.values import Value, constant, foldable
 from .sites import Converter, Site, each
@@ -22,16 +23,11 @@ _REDUCTIONS |= {"amax": "max", "amin": "min"}
 Indices = Sequence[Value | None]  # None takes a whole axis.
 
 
-def _take(x: Value, indices: Value, axis: int, mode: str) -> Value:
-    indexing.check_within(indices, x.shape[axis], allows_negative=mode == "wrap")
-    return indexing.take(x, indices, axis, mode)
-
-
 def _index(site: Site, x: Value, indices: Indices) -> Value:
     order, axis, coordinates = _grouped(x, indices)
     x = layout.transpose(x, order)
     if len(coordinates) == 1:
-        return _take(x, coordinates[0], axis, "wrap")
+        return checked_take(x, coordinates[0], axis, "wrap")
     return indexing.gather_nd(x, coordinates, 0, axis)
 
 
@@ -133,9 +129,11 @@ def _one_hot(site: Site, indices: Value, num_classes: Dim) -> Value:
 
 CONVERTERS: dict[str, Converter] = {
     # A padding row is read like any other. It only gets no gradient.
-    "embedding": lambda site, table, ids, padding_idx: _take(table, ids, 0, "clip"),
-    "index_select": lambda site, x, dim, rows: _take(x, layout.reshape(rows, [-1]), dim, "clip"),
-    "take": lambda site, x, indices: _take(layout.reshape(x, [-1]), indices, 0, "wrap"),
+    "embedding": lambda site, table, ids, padding_idx: checked_take(table, ids, 0, "clip"),
+    "index_select": lambda site, x, dim, rows: checked_take(
+        x, layout.reshape(rows, [-1]), dim, "clip"
+    ),
+    "take": lambda site, x, indices: checked_take(layout.reshape(x, [-1]), indices, 0, "wrap"),
     "gather": lambda site, x, dim, indices: indexing.gather_elements(x, indices, dim),
     **each("index _unsafe_index", _index),
     **each("index_put _unsafe_index_put", _index_put),

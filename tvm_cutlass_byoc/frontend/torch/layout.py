@@ -39,10 +39,7 @@ def _expand(site: Site, x: Value, sizes: Sequence[Dim]) -> Value:
 
 
 def _transpose(site: Site, x: Value, a: int = 0, b: int = -1) -> Value:
-    order = list(range(len(x.shape)))
-    if order:
-        order[a], order[b] = order[b], order[a]
-    return layout.transpose(x, order)
+    return layout.swap_axes(x, a, b) if x.shape else x
 
 
 def _slice(
@@ -68,20 +65,13 @@ def _concat(site: Site, parts: Sequence[Value], dim: int = 0) -> Value:
     return layout.concat([site.tensor(part) for part in parts], dim)
 
 
-def _pad(site: Site, x: Value, widths: Sequence[Dim], value: float = 0) -> Value:
-    for index in range(0, len(widths), 2):
-        x = layout.pad(x, -1 - index // 2, widths[index : index + 2], site.tensor(value))
-    return x
-
-
-def _any_pad(
+def _pad(
     site: Site, x: Value, widths: Sequence[Dim], mode: str = "constant", value: float | None = None
 ) -> Value:
-    if mode == "constant":
-        return _pad(site, x, widths, value or 0)
+    mode = "wrap" if mode == "circular" else mode
+    filler = site.tensor(0 if value is None else value)
     for index in range(0, len(widths), 2):
-        before, after = widths[index : index + 2]
-        x = resizing.pad(x, -1 - index // 2, before, after, {"circular": "wrap"}.get(mode, mode))
+        x = resizing.pad(x, -1 - index // 2, widths[index : index + 2], mode, filler)
     return x
 
 
@@ -204,8 +194,7 @@ CONVERTERS: dict[str, Converter] = {
     **each("repeat tile", lambda site, x, counts: layout.tile(x, counts)),
     "flip": lambda site, x, dims: functools.reduce(layout.flip, dims, x),
     "roll": _roll,
-    "constant_pad_nd": _pad,
-    "pad": _any_pad,
+    **each("pad constant_pad_nd", _pad),
     "tril": lambda site, x, diagonal=0: indexing.triangle(x, diagonal, upper=False),
     "triu": lambda site, x, diagonal=0: indexing.triangle(x, diagonal, upper=True),
 }

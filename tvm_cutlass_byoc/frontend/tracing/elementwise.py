@@ -115,6 +115,11 @@ def apply(op: str, *operands: Value | float) -> Value:
     return layout.broadcast_to(result, shape)
 
 
+def combined(op: str, *terms: Value) -> Value:
+    """A binary op over any number of terms, from left to right."""
+    return functools.reduce(functools.partial(apply, op), terms)
+
+
 def where(condition: Value, a: Value, b: Value) -> Value:
     return apply("where", cast(condition, "bool"), a, b)
 

@@ -75,6 +75,11 @@ def take(x: Value, indices: Value, axis: int, mode: str) -> Value:
     return Tensor("take", (x, indices), shape, x.dtype, {"axis": axis, "mode": mode})
 
 
+def checked_take(x: Value, indices: Value, axis: int, mode: str) -> Value:
+    check_within(indices, x.shape[axis], allows_negative=mode == "wrap")
+    return take(x, indices, axis, mode)
+
+
 def check_within(indices: Value, size: Dim, allows_negative: bool = True) -> None:
     """Refuse fixed indices outside an axis, which `take` would wrap or clip in silence."""
     source = layout.unbroadcast(indices)

@@ -77,6 +77,19 @@ def transpose(x: Value, axes: Sequence[int] | None = None) -> Value:
     return Tensor("permute_dims", (x,), shape, x.dtype, {"axes": order})
 
 
+def rearranged(x: Value, given: str, wanted: str) -> Value:
+    """From one layout to another, such as "NHWC" to "NCHW"."""
+    if sorted(given) != sorted(wanted):
+        raise ValueError(f"the layout {given} is not supported")
+    return transpose(x, list(map(given.index, wanted)))
+
+
+def swap_axes(x: Value, a: int, b: int) -> Value:
+    order = list(range(len(x.shape)))
+    order[a], order[b] = order[b], order[a]
+    return transpose(x, order)
+
+
 def swap_last_axes(x: Value) -> Value:
     return transpose(x, [*range(len(x.shape) - 2), -1, -2])
 

@@ -5,8 +5,7 @@ falls on depends on how it was rounded, so each frontend computes places in its 
 The same steps give constants for static sizes, and ops for dynamic ones.
 """
 
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -15,7 +14,7 @@ import sympy
 
 from . import dimensions, indexing, layers, layout, ranges
 from .dimensions import Dim, is_static, plain
-from .elementwise import apply, cast, clip, in_fp32, where
+from .elementwise import apply, cast, clip, combined, in_fp32, where
 from .values import Value, constant
 
 _LARGEST_DENOMINATOR = 1024  # The limit is for a scale that applies to a size with no range.
@@ -46,7 +45,7 @@ def holds(condition: Any) -> Value:
     """A condition on sizes as a tensor, which is a constant wherever their ranges decide it."""
     if isinstance(condition, sympy.And | sympy.Or):
         op = f"logical_{type(condition).__name__.lower()}"
-        return functools.reduce(functools.partial(apply, op), map(holds, condition.args))
+        return combined(op, *map(holds, condition.args))
     return constant(np.array(dimensions.simplest(plain(condition)), object), "bool")
 
 
@@ -106,34 +105,33 @@ def rows(x: Value, axis: int, places: Value) -> Value:
     return indexing.take(x, cast(places, "int64"), axis, "clip")
 
 
-def neighbours(places: Value, kind: Filter, size: Dim) -> list[tuple[Value, Value]]:
-    """The elements that each result reads: a vector of indices and one of weights for each tap."""
-    if kind is LINEAR:  # Past an edge it reads that edge alone, even beside an infinity.
-        places = clip(places, constant(0, places.dtype), number(plain(size - 1), places.dtype))
-    floors = apply("floor", places)
-    indices = (apply("add", floors, tap) for tap in range(1 - kind.radius, 1 + kind.radius))
-    return [(each, kind.weight(apply("abs", apply("subtract", places, each)))) for each in indices]
-
-
 @in_fp32
 def interpolate(
     x: Value, axis: int, places: Value, kind: Filter, skips_outside: bool = False
 ) -> Value:
     """Taps outside the axis read its edge, unless `skips_outside` leaves them out."""
     size = x.shape[axis]
-    indices, weights = zip(*neighbours(places, kind, size), strict=True)
+    if kind is LINEAR:  # Past an edge it reads that edge alone, even beside an infinity.
+        places = clip(places, constant(0, places.dtype), number(plain(size - 1), places.dtype))
+    floors = apply("floor", places)
+    # Each tap has a vector of the elements that the results read, and one of their weights.
+    indices = [apply("add", floors, tap) for tap in range(1 - kind.radius, 1 + kind.radius)]
+    weights = [kind.weight(apply("abs", apply("subtract", places, index))) for index in indices]
     if skips_outside:
-        kept = [
-            _inside(index, size, weight) for index, weight in zip(indices, weights, strict=True)
-        ]
-        weights = tuple(apply("divide", weight, _sum(kept)) for weight in kept)
+        are_inside = (indexing.is_within(cast(index, "int64"), size) for index in indices)
+        kept = [apply("where", *pair, 0) for pair in zip(are_inside, weights, strict=True)]
+        weights = [apply("divide", weight, combined("add", *kept)) for weight in kept]
     shares = (layers.along_axis(cast(weight, x.dtype), x, axis) for weight in weights)
     pairs = zip(indices, shares, strict=True)
-    return _sum([apply("multiply", rows(x, axis, index), share) for index, share in pairs])
+    terms = (apply("multiply", rows(x, axis, index), share) for index, share in pairs)
+    return combined("add", *terms)
 
 
-def pad(x: Value, axis: int, before: Dim, after: Dim, mode: str) -> Value:
-    """`mode` is "reflect", "wrap" or "edge". A negative width crops."""
+def pad(x: Value, axis: int, widths: Sequence[Dim], mode: str, value: Value) -> Value:
+    """`mode` is "reflect", "wrap", "edge" or, for `value`, "constant". A negative width crops."""
+    before, after = widths
+    if mode == "constant":
+        return layout.pad(x, axis, widths, value)
     if mode == "wrap":  # This mode alone crops before it pads.
         x = layout.pad(x, axis, (min(before, 0), min(after, 0)), constant(0, x.dtype))
         before, after = max(before, 0), max(after, 0)
@@ -146,15 +144,6 @@ def pad(x: Value, axis: int, before: Dim, after: Dim, mode: str) -> Value:
         rows = apply("subtract", apply("floor_mod", rows, period), last)
         rows = apply("subtract", last, apply("abs", rows))
     return indexing.take(x, rows, axis, "wrap" if mode == "wrap" else "clip")
-
-
-def _inside(index: Value, size: Dim, weight: Value) -> Value:
-    is_inside = indexing.is_within(cast(index, "int64"), size)
-    return where(is_inside, weight, constant(0, weight.dtype))
-
-
-def _sum(terms: list[Value]) -> Value:
-    return functools.reduce(functools.partial(apply, "add"), terms)
 
 
 def _polynomial(x: Value, first: float, *others: float) -> Value:

@@ -74,6 +74,11 @@ def import_model(
     return convert(mod, params, dtype)
 
 
+def ignoring_node(function: Callable[..., Value], *first: Any) -> Converter:
+    """The converter of an op that has no attributes. `first` goes before its operands."""
+    return lambda node, *operands: function(*first, *operands)
+
+
 def listing(names: Iterable[str]) -> str:
     return ", ".join(name if name.isprintable() else repr(name) for name in names)
 

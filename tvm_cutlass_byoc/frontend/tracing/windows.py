@@ -110,6 +110,10 @@ def average_pool(
     return y
 
 
+def global_pool(op: str, x: Value) -> Value:
+    return layers.reduce(op, x, range(2, len(x.shape)), True)
+
+
 @in_fp32
 def adaptive_average_pool(x: Value, counts: Sequence[Dim]) -> Value:
     """The mean of each of `count` nearly equal parts of an axis, which may overlap."""
