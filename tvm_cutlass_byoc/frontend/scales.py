@@ -5,7 +5,7 @@ layer's scale or a rotary frequency may lie outside fp16's range, or be multipli
 large. Each is told by how the graph uses it, and is folded in fp32 and rounded last.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 import ml_dtypes
@@ -39,7 +39,7 @@ class Scales:
 
     def find(self) -> "Scales":
         self._users = self.graph.users()
-        self._visited: set[tuple[Node, Callable[[Node], bool]]] = set()
+        self._visited: set[tuple[Node, bool]] = set()
         self._quantized: set[Node] = set()  # Quantized values and their sums, with no scale yet.
         activations: set[Node] = set()  # Computed from float inputs or from weight matrices.
         for node in self.graph.nodes():
@@ -53,7 +53,8 @@ class Scales:
             if node.is_float and (folds or self._dequantizes(node)):
                 self._keep([node])
             if node.op in ("sin", "cos"):
-                self._keep_angle(node)
+                # The error of a sine is that of its angle, which may be thousands of radians.
+                self._keep([node], is_angle=True)
             elif node.op in _ROUNDINGS or (node.op == "astype" and node.dtype in _QUANTIZED):
                 self._keep(self._quantizing_steps(node))
             elif any(map(self._applies_statistic, run := self._affine_run(node))):
@@ -113,28 +114,20 @@ class Scales:
             x = x.args[-1] if x.args[0].is_fixed else x.args[0]
         return steps if last.args[0].is_float else []
 
-    def _keep_angle(self, function: Node) -> None:
-        """The error of a sine is that of its angle, which may be thousands of radians."""
-        self._keep_sources([function], _is_part_of_angle, has_wide_matrices=True)
-
-    def _keep(self, steps: Iterable[Node]) -> None:
-        self._keep_sources(steps, _is_part_of_scale, has_wide_matrices=False)
-
-    def _keep_sources(
-        self, steps: Iterable[Node], is_followed: Callable[[Node], bool], has_wide_matrices: bool
-    ) -> None:
-        """Keeps `steps`, the ops before them that `is_followed` accepts, and the weights read."""
+    def _keep(self, steps: Iterable[Node], is_angle: bool = False) -> None:
+        """Keeps `steps`, the ops before them that make a scale or an angle, and their weights."""
+        is_followed = _is_part_of_angle if is_angle else _is_part_of_scale
         pending = list(steps)
         while pending:
-            if (node := pending.pop(), is_followed) in self._visited:
+            if (node := pending.pop(), is_angle) in self._visited:
                 continue
-            self._visited.add((node, is_followed))
+            self._visited.add((node, is_angle))
             self.steps.add(node)
             for x in node.args:
                 if x.op == "leaf" and (array := self._array(x)) is not None:
                     # Kernels read the scales of groups in 16 bits, and files may store them flat.
                     is_vector = _is_vector(node if node.op == "reshape" else x)
-                    is_wide = has_wide_matrices or is_vector or self._is_lost(_largest(array))
+                    is_wide = is_angle or is_vector or self._is_lost(_largest(array))
                     self.weights.update([x.expr.name] if is_wide else [])
                 elif (x.is_float or x.op == "tuple") and is_followed(x):
                     pending.append(x)

@@ -36,11 +36,8 @@ def product(a: Value, b: Value) -> Value | None:
         return None
     kinds = {(np.dtype(x.values.dtype).itemsize, is_float(x.values.dtype)) for x in (left, right)}
     has_zero = left.zero or right.zero
-    return (
-        scaled_product(left, right)
-        if kinds == {(1, False)} or (kinds == {(1, True)} and not has_zero)
-        else None
-    )
+    is_direct = kinds == {(1, False)} or (kinds == {(1, True)} and not has_zero)
+    return scaled_product(left, right) if is_direct else None
 
 
 def _source(x: Value) -> Quantized | None:
@@ -86,9 +83,8 @@ def integer_product(left: Quantized, right: Quantized) -> Value:
 
 
 def _less_zero(values: Value, zero: Value | None, dtype: str) -> Value:
-    return (
-        apply("subtract", cast(values, dtype), cast(zero, dtype)) if zero else cast(values, dtype)
-    )
+    values = cast(values, dtype)
+    return apply("subtract", values, cast(zero, dtype)) if zero else values
 
 
 def unless_zero(zero: Value | None) -> Value | None:
@@ -143,10 +139,8 @@ def _dequantize(node: SourceOp, x: Value, scale: Value, zero: Value | None = Non
         # With an axis for each block's own values, a dense layer can see its groups.
         grouped = layout.reshape(x, (*scale.shape[: axis + 1], block, *x.shape[axis + 1 :]))
         zero = unless_zero(zero)
-        zero, scale = (
-            zero and layout.expand_dims(zero, [axis + 1]),
-            layout.expand_dims(scale, [axis + 1]),
-        )
+        zero = zero and layout.expand_dims(zero, [axis + 1])
+        scale = layout.expand_dims(scale, [axis + 1])
         return layout.reshape(decoded(Quantized(grouped, scale, zero), dtype), x.shape)
     source = Quantized(x, *_parts(node, x, scale, zero))
     result = decoded(source, dtype)

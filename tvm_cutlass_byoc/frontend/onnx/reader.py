@@ -170,11 +170,8 @@ class _GraphReader:
             read = [name if name in needed else "" for name in node.output]
             needed.difference_update(node.output)
             needed.update(name for name in node.input if name)
-            op = (
-                node.op_type
-                if node.domain in _STANDARD_DOMAINS
-                else f"{node.domain}.{node.op_type}"
-            )
+            prefix = "" if node.domain in _STANDARD_DOMAINS else f"{node.domain}."
+            op = prefix + node.op_type
             attrs = {item.name: onnx.helper.get_attribute_value(item) for item in node.attribute}
             if op == "Constant":
                 constants[node.output[0]] = self._literal(node.output[0], attrs)

@@ -96,11 +96,6 @@ def _take(node: SourceOp, x: Value, indices: Value) -> Value:
     return indexing.take(x, indices, axis, "wrap" if mode == "wrap" else "clip")
 
 
-def _adv_index(node: SourceOp, operands: list[Value]) -> Value:
-    x, *indices = operands
-    return indexing.gather_nd(x, indices, 0)
-
-
 def _scatter_elements(node: SourceOp, x: Value, indices: Value, updates: Value) -> Value:
     node.attrs.one_of("reduction", "update")
     return scatter.scatter_elements(x, indices, updates, node.attrs.boxed("axis"))
@@ -225,7 +220,7 @@ CONVERTERS: dict[str, Converter] = {
     "gather_nd": lambda node, x, indices: indexing.gather_nd(
         x, indexing.unstack(indices, 0), node.attrs.boxed("batch_dims") or 0
     ),
-    "adv_index": _adv_index,
+    "adv_index": lambda node, operands: indexing.gather_nd(operands[0], operands[1:], 0),
     **dict.fromkeys(("scatter", "scatter_elements"), _scatter_elements),
     **dict.fromkeys(("one_hot", "dyn.one_hot"), _one_hot),
     "trilu": lambda node, x, k: indexing.triangle(x, scalar(k), bool(node.attrs.integer("upper"))),

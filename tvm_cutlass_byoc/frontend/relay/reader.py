@@ -105,18 +105,15 @@ class _ExpressionReader:
             else:
                 entered.add(expr.index)
                 self.names[expr.index] = name = f"\0{expr.index}"  # Like no parameter's name.
-                if expr.kind == "relay.Constant":
-                    self._constant(name, expr)
-                else:
+                if expr.kind != "relay.Constant":
                     nodes.append(self._node(name, expr, depth))
+                elif name not in self.constants:
+                    label = f"constant_{expr.integer('data')}"
+                    self.constants[name] = stored(label, expr.array("data"))
         block = Block(nodes, [self.names[result.index]])
         for index in entered:  # A branch that is not taken computes nothing.
             del self.names[index]
         return block
-
-    def _constant(self, name: str, expr: Object) -> None:
-        if name not in self.constants:
-            self.constants[name] = stored(f"constant_{expr.integer('data')}", expr.array("data"))
 
     def _node(self, name: str, expr: Object, depth: int) -> SourceOp:
         self.count += 1

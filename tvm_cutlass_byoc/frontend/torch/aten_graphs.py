@@ -55,7 +55,7 @@ class ImportedGraph:
         for node in reversed(nodes):
             if node in needed:
                 needed.update(node.all_input_nodes)
-        sizes = _Sizes(lambda operand, axis: _range_of(operand, axis, arguments, highs))
+        sizes = _Sizes(arguments, highs)
         declared, values = sizes.declare([each for each in inputs if each.node in needed])
         weights: dict[str, Tensor] = {}
         for node, order in self.borrowed.items():
@@ -137,20 +137,6 @@ def _can_borrow(weight: torch.Tensor, device: torch.device) -> bool:
     return is_local and is_dense and weight.data_ptr() % _ALIGNMENT == 0
 
 
-def _range_of(
-    operand: Operand,
-    axis: int | None,
-    arguments: Mapping[fx.Node, Any],
-    highs: dict[sympy.Expr, int],
-) -> tuple[int, int]:
-    """A range only grows, so that every block of one graph has the same build."""
-    size, given = _traced_size(operand, axis).node, arguments[operand.node]
-    if (now := given if axis is None else given.shape[axis]) > highs.get(size.expr, 0):
-        highs[size.expr] = max(_GROWTH * batch_bucket(now), _LEAST_HIGH)
-    allowed = size.shape_env.bound_sympy(size.expr)
-    return int(max(allowed.lower, 1)), int(min(allowed.upper, highs[size.expr]))
-
-
 def _inverse(order: Sequence[int]) -> list[int]:
     return sorted(range(len(order)), key=order.__getitem__)
 
@@ -167,8 +153,8 @@ def _permuted(tensor: torch.Tensor, order: Sequence[int] | None) -> torch.Tensor
 class _Sizes:
     """Gives PyTorch's sizes the builder's symbols."""
 
-    def __init__(self, range_of: Callable[[Operand, int | None], tuple[int, int]]) -> None:
-        self._range_of = range_of
+    def __init__(self, arguments: Mapping[fx.Node, Any], highs: dict[sympy.Expr, int]) -> None:
+        self._arguments, self._shared_highs = arguments, highs
         self._symbols: dict[sympy.Expr, SizeSymbol] = {}
         self.highs: dict[tuple[fx.Node, int | None], int] = {}
 
@@ -208,6 +194,15 @@ class _Sizes:
             self._symbols[size] = SizeSymbol.create(f"size{len(self._symbols)}", axis or 0, bounds)
             self.highs[operand.node, axis] = bounds[1]
         return self._symbols[size]
+
+    def _range_of(self, operand: Operand, axis: int | None) -> tuple[int, int]:
+        """A range only grows, so that every block of one graph has the same build."""
+        size, given = _traced_size(operand, axis).node, self._arguments[operand.node]
+        highs = self._shared_highs
+        if (now := given if axis is None else given.shape[axis]) > highs.get(size.expr, 0):
+            highs[size.expr] = max(_GROWTH * batch_bucket(now), _LEAST_HIGH)
+        allowed = size.shape_env.bound_sympy(size.expr)
+        return int(max(allowed.lower, 1)), int(min(allowed.upper, highs[size.expr]))
 
     def _known(self, size: sympy.Expr) -> Dim | None:
         """In terms of the plain symbols if it can be, and otherwise as a symbol of its own."""

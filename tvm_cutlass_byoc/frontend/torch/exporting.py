@@ -179,10 +179,8 @@ def _read(program: ExportedProgram, output_names: Sequence[str]) -> Trace:
             name = spec.target.removeprefix(f"{_WRAPPED}.")
             if spec.target in changed:
                 raise Unsupported(f"Each call changes {name}, but a compiled model has no state.")
-            tensor, is_saved = (
-                tensors[spec.target],
-                spec.kind == InputKind.BUFFER and spec.persistent,
-            )
+            tensor = tensors[spec.target]
+            is_saved = spec.kind == InputKind.BUFFER and spec.persistent
             is_weight = spec.kind == InputKind.PARAMETER or (is_saved and is_statistic(tensor))
             stored[node] = Stored(tensor, name, is_weight)
     calls = [node for node in graph.nodes if node in needed and node.op == "call_function"]

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import sympy
 
-from .ranges import SizeSymbol, always, counterexamples, restrict, symbols_of, tabulate
+from .ranges import SizeSymbol, counterexamples, restrict, symbols_of, tabulate
 
 Dim: TypeAlias = Any  # int | sympy.Expr
 Shape: TypeAlias = tuple[Dim, ...]
@@ -56,7 +56,8 @@ def at_most(low: Dim, high: Dim) -> bool:
     symbol, *others = gap.free_symbols
     if not others and gap.is_polynomial() and sympy.degree(gap, symbol) == 1:
         return bool(symbol.bounds and all(gap.subs(symbol, n) >= 0 for n in symbol.bounds))
-    return always(gap >= 0)
+    table = tabulate(gap >= 0)
+    return table is not None and bool(table.values.all())
 
 
 def minimum(a: Dim, b: Dim) -> Dim:

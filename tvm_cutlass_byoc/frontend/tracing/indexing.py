@@ -37,11 +37,8 @@ def arange(start: Dim, end: Dim, step: Dim, dtype: str) -> Value:
         return constant(start + step * np.arange(count), dtype)
     if is_float(dtype):
         steps = apply("multiply", cast(arange(0, count, 1, "int64"), dtype), step)
-        return apply(
-            "add",
-            steps,
-            start if isinstance(start, int | float) else cast(constant(start, "int64"), dtype),
-        )
+        first = start if isinstance(start, int | float) else cast(constant(start, "int64"), dtype)
+        return apply("add", steps, first)
     return Tensor("arange", (), (count,), dtype, {"start": start, "step": step})
 
 
@@ -108,7 +105,8 @@ def flat_index(coordinates: Sequence[Value], shape: Sequence[Dim]) -> Value:
     flat = None
     for coordinate, size in zip(coordinates, shape, strict=True):
         check_within(coordinate, size)
-        index = _from_start(cast(coordinate, "int64"), size)
+        index = cast(coordinate, "int64")
+        index = index if ramps.is_natural(index) else apply("floor_mod", index, size)
         flat = apply("add", apply("multiply", flat, size), index) if flat else index
     assert flat is not None
     return flat
@@ -159,10 +157,6 @@ def _exact(number: Dim) -> sympy.Expr:
     if isinstance(number, float) and number * _FINEST_STEP % 1:
         raise ValueError(f"the length of a dynamic range depends on how {number} is rounded")
     return sympy.Rational(number) if isinstance(number, float) else sympy.sympify(number)
-
-
-def _from_start(index: Value, size: Dim) -> Value:
-    return index if ramps.is_natural(index) else apply("floor_mod", index, size)
 
 
 def _before_wrapping(indices: Value, size: Dim) -> Value | None:

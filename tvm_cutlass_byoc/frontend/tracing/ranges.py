@@ -117,12 +117,6 @@ def tabulate(expression: sympy.Basic) -> Table | None:
         return None
 
 
-def always(condition: sympy.Basic) -> bool:
-    """Whether `condition` is known to hold at every size."""
-    table = tabulate(condition)
-    return table is not None and bool(table.values.all())
-
-
 def counterexamples(condition: sympy.Basic) -> dict[SizeSymbol, np.ndarray] | None:
     """The size of each symbol in each case where `condition` is false. None if it is not known."""
     if (table := tabulate(condition)) is None:

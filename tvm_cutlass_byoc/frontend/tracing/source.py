@@ -11,6 +11,7 @@ import numpy as np
 from tvm import IRModule
 
 from ...errors import CutlassError
+from .. import precision
 from ..settings import Settings
 from . import inputs, limits
 from .dimensions import SameSize
@@ -66,12 +67,7 @@ def import_model(
     names = model.output_names or [f"output_{index}" for index in range(len(outputs))]
     if not outputs or len(names) != len(outputs):
         raise CutlassError("The model must return one or more tensors. Export it so that it does.")
-    mod, params = to_relax(tensors, outputs, names)
-    if dtype is None:
-        return mod, params
-    from ..precision import convert
-
-    return convert(mod, params, dtype)
+    return precision.convert(*to_relax(tensors, outputs, names), dtype)
 
 
 def ignoring_node(function: Callable[..., Value], *first: Any) -> Converter:

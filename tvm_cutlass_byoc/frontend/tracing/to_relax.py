@@ -74,7 +74,8 @@ class _RelaxWriter:
         self.extents = Extents()
 
     def declare(self, name: str, value: Value) -> relax.Var:
-        self.written[value] = relax.Var(name, self._type(value))
+        shape = [self.extents(dim) for dim in value.shape]
+        self.written[value] = relax.Var(name, relax.TensorType(shape, value.dtype))
         return self.written[value]
 
     def write(self, value: Value) -> None:
@@ -145,6 +146,3 @@ class _RelaxWriter:
         tensor = Tensor("size", (), (1,), "int64")
         self.written[tensor] = self.builder.emit(relax.op.arange(size, size + 1, dtype="int64"))
         return tensor
-
-    def _type(self, value: Value) -> relax.TensorType:
-        return relax.TensorType([self.extents(dim) for dim in value.shape], value.dtype)
