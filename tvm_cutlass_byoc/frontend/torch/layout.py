@@ -69,9 +69,9 @@ def _pad(
     site: Site, x: Value, widths: Sequence[Dim], mode: str = "constant", value: float | None = None
 ) -> Value:
     mode = "wrap" if mode == "circular" else mode
-    filler = site.tensor(0 if value is None else value)
+    value = 0 if value is None else value
     for index in range(0, len(widths), 2):
-        x = resizing.pad(x, -1 - index // 2, widths[index : index + 2], mode, filler)
+        x = resizing.pad(x, -1 - index // 2, widths[index : index + 2], mode, site.tensor(value))
     return x
 
 
