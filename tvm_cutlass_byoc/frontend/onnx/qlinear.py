@@ -192,7 +192,8 @@ def _embed_layer_norm(node: SourceOp, ids: Value, segments: Value, *rest: Value)
     """Three tables, a gain and a shift come before the mask, and their scales after it."""
     triples = zip(rest[:5], rest[6:11], rest[11:], strict=True)
     weights = [each[0] and _dequantized(*each) for each in triples]
-    return contrib.embed_layer_norm(node, ids, segments, *weights, rest[5])
+    operands = [ids, segments, *weights, rest[5]]
+    return contrib.embed_layer_norm(node, *operands)
 
 
 _MICROSOFT: dict[str, Converter] = {
