@@ -7,7 +7,7 @@ from tvm.relax import op
 
 from tests.support import models
 from tvm_cutlass_byoc import compile_model, load
-from tvm_cutlass_byoc.kernels import HopperProjectedAttention
+from tvm_cutlass_byoc.kernels.attention.projected import HopperProjectedAttention
 from tvm_cutlass_byoc.report import report_on
 from zoo.programs import program
 from zoo.saved_models import import_by

@@ -8,12 +8,14 @@ from torch.profiler import ProfilerActivity, profile
 from tvm.relax import op
 
 from tests.support import models
+from tests.support.configs import candidates
 from tvm_cutlass_byoc import compile_model, load
 from tvm_cutlass_byoc.codegen.toolchain.nvcc import compile_objects
 from tvm_cutlass_byoc.codegen.units import unit_for
 from tvm_cutlass_byoc.errors import CutlassError
 from tvm_cutlass_byoc.frontend import from_huggingface
-from tvm_cutlass_byoc.kernels import AmpereGemm, TiledAttention, candidates
+from tvm_cutlass_byoc.kernels.attention.configs import TiledAttention
+from tvm_cutlass_byoc.kernels.gemm.tiled import AmpereGemm
 from tvm_cutlass_byoc.options import Options
 from zoo.programs import program, workloads_of
 

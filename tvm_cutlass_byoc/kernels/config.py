@@ -21,6 +21,7 @@ class Config(ABC, Generic[W]):
     serves: ClassVar[type[Workload]]
     stored_name: ClassVar[str]  # Its family's name in tuning logs, so it must never change.
     version: ClassVar[int]  # Raise it with any change that may alter which config is the fastest.
+    kernel: ClassVar[tuple[str, ...]] = ()  # Its `template`, where that never varies.
     # A card may refuse a TMA map or a cluster at any size, so such a kernel always has a fallback.
     uses_tma: ClassVar[bool] = False
     # The constants of `cycles`. `python -m benchmarks.cost_model fit` prints them from timings.
@@ -59,7 +60,7 @@ class Config(ABC, Generic[W]):
 
     def template(self, workload: W) -> tuple[str, ...]:
         """The kernel's class template, then the headers that it needs."""
-        return ()
+        return self.kernel
 
     def members(self, workload: W) -> Members:
         """The template's `Config`."""

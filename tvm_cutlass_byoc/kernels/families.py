@@ -47,11 +47,6 @@ def kernel_versions(workload: Workload) -> dict[str, int]:
     return {family.stored_name: family.version for family in families}
 
 
-def candidates(workload: Workload, options: Options) -> list[Config]:
-    """Every config that takes a static workload."""
-    return [c for family in families_for(workload) for c in family.candidates(workload, options)]
-
-
 def fallback(workload: Workload, options: Options) -> Config:
     """The plainest config."""
     return families_for(workload)[-1].plainest(workload, options)

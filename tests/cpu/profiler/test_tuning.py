@@ -9,18 +9,15 @@ import pytest
 import tvm
 from tvm.relax import op
 
+from tests.support.configs import candidates
 from tests.support.mock_harness import MockHarness, kernel_of
 from tvm_cutlass_byoc import CutlassError, partition_for_cutlass, tune_cutlass_kernels
 from tvm_cutlass_byoc.backend.partitions import CONFIG, partitions
 from tvm_cutlass_byoc.compiling import as_compiled
-from tvm_cutlass_byoc.kernels import (
-    AnyGemm,
-    HopperGemm,
-    HopperProjectedAttention,
-    Plan,
-    candidates,
-    estimates,
-)
+from tvm_cutlass_byoc.kernels import Plan, estimates
+from tvm_cutlass_byoc.kernels.attention.projected import HopperProjectedAttention
+from tvm_cutlass_byoc.kernels.gemm.hopper import HopperGemm
+from tvm_cutlass_byoc.kernels.gemm.tiled import AnyGemm
 from tvm_cutlass_byoc.options import Options
 from tvm_cutlass_byoc.profiler.log import Entry, Timing, TuningLog, key_of
 from tvm_cutlass_byoc.runtime.device import GpuInfo

@@ -6,7 +6,7 @@ from tvm.relax import op
 
 from tests.kernels.passes import test_masks, test_quantized_weights, test_rotary
 from tests.support import launcher, models
-from tvm_cutlass_byoc.kernels import candidates
+from tests.support.configs import candidates
 from tvm_cutlass_byoc.options import Options
 from zoo.programs import program, workloads_of
 

@@ -12,7 +12,9 @@ from tvm.relax import op
 from tvm_cutlass_byoc.codegen.entries import entry_for, host_source
 from tvm_cutlass_byoc.codegen.toolchain import locate, nvcc
 from tvm_cutlass_byoc.codegen.units import unit_for
-from tvm_cutlass_byoc.kernels import AnyGemm, HopperGemm, Plan, estimates
+from tvm_cutlass_byoc.kernels import Plan, estimates
+from tvm_cutlass_byoc.kernels.gemm.hopper import HopperGemm
+from tvm_cutlass_byoc.kernels.gemm.tiled import AnyGemm
 from tvm_cutlass_byoc.options import Options
 from zoo.programs import program, workloads_of
 

@@ -10,11 +10,13 @@ from tvm.relax import op
 
 from tests.gpu.kernels.test_every_config import alone, rotary
 from tests.nvcc.codegen.test_generated_code import as_if_on_gpu
+from tests.support.configs import candidates
 from tests.support.mock_gpu import mock_gpu
 from tvm_cutlass_byoc import CutlassError, compile_model, load
 from tvm_cutlass_byoc.codegen.entries import entry_for, host_source
 from tvm_cutlass_byoc.codegen.toolchain import locate, nvcc
-from tvm_cutlass_byoc.kernels import HopperGemm, Plan, candidates, estimates
+from tvm_cutlass_byoc.kernels import Plan, estimates
+from tvm_cutlass_byoc.kernels.gemm.hopper import HopperGemm
 from tvm_cutlass_byoc.options import Options
 from tvm_cutlass_byoc.runtime import device, model
 from zoo.programs import program

@@ -114,6 +114,7 @@ class HopperAttention(_AttentionTile):
 
     stored_name = "HopperAttention"
     version = 2
+    kernel = "HopperAttention", "kernels/attention/hopper.cuh"
     uses_tma = True
     fitted = cost.HOPPER
 
@@ -159,9 +160,6 @@ class HopperAttention(_AttentionTile):
 
     def cycles(self, attention: Attention, gpu: Gpu) -> float:
         return cost.hopper_cycles(self, attention, gpu)
-
-    def template(self, workload: Workload) -> tuple[str, ...]:
-        return "HopperAttention", "kernels/attention/hopper.cuh"
 
     def members(self, attention: Attention) -> Members:
         types = "F32F16F16" if attention.query.dtype == "float16" else "F32BF16BF16"

@@ -9,7 +9,7 @@ from typing import Self
 
 from ...gpus import Gpu
 from ...options import Options
-from ...workloads import ProjectedAttention, Workload
+from ...workloads import ProjectedAttention
 from ...workloads.dtypes import FLOAT8
 from ...workloads.gemm import contiguous_axis
 from ...workloads.sizes import Size
@@ -35,6 +35,7 @@ class HopperProjectedAttention(Config[ProjectedAttention]):
     serves = ProjectedAttention
     stored_name = "HopperProjectedAttention"
     version = 2
+    kernel = "ProjectedAttention", "kernels/attention/projected.cuh"
     uses_tma = True
 
     @classmethod
@@ -85,9 +86,6 @@ class HopperProjectedAttention(Config[ProjectedAttention]):
         is_full = f"{tiles} * {length} + {spare} >= ({tiles} + {count - 1}) / {count} * {full}"
         is_shallow = workload.producer.k.coefficient <= _DEEPEST
         return f"{length} <= {_LONGEST} && {is_full}" if is_shallow else "false"
-
-    def template(self, workload: Workload) -> tuple[str, ...]:
-        return "ProjectedAttention", "kernels/attention/projected.cuh"
 
     @property
     def runtime_setting(self) -> int:

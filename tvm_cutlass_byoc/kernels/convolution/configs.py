@@ -6,7 +6,7 @@ from typing import Self
 
 from ...gpus import Gpu
 from ...options import Options
-from ...workloads import Convolution, Depthwise, Gemm, Sliding, Workload
+from ...workloads import Convolution, Depthwise, Gemm, Sliding
 from ...workloads.dtypes import DTYPES
 from ...workloads.views import COLUMN
 from ..config import Config, Members, ceil_div
@@ -47,6 +47,7 @@ class StripDepthwise(Config[Depthwise]):
     serves = Depthwise
     stored_name = "StripDepthwise"
     version = 1
+    kernel = "Depthwise", "kernels/convolution/depthwise.cuh"
 
     @classmethod
     def candidates(cls, layer: Depthwise, options: Options) -> Iterator[Self]:
@@ -71,9 +72,6 @@ class StripDepthwise(Config[Depthwise]):
         issued = down.size * row + self.strip * (3 * self.vector + 10) + 60
         warps = threads / 32 / (4 * gpu.multiprocessors)  # For each scheduler.
         return 3000 + max(warps * issued, 2 * issued + 400 * down.size)
-
-    def template(self, workload: Workload) -> tuple[str, ...]:
-        return "Depthwise", "kernels/convolution/depthwise.cuh"
 
     def members(self, layer: Depthwise) -> Members:
         down, across = map(_window, layer.windows)

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import Self
 
 from ...gpus import GPUS, Gpu
 from ...options import Options
-from ...workloads import QuantizedGemm, Workload
+from ...workloads import QuantizedGemm
 from ...workloads.views import COLUMN
-from ..config import Config, Members
-from .tiled import operand_members, slices_of_k, tiled_cycles
+from ..config import Members
+from .tiled import SplitKGemm, operand_members, slices_of_k
 
 # Rows and columns of a block's tile and of a warp's.
 _TILES = ((16, 128, 16, 32), (16, 256, 16, 32), (64, 128, 32, 64), (128, 128, 64, 32))
@@ -18,7 +18,7 @@ _LONE_STEP = 450  # The cycles of a step, where no other block hides its latenci
 
 
 @dataclass(frozen=True)
-class AmpereQuantizedGemm(Config[QuantizedGemm]):
+class AmpereQuantizedGemm(SplitKGemm[QuantizedGemm]):
     tile_m: int
     tile_n: int
     warp_m: int
@@ -29,7 +29,8 @@ class AmpereQuantizedGemm(Config[QuantizedGemm]):
     serves = QuantizedGemm
     stored_name = "AmpereQuantizedGemm"
     version = 1
-    tile_k: ClassVar = 64
+    kernel = "QuantizedGemm", "kernels/gemm/quantized.cuh"
+    tile_k = 64
 
     @classmethod
     def candidates(cls, gemm: QuantizedGemm, options: Options) -> Iterator[Self]:
@@ -44,17 +45,7 @@ class AmpereQuantizedGemm(Config[QuantizedGemm]):
         stage, stages = self._stage_bytes(gemm), self._stages(gemm)
         # Decoding a weight costs about as much as multiplying it by 16 rows.
         rate, resident = 900 / (1 + 16 / self.warp_m), gpu.shared_memory() // (stage * stages)
-        return tiled_cycles(self, gemm, gpu, stage, rate, 32, _LONE_STEP, resident)
-
-    def launch_count(self, gemm: QuantizedGemm) -> int:
-        return 1 + (self.split_k > 1)
-
-    @property
-    def runtime_setting(self) -> int:
-        return self.split_k
-
-    def template(self, workload: Workload) -> tuple[str, ...]:
-        return "QuantizedGemm", "kernels/gemm/quantized.cuh"
+        return self._cycles(gemm, gpu, rate, 32, _LONE_STEP, resident)
 
     def members(self, gemm: QuantizedGemm) -> Members:
         return {
@@ -78,10 +69,8 @@ class AmpereQuantizedGemm(Config[QuantizedGemm]):
         return f"mma {self.tile_m}x{self.tile_n}{' unaligned' * (not self.is_aligned)}{split}"
 
     def _stage_bytes(self, gemm: QuantizedGemm) -> int:
-        a, b = (
-            self.tile_m * (self.tile_k + 8) * 2,
-            self.tile_k * (self.tile_n * gemm.bits // 8 + 16),
-        )
+        a = self.tile_m * (self.tile_k + 8) * 2
+        b = self.tile_k * (self.tile_n * gemm.bits // 8 + 16)
         return a + b + self.tile_k // math.gcd(gemm.group, self.tile_k) * self.tile_n * 2
 
     def _stages(self, gemm: QuantizedGemm) -> int:

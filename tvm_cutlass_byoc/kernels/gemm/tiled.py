@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar, Protocol, Self
+from typing import Self, TypeVar
 
 from ...gpus import Gpu
 from ...options import Options
-from ...workloads import Gemm, Workload
+from ...workloads import Gemm
 from ...workloads.dtypes import DTYPES, FLOAT8
 from ...workloads.gemm import contiguous_axis
 from ...workloads.views import COLUMN, ROW
@@ -14,6 +14,7 @@ from ..config import Config, Members, ceil_div
 from ..convolution.configs import patches_member
 from . import hopper_cost
 
+G = TypeVar("G", bound=Gemm)
 # Rows and columns of a block's tile and of a warp's, by the instructions that multiply.
 _TENSOR_TILES = ((128, 256, 64, 64), (128, 128, 64, 64), (64, 128, 32, 64), (64, 64, 32, 32))
 _TILES = {
@@ -63,8 +64,44 @@ def operand_members(gemm: Gemm) -> Members:
     }
 
 
+class SplitKGemm(Config[G]):
+    """A GEMM whose blocks may each take a slice of K, which a second kernel then adds up."""
+
+    tile_m: int
+    tile_n: int
+    tile_k: int
+    split_k: int
+
+    @property
+    def runtime_setting(self) -> int:
+        return self.split_k
+
+    def launch_count(self, gemm: G) -> int:
+        return 1 + bool(gemm.moments) + (self.split_k > 1)
+
+    def _stage_bytes(self, gemm: G) -> int:
+        """The bytes that one step of the main loop loads."""
+        return (self.tile_m + self.tile_n) * self.tile_k * DTYPES[gemm.a.dtype].bytes
+
+    def _cycles(
+        self, gemm: G, gpu: Gpu, rate: float, bandwidth: float, latency: float, resident: int
+    ) -> float:
+        """`resident` blocks share a multiprocessor, and hide each other's `latency` of a step."""
+        m, n, k, batch = (max(size.coefficient, 1) for size in (gemm.m, gemm.n, gemm.k, gemm.batch))
+        area, stage = self.tile_m * self.tile_n, self._stage_bytes(gemm)
+        blocks = batch * ceil_div(m, self.tile_m) * ceil_div(n, self.tile_n) * self.split_k
+        waves = ceil_div(blocks, gpu.multiprocessors)
+        busy = max(area * self.tile_k / rate, stage / bandwidth) + stage / 256
+        step = max(busy, latency / min(waves, resident))
+        tile = step * ceil_div(k, self.tile_k * self.split_k) + area / 8
+        summing = 3000 + batch * m * n * self.split_k / 300 if self.split_k > 1 else 0
+        # Every config waits alike for B to come from memory, and Hopper's cost counts that too.
+        weights = batch * n * k * DTYPES[gemm.b.dtype].bytes / hopper_cost.FITTED["dram_bandwidth"]
+        return 5000 + waves * tile + summing + weights
+
+
 @dataclass(frozen=True)
-class AmpereGemm(Config[Gemm]):
+class AmpereGemm(SplitKGemm[Gemm]):
     tile_m: int
     tile_n: int
     warp_m: int
@@ -77,6 +114,7 @@ class AmpereGemm(Config[Gemm]):
     serves = Gemm
     stored_name = "AmpereGemm"
     version = 2
+    kernel = "AmpereGemm", "kernels/gemm/ampere.cuh"
 
     @classmethod
     def candidates(cls, gemm: Gemm, options: Options) -> Iterator[Self]:
@@ -102,24 +140,13 @@ class AmpereGemm(Config[Gemm]):
     def cycles(self, gemm: Gemm, gpu: Gpu) -> float:
         size = DTYPES[gemm.a.dtype].bytes
         bandwidth = 32 * (self.alignment * size / 16) ** 0.5 if size < 4 else 32
-        stage = _stage_bytes(self, gemm)
-        resident = gpu.shared_memory() // (stage * self.stages)
+        resident = gpu.shared_memory() // (self._stage_bytes(gemm) * self.stages)
         rate, latency = _RATES.get(self.math, 100), 800 / (self.stages - 1)
-        return tiled_cycles(self, gemm, gpu, stage, rate, bandwidth, latency, resident)
-
-    def launch_count(self, gemm: Gemm) -> int:
-        return 1 + bool(gemm.moments) + (self.split_k > 1)
+        return self._cycles(gemm, gpu, rate, bandwidth, latency, resident)
 
     @property
     def tile_k(self) -> int:
         return _INSTRUCTIONS[self.math][2]
-
-    @property
-    def runtime_setting(self) -> int:
-        return self.split_k
-
-    def template(self, workload: Workload) -> tuple[str, ...]:
-        return "AmpereGemm", "kernels/gemm/ampere.cuh"
 
     def members(self, gemm: Gemm) -> Members:
         shape, operation, _ = _INSTRUCTIONS[self.math]
@@ -148,15 +175,16 @@ class AmpereGemm(Config[Gemm]):
 
 
 @dataclass(frozen=True)
-class AnyGemm(Config[Gemm]):
+class AnyGemm(SplitKGemm[Gemm]):
     split_k: int = 1
 
     serves = Gemm
     stored_name = "AnyGemm"
     version = 2
-    tile_m: ClassVar = 64
-    tile_n: ClassVar = 64
-    tile_k: ClassVar = 32
+    kernel = "AnyGemm", "kernels/gemm/any.cuh"
+    tile_m = 64
+    tile_n = 64
+    tile_k = 32
 
     @classmethod
     def candidates(cls, gemm: Gemm, options: Options) -> Iterator[Self]:
@@ -168,20 +196,8 @@ class AnyGemm(Config[Gemm]):
 
     def cycles(self, gemm: Gemm, gpu: Gpu) -> float:
         size = DTYPES[gemm.a.dtype].bytes
-        stage, rate = _stage_bytes(self, gemm), 300 if size <= 2 else 30
-        return tiled_cycles(
-            self, gemm, gpu, stage, rate, bandwidth=4 * size, latency=1000, resident=3
-        )
-
-    def launch_count(self, gemm: Gemm) -> int:
-        return 1 + bool(gemm.moments) + (self.split_k > 1)
-
-    @property
-    def runtime_setting(self) -> int:
-        return self.split_k
-
-    def template(self, workload: Workload) -> tuple[str, ...]:
-        return "AnyGemm", "kernels/gemm/any.cuh"
+        rate = 300 if size <= 2 else 30
+        return self._cycles(gemm, gpu, rate, bandwidth=4 * size, latency=1000, resident=3)
 
     def members(self, gemm: Gemm) -> Members:
         return {**operand_members(gemm), "kTileM": self.tile_m, "kTileN": self.tile_n}
@@ -191,48 +207,6 @@ class AnyGemm(Config[Gemm]):
 
     def __str__(self) -> str:
         return "any" + (f" split={self.split_k}" if self.split_k > 1 else "")
-
-
-class _Tiling(Protocol):
-    @property
-    def tile_m(self) -> int: ...
-    @property
-    def tile_n(self) -> int: ...
-    @property
-    def tile_k(self) -> int: ...
-    @property
-    def split_k(self) -> int: ...
-
-
-def _stage_bytes(config: _Tiling, gemm: Gemm) -> int:
-    return (config.tile_m + config.tile_n) * config.tile_k * DTYPES[gemm.a.dtype].bytes
-
-
-def tiled_cycles(
-    config: _Tiling,
-    gemm: Gemm,
-    gpu: Gpu,
-    stage: int,
-    rate: float,
-    bandwidth: float,
-    latency: float,
-    resident: int,
-) -> float:
-    """`resident` blocks share a multiprocessor, and hide each other's `latency` of a step.
-
-    A step loads `stage` bytes.
-    """
-    m, n, k, batch = (max(size.coefficient, 1) for size in (gemm.m, gemm.n, gemm.k, gemm.batch))
-    area = config.tile_m * config.tile_n
-    blocks = batch * ceil_div(m, config.tile_m) * ceil_div(n, config.tile_n) * config.split_k
-    waves = ceil_div(blocks, gpu.multiprocessors)
-    busy = max(area * config.tile_k / rate, stage / bandwidth) + stage / 256
-    step = max(busy, latency / min(waves, resident))
-    tile = step * ceil_div(k, config.tile_k * config.split_k) + area / 8
-    summing = 3000 + batch * m * n * config.split_k / 300 if config.split_k > 1 else 0
-    # Every config waits alike for B to come from memory, and Hopper's cost counts that too.
-    weights = batch * n * k * DTYPES[gemm.b.dtype].bytes / hopper_cost.FITTED["dram_bandwidth"]
-    return 5000 + waves * tile + summing + weights
 
 
 def _math(gemm: Gemm, options: Options) -> str:

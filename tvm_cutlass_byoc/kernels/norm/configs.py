@@ -6,7 +6,7 @@ from typing import ClassVar, Self
 
 from ...gpus import Gpu
 from ...options import Options
-from ...workloads import Norm, Workload
+from ...workloads import Norm
 from ...workloads.dtypes import DTYPES
 from ...workloads.views import COLUMN
 from ..config import Config, Members, ceil_div
@@ -23,6 +23,7 @@ class RowNorm(Config[Norm]):
     serves = Norm
     stored_name = "NormConfig"
     version = 2
+    kernel = "Norm", "kernels/norm/norm.cuh"
     fitted: ClassVar = {"launch": 3000, "value": 14, "warp": 120, "barrier": 60}
 
     @classmethod
@@ -45,9 +46,6 @@ class RowNorm(Config[Norm]):
         values = ceil_div(norm.width, self.row_threads * self.vector) * self.vector
         c, has_barrier = self.fitted, self.row_threads > 32
         return c["launch"] + warps * (c["value"] * values + c["warp"]) + c["barrier"] * has_barrier
-
-    def template(self, workload: Workload) -> tuple[str, ...]:
-        return "Norm", "kernels/norm/norm.cuh"
 
     def members(self, norm: Norm) -> Members:
         return {

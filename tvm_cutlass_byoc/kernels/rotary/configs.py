@@ -21,6 +21,7 @@ class WarpRotary(Config[Rotary]):
     serves = Rotary
     stored_name = "WarpRotary"
     version = 1
+    kernel = "Rotary", "kernels/rotary/rotary.cuh"
 
     @classmethod
     def candidates(cls, rotary: Rotary, options: Options) -> Iterator[Self]:
@@ -29,9 +30,6 @@ class WarpRotary(Config[Rotary]):
     def cycles(self, rotary: Rotary, gpu: Gpu) -> float:
         elements = (rotary.work * rotary.rows.shape[COLUMN]).coefficient
         return _LAUNCH_CYCLES + 2 * elements * DTYPES[rotary.rows.dtype].bytes / _BYTES_A_CYCLE
-
-    def template(self, workload: Workload) -> tuple[str, ...]:
-        return "Rotary", "kernels/rotary/rotary.cuh"
 
     def members(self, rotary: Rotary) -> Members:
         return {"Element": DTYPES[rotary.rows.dtype].cuda, **_members(rotary, rotary)}
