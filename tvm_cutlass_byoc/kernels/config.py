@@ -75,12 +75,8 @@ class Config(ABC, Generic[W]):
         return 1
 
     def condition(self, workload: W, options: Options) -> str | None:
-        """`wins` in C++, for a config whose speed does not follow the workload's work alone."""
+        """`cycles < 1` in C++, for a fused kernel whose speed does not follow its work alone."""
         return None
-
-    def wins(self, workload: W, options: Options) -> bool:
-        """Whether a fused kernel should beat the parts on a static workload."""
-        return self.cycles(workload, options.gpu) < 1
 
     def to_json(self) -> dict[str, Any]:
         stored = {key: getattr(self, name) for key, name in self._stored_fields().items()}

@@ -44,7 +44,7 @@ class Plan:
         if config := dict(self.timed).get(tuple(values)):
             return config
         for config in self.conditionals:
-            if config.wins(workload.at(values), self.options):
+            if config.cycles(workload.at(values), self.options.gpu) < 1:  # The parts cost 1.
                 return config
         sizes = [measure.at(values) for measure in measures(workload)]
         fits = (all(map(operator.le, sizes, limits)) for limits in self.limits)

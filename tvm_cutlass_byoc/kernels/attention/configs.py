@@ -123,12 +123,13 @@ class HopperAttention(_AttentionTile):
         if not options.gpu.has_wgmma or not _has_tma_operands(attention):
             return
         choices = _HOPPER_TILES, (2, 4), (False, True), (False, True)
+        most_queries = _most_queries(attention)
         for (queries, keys), stages, overlaps, pingpong in itertools.product(*choices):
             # Overlapping the softmax needs two warpgroups, and heads of at most 128. Ping-pong
             # needs that overlap.
             if pingpong > overlaps or (overlaps and queries == 64):
                 continue
-            if queries > _most_queries(attention) or (overlaps and max(attention.head_sizes) > 128):
+            if queries > most_queries or (overlaps and max(attention.head_sizes) > 128):
                 continue
             for blocks in (2, 1):
                 config = cls(queries, keys, blocks, stages, overlaps, pingpong)

@@ -1,5 +1,6 @@
 """Configs of kernels/gemm/tiled.cuh: CUTLASS's Ampere main loop, and one that takes anything."""
 
+from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self, TypeVar
@@ -69,8 +70,12 @@ class SplitKGemm(Config[G]):
 
     tile_m: int
     tile_n: int
-    tile_k: int
     split_k: int
+
+    @property
+    @abstractmethod
+    def tile_k(self) -> int:
+        """The depth of one step of the main loop."""
 
     @property
     def runtime_setting(self) -> int:
