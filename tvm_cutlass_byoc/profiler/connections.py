@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import tvm_ffi
 from tvm.support.popen_pool import PopenWorker
@@ -16,20 +16,12 @@ class HarnessError(Exception):
     """The harness failed or died. The connection must be made again."""
 
 
-class Connection(Protocol):
-    def upload(self, library: Path) -> str:
-        """The path at which the harness finds this library."""
-
-    def call(self, function: str, *arguments: Any) -> Any: ...
-
-    def close(self) -> None: ...
-
-
 class LocalConnection:
     def __init__(self, harness: Path) -> None:
         self._harness, self._worker = str(harness), PopenWorker()
 
     def upload(self, library: Path) -> str:
+        """The path at which the harness finds this library."""
         return str(library)
 
     def call(self, function: str, *arguments: Any) -> Any:
@@ -61,6 +53,7 @@ class RemoteConnection:
         self._harness = self._session = None
 
 
+Connection = LocalConnection | RemoteConnection
 _load = functools.cache(tvm_ffi.load_module)
 
 

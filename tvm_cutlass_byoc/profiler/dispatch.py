@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..kernels import Config, Values, measures
+from ..kernels.config import ceil_div
 from ..workloads import Size, Workload
 
 # How many times slower than the best each config is, at one size.
@@ -22,17 +23,12 @@ _LENGTHS = (*range(64, 513, 64), 768, 1024, 2048, 4096)
 
 def sample_sizes(workload: Workload, named: Sequence[Mapping[str, int]]) -> list[Values]:
     """A path from the smallest call to the largest, by rising work, through the named sizes."""
-    symbols = workload.signature.symbols
-    steps = _steps(workload)
-    lows = [max(symbol.low, step) for symbol, step in zip(symbols, steps, strict=True)]
-    highs = [
-        max(_UNBOUNDED if s.high is None else s.high, low)
-        for s, low in zip(symbols, lows, strict=True)
-    ]
-    values = [
-        min(-(-low // step) * step, high)
-        for low, step, high in zip(lows, steps, highs, strict=True)
-    ]
+    steps, values, highs = _steps(workload), [], []
+    for symbol, step in zip(workload.signature.symbols, steps, strict=True):
+        low = max(symbol.low, step)
+        high = max(_UNBOUNDED if symbol.high is None else symbol.high, low)
+        values.append(min(ceil_div(low, step) * step, high))
+        highs.append(high)
     path = [tuple(values)]
     while values != highs and workload.work.at(values) < _MOST_WORK:
         behind = max(range(len(values)), key=lambda symbol: highs[symbol] / values[symbol])
@@ -72,10 +68,8 @@ def values_of(workload: Workload, sizes: Mapping[str, int]) -> Values | None:
     symbols = workload.signature.symbols
     if any(symbol.name not in sizes for symbol in symbols):
         return None
-    values = (sizes[symbol.name] for symbol in symbols)
-    return tuple(
-        -(-value // step) * step for value, step in zip(values, _steps(workload), strict=True)
-    )
+    pairs = zip(symbols, _steps(workload), strict=True)
+    return tuple(ceil_div(sizes[symbol.name], step) * step for symbol, step in pairs)
 
 
 def _steps(workload: Workload) -> list[int]:

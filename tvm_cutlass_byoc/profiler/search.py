@@ -65,6 +65,7 @@ class Search:
         self._gpu = local.name if local and local.sm == options.sm else None
         self._deadline = time.monotonic() + (math.inf if options.budget is None else options.budget)
         self._static = functools.cache(Workload.at)
+        self._key = functools.cache(key_of)
         self._libraries = Libraries(options)
 
     def run(self, calls: Sequence[Call]) -> None:
@@ -77,9 +78,8 @@ class Search:
             timers: list[KernelTimer] = []
             # Two clients that each queued for every server could wait for each other for ever.
             while not timers or (servers and servers.any_free()):
-                timers.append(
-                    stack.enter_context(closing(KernelTimer(options, self._libraries, servers)))
-                )
+                timer = KernelTimer(options, self._libraries, servers)
+                timers.append(stack.enter_context(closing(timer)))
             if {(timer.gpu, timer.sm) for timer in timers} != {(timers[0].gpu, options.sm)}:
                 found = ", ".join(f"{timer.gpu} (sm {timer.sm})" for timer in timers)
                 raise CutlassError(
@@ -89,9 +89,8 @@ class Search:
             try:
                 # A fused workload is timed against the best of its parts, so they come first.
                 for is_fused in (False, True):
-                    self._time_all_alone(
-                        timers, [w for w in self._sizes if bool(w.parts) == is_fused]
-                    )
+                    workloads = [w for w in self._sizes if bool(w.parts) == is_fused]
+                    self._time_all_alone(timers, workloads)
                 for values in self._untimed_in_model(calls):
                     self._time_in_model(timers[0], calls, values)
             except HarnessError as error:
@@ -111,12 +110,12 @@ class Search:
 
         kept = dispatch.keep_few(tables, _MOST_KERNELS, _CLOSE_ENOUGH * len(measures(workload)))
         entries = {v: entry for v in sizes if (entry := self._any_entry(workload, v))}
-        in_model = [values for values, entry in entries.items() if entry.in_model]
-        kept += [self._best(workload, values) for values in (*self._named(workload), *in_model)]
+        important = [*self._named(workload), *(v for v, entry in entries.items() if entry.in_model)]
+        kept += [self._best(workload, values) for values in important]
         plan = Plan(*dispatch.thresholds(workload, paths, kept), options)
         plan = replace(plan, conditionals=conditionals, parts=tuple(map(self.plan, workload.parts)))
         # Where a timing contradicts a condition, or lies off the paths, it wins.
-        decided = entries if conditionals else (*self._named(workload), *in_model)
+        decided = entries if conditionals else important
         best = {values: self._best(workload, values) for values in decided}
         timed = [(v, config) for v, config in best.items() if config != plan.config_at(workload, v)]
         return replace(plan, timed=tuple(timed))
@@ -128,10 +127,8 @@ class Search:
             for values in self._named(workload) or sizes[-1:]:
                 static, best = self._static(workload, values), self._best(workload, values)
                 timings = {timing.config: timing for timing in self._timings(workload, values)}
-                chosen, untuned = (
-                    timings.get(best),
-                    timings.get(next(iter(self._estimates(workload, values)))),
-                )
+                chosen = timings.get(best)
+                untuned = timings.get(next(iter(self._estimates(workload, values))))
                 gain = untuned.slowdown / chosen.slowdown if chosen and untuned else None
                 if timings or not workload.parts:
                     outcomes.append(Outcome(static, best, chosen.us if chosen else None, gain))
@@ -145,18 +142,18 @@ class Search:
 
     def _entry(self, workload: Workload, values: Values) -> Entry | None:
         """The user's timings of today's kernels."""
-        key = key_of(self._static(workload, values), self._options)
+        key = self._key(self._static(workload, values), self._unsized)
         return self._log.find(key, self._gpu, kernel_versions(workload))
 
     def _old_entry(self, workload: Workload, values: Values) -> Entry | None:
         """The user's timings of any kernels. Format 1 left `quantize` out of its keys."""
-        static, plain = self._static(workload, values), replace(self._options, quantize=None)
-        found = (self._log.find(key_of(static, each), self._gpu) for each in (self._options, plain))
-        return next(filter(None, found), None)
+        static, plain = self._static(workload, values), replace(self._unsized, quantize=None)
+        key, old_key = self._key(static, self._unsized), self._key(static, plain)
+        return self._log.find(key, self._gpu) or self._log.find(old_key, self._gpu)
 
     def _any_entry(self, workload: Workload, values: Values) -> Entry | None:
         """Timings of older kernels count only where there are none of today's."""
-        key = key_of(self._static(workload, values), self._options)
+        key = self._key(self._static(workload, values), self._unsized)
         return (
             self._entry(workload, values)
             or self._shipped.find(key, None, kernel_versions(workload))
@@ -243,10 +240,8 @@ class Search:
             if old := self._old_entry(workload, values):
                 shortlist += [t.config for t in old.timings if t.config in at][:_OLD_FAVOURITES]
         if workload.parts:  # Either may win where the cost model expects the other to.
-            shortlist += [
-                RunParts(),
-                *(c for v in self._sizes[workload] for c in self._rivals(workload, v)[:1]),
-            ]
+            best_fused = (c for v in self._sizes[workload] for c in self._rivals(workload, v)[:1])
+            shortlist += [RunParts(), *best_fused]
         for values in self._named(workload):
             shortlist += [self._best(workload, values)]
             shortlist += list(self._estimates(workload, values))[:count]
@@ -337,10 +332,8 @@ class Search:
         counts = Counter(w for call in calls for w in (call.workload, *call.workload.parts))
         timings = {w: self._timings(w, at) for w, at in values.items()}
         us = {w: counts[w] * min((t.us for t in timings[w]), default=0) for w in values}
-        major = [
-            w for w in values if us[w] >= _LEAST_SHARE * sum(us[w] for w in values if not w.parts)
-        ]
-        major = [workload for workload in major if timings[workload]]
+        total_us = sum(us[w] for w in values if not w.parts)
+        major = [w for w in values if timings[w] and us[w] >= _LEAST_SHARE * total_us]
         finalists = {workload: [self._best(workload, at)] for workload, at in values.items()}
         for workload in major:
             sound = [t.config for t in timings[workload] if t.slowdown < math.inf]
