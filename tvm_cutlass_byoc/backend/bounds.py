@@ -50,9 +50,8 @@ def _clamp_indices(graph: Graph) -> None:
             pairs = zip(fields, x.shape, strict=False)
             indices = graph.call(relax.Tuple, [_clamped(graph, each, [n]) for each, n in pairs])
         elif isinstance(count := indices.shape[-1], int):
-            indices = _clamped(
-                graph, indices, x.shape[getattr(node.attrs, "batch_dims", 0) :][:count]
-            )
+            extents = x.shape[getattr(node.attrs, "batch_dims", 0) :]
+            indices = _clamped(graph, indices, extents[:count])
         return graph.rebuild(node, [x, indices, *rest])
 
     graph.apply((), rebuild)

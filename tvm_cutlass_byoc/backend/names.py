@@ -27,10 +27,8 @@ def with_plain_names(mod: tvm.IRModule) -> tvm.IRModule:
             names = (f"{_plain(old.name_hint)}_{number}" for number in itertools.count())
             taken.add(name := next(each for each in names if each not in taken))
             if symbol is not None:
-                kernel, symbols[symbol] = (
-                    kernel.with_attr("global_symbol", name),
-                    relax.ExternFunc(name),
-                )
+                kernel = kernel.with_attr("global_symbol", name)
+                symbols[symbol] = relax.ExternFunc(name)
             callees[old] = relax.BlockBuilder().add_func(kernel, name)  # It has the kernel's type.
             mod[callees[old]] = kernel
             del mod[old]

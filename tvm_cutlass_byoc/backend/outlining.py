@@ -108,23 +108,13 @@ def _outline(caller: Graph, kernel: Node, body: Body) -> relax.Function:
         results.append(relax.Var("workspace", relax.TensorType([size], "uint8")))
         bindings.append(relax.VarBinding(results[-1], relax.op.zeros([size], "uint8")))
         attributes[WORKSPACE] = True
-    return relax.utils.copy_with_new_vars(_function(parameters, bindings, results, attributes))
-
-
-def _function(
-    parameters: list[relax.Var],
-    bindings: list[relax.VarBinding],
-    results: list[relax.Expr],
-    attributes: dict[str, Any],
-) -> relax.Function:
-    """Its block is no dataflow block, so TVM's passes that fold and fuse leave it alone."""
-    single = len(results) == 1
-    body = relax.SeqExpr(
-        [relax.BindingBlock(bindings)], results[0] if single else relax.Tuple(results)
-    )
-    returns = results[0].ty if single else relax.TupleType([result.ty for result in results])
-    function = relax.Function(parameters, body, returns).with_attrs(attributes)
-    return relax.BlockBuilder().normalize(function)
+    result, returns = results[0], results[0].ty
+    if len(results) > 1:
+        result, returns = relax.Tuple(results), relax.TupleType([each.ty for each in results])
+    # The block is no dataflow block, so TVM's passes that fold and fuse leave it alone.
+    sequence = relax.SeqExpr([relax.BindingBlock(bindings)], result)
+    function = relax.Function(parameters, sequence, returns).with_attrs(attributes)
+    return relax.utils.copy_with_new_vars(relax.BlockBuilder().normalize(function))
 
 
 @relax.expr_functor.mutator

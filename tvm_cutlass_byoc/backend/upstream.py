@@ -15,39 +15,32 @@ _TOKEN_BYTES = 8  # Scripts expect attention to get a workspace, and our kernels
 
 
 def review_partitions(mod: tvm.IRModule) -> tvm.IRModule:
-    mod, declined = mod.clone(), set()
+    mod, declined = mod.clone(), {}
     for name, function in partitions(mod):
         composite = function.body.blocks[0].bindings[0].value
         is_new = "Codegen" in function.attrs and _WORKSPACE not in function.attrs
         if not (is_new and isinstance(composite, relax.Function)):
             continue
         try:
-            if any(
-                relax_ir.op_name(b.value) == "call_tir" for b in relax_ir.bindings(composite.body)
-            ):
+            ops = (relax_ir.op_name(each.value) for each in relax_ir.bindings(composite.body))
+            if "call_tir" in ops:
                 function = _with_composite(function, with_relax_ops(composite, mod))
             read_workload(function)
         except Declined as reason:
             pattern = composite.attrs["Composite"]
             warnings.warn(f"TVM will compile a {pattern}, as {reason}.", stacklevel=1)
-            declined.add(name)
+            # A partition only calls its composite, with its own parameters.
+            declined[name] = relax.utils.copy_with_new_vars(composite)
+            del mod[name]
         else:
             is_attention = "attention" in composite.attrs["Composite"]
             mod[name] = _with_workspace(function, composite) if is_attention else function
     if not declined:
         return mod
-    bodies = {name: _composite_of(mod[name]) for name in declined}
-    for name in declined:
-        del mod[name]
     for name, function in mod.functions_items():
         if isinstance(function, relax.Function) and "Codegen" not in function.attrs:
-            mod[name] = function.inline_functions(bodies)
+            mod[name] = function.inline_functions(declined)
     return mod
-
-
-def _composite_of(partition: relax.Function) -> relax.Function:
-    """A partition only calls this, with its own parameters."""
-    return relax.utils.copy_with_new_vars(partition.body.blocks[0].bindings[0].value)
 
 
 def _with_workspace(partition: relax.Function, composite: relax.Function) -> relax.Function:

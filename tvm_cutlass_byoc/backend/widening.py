@@ -6,7 +6,7 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from ..graph import HALVES, Graph, Node, map_functions, map_regions, ops, rule, sizes
+from ..graph import HALVES, Graph, Node, map_functions, map_regions, ops, relax_ir, rule, sizes
 from ..passes.simplify.attention import SWAP_HEADS
 from . import edges
 
@@ -27,22 +27,18 @@ def widen(mod: tvm.IRModule) -> tvm.IRModule:
 
     The ops of `edges` are respelled there too.
     """
-    names = (*edges.SPELLINGS, *(op for each in _RULES for op in each.ops))
-    widened = {f"relax.{op}" for op in names}
+    widened = {*edges.SPELLINGS, *(op for each in _RULES for op in each.ops)}
 
     def respell(graph: Graph) -> None:
         edges.respell(graph)
         graph.apply(_RULES)
-
-    def is_widened(value: relax.Expr) -> bool:
-        return isinstance(value, relax.Call) and getattr(value.op, "name", None) in widened
 
     def widen_function(function: relax.Function) -> relax.Function:
         return map_regions(
             function,
             respell,
             skip=lambda each: "Codegen" in each.attrs,
-            only=is_widened,
+            only=lambda value: relax_ir.op_name(value) in widened,
         )
 
     return map_functions(mod, widen_function)

@@ -16,16 +16,13 @@ from ...runtime.manifest import Lookup
 
 # Every value of the first argument reaches the result.
 _KEEPS_VALUES = {
+    *relax_ir.RESHAPES,
     "astype",
     "broadcast_to",
     "concat",
-    "expand_dims",
-    "flatten",
     "flip",
     "permute_dims",
     "repeat",
-    "reshape",
-    "squeeze",
     "stack",
     "tile",
 }
@@ -47,7 +44,7 @@ def lookups(main: relax.Function) -> dict[relax.Var, list[Lookup]]:
                 rows = str(size.name)
             else:
                 continue
-            for source, shift, wraps in _sources(indices, values, 0, mode == "wrap"):
+            for source, shift, wraps in _sources(indices, values, mode == "wrap"):
                 if source in inputs and "int" in relax_ir.dtype(source):
                     found[source].append(Lookup(rows, wraps, shift))
     return found
@@ -72,10 +69,10 @@ def _indexings(call: Any, values: Mapping[relax.Var, Any]) -> Iterator[tuple[Any
 
 
 def _sources(
-    indices: Any, values: Mapping[relax.Var, Any], shift: int, wraps: bool
+    indices: Any, values: Mapping[relax.Var, Any], wraps: bool
 ) -> Iterator[tuple[Any, int, bool]]:
     """The tensors whose values the indices are, what was added, and whether a sign survives."""
-    pending, seen = [(indices, shift, wraps)], set()
+    pending, seen = [(indices, 0, wraps)], set()
     while pending:
         if (step := pending.pop()) in seen:
             continue

@@ -109,14 +109,14 @@ def _dimensions(main: relax.Function) -> dict[str, tuple[int, int]]:
                 raise CutlassError(
                     f"Input {var.name} has the dimension {size}. Make it a number or one symbol."
                 )
-    lows, highs = (main.attrs.get(f"tir_var_{end}_bound", {}) for end in ("lower", "upper"))
+    lows, highs = relax_ir.bounds(main)
     if unbounded := [name for name in symbols if name not in highs]:
         raise CutlassError(
             f"These dynamic dimensions need a range: {', '.join(unbounded)}. Give the frontend a "
             "(low, high) pair for each, as in shapes={input: [(1, 8), 128]}, "
             "or set main's attribute tir_var_upper_bound."
         )
-    return {name: (int(lows.get(name, 1)), int(highs[name])) for name in symbols}
+    return {name: (lows.get(name, 1), highs[name]) for name in symbols}
 
 
 def _outputs(main: relax.Function) -> tuple[TensorSpec, ...]:
