@@ -82,9 +82,7 @@ def compare(
         ("Dense layers run in fp8, so these errors are mostly what that loses.",)
         * manifest.is_float8,
     )
-    if findings.passed:
-        return findings
-    if limit is None:
+    if not findings.passed and limit is None:
         findings = _allowing_for_noise(findings, manifest, mod, params, inputs, sample)
     return findings if findings.passed else _with_remedy(findings, manifest, mod, params, inputs)
 

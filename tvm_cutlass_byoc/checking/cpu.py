@@ -1,13 +1,11 @@
-"""Two ways to run a model with no GPU: as it is compiled, and as it was imported."""
+"""Runs a model as it is compiled, with no GPU."""
 
 import tvm
 
-from ..backend.cpu import Runner, interpret, on_cpu
+from ..backend.cpu import Runner, on_cpu
 from ..compiling import Params, as_compiled
 from ..options import Options
 from ..runtime.manifest import Recipe
-
-__all__ = ["interpret", "simulate"]
 
 
 def simulate(

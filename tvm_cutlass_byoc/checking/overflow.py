@@ -6,9 +6,9 @@ import numpy as np
 import tvm
 from tvm import relax
 
+from ..backend.cpu import interpret
 from ..compiling import Params
 from ..graph import relax_ir
-from .cpu import interpret
 
 
 def first_overflow(
@@ -33,10 +33,8 @@ def first_overflow(
                 names.append((op, f"the result of the {op.removeprefix('nn.')}{after}"))
                 sums.append(builder.emit(relax.op.sum(relax.op.astype(var, "float32"))))
         builder.emit_func_output(relax.Tuple(sums))
-    probed = builder.get()
-    for (op, name), total in zip(
-        names, interpret(probed, params)(**inputs) if sums else (), strict=True
-    ):
+    totals = interpret(builder.get(), params)(**inputs) if sums else ()
+    for (op, name), total in zip(names, totals, strict=True):
         # A mask may hold -inf, but no product should.
         if not np.isfinite(total) and (op == "matmul" or not np.isneginf(total)):
             return name

@@ -46,9 +46,8 @@ def rounding_noise(
             return array
         wide = array.astype("float32")
         moved = wide * (1 + step * (random.random(array.shape, "float32") - 0.5))
-        return np.where(
-            wide == np.rint(wide), wide, moved
-        )  # Whole numbers, as in a mask, are exact.
+        # Whole numbers, as in a mask, are exact.
+        return np.where(wide == np.rint(wide), wide, moved)
 
     run = _in_float32(mod, params)
     operands = {name: nudged(array) for name, array in {**params, **inputs}.items()}

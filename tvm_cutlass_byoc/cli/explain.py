@@ -25,11 +25,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     options = Options.parse({**source.build_options(arguments), "tune": False})
     typical, model = calibration.read(arguments), source.import_model(arguments)
-    recipe = calibrated(
-        model.mod, model.params, options, calibration.batches(typical, arguments, model)
-    ).recipe
-    print(
-        report_on(
-            as_compiled(model.mod, model.params, options, arguments.drop_padding, recipe=recipe)
-        )
-    )
+    batches = calibration.batches(typical, arguments, model)
+    recipe = calibrated(model.mod, model.params, options, batches).recipe
+    program = as_compiled(model.mod, model.params, options, arguments.drop_padding, recipe=recipe)
+    print(report_on(program))

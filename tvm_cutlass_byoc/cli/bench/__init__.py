@@ -6,16 +6,11 @@ import json
 import tempfile
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ... import frontend
-from ...errors import CutlassError
 from ...files import replacing_file
 from ...runtime.device import require_gpu
 from .. import source
-
-if TYPE_CHECKING:
-    from .autotvm import OldTvm
 
 PEERS = ("tvm", "tvm-tuned", "torch", "torch-compile", "autotvm")
 JSON_VERSION = 1
@@ -45,14 +40,14 @@ def run(arguments: argparse.Namespace) -> int:
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         old_tvm = None
         if "autotvm" in arguments.against:
-            old_tvm = stack.enter_context(closing(_old_tvm(arguments, Path(scratch))))
+            from .autotvm import start_old_tvm
+
+            old_tvm = stack.enter_context(closing(start_old_tvm(arguments, Path(scratch))))
         gpu = require_gpu(0)
         frontend._require_extra("bench", "torch", "matplotlib", "sklearn")
         from . import comparison, kernels, plot
 
-        options, model = source.build_options(arguments), source.import_model(arguments)
-        places = Path(scratch), arguments.trials, arguments.database, old_tvm
-        trial = comparison.Comparison(model.mod, model.params, model.module, options, *places)
+        trial = comparison.Comparison(arguments, Path(scratch), old_tvm)
         results = trial.run(arguments.against)
     shapes = {name: list(tensor.shape) for name, tensor in trial.inputs.items()}
     title = f"{arguments.model} on {gpu.name}"
@@ -71,21 +66,6 @@ def run(arguments: argparse.Namespace) -> int:
         size = "x".join(map(str, next(iter(shapes.values()), ())))
         plot.draw_latencies({size: medians}, title, arguments.plot)
     return int(any(result.failure for result in results))
-
-
-def _old_tvm(arguments: argparse.Namespace, work: Path) -> "OldTvm":
-    from .autotvm import NEEDED, OldTvm, RelayJob
-
-    if source.kind_of(arguments) != source.RELAY:
-        raise CutlassError("AutoTVM runs Relay alone. Name a Relay .json file, and its --params.")
-    if not arguments.old_python:
-        raise CutlassError(f"No TVM that installs today has AutoTVM. {NEEDED}")
-    given = arguments.autotvm_log and arguments.autotvm_log.expanduser()
-    if given and not given.is_file():
-        raise CutlassError(f"There is no log {given}. Without --autotvm-log, one is tuned.")
-    log, trials = (given, 0) if given else (arguments.database / "autotvm.log", arguments.trials)
-    files = Path(arguments.model).expanduser(), arguments.params and arguments.params.expanduser()
-    return OldTvm(RelayJob(arguments.old_python, *files, arguments.dtype, log, trials), work)
 
 
 def _peers(text: str) -> list[str]:

@@ -1,14 +1,13 @@
 """Builds any imported model with each engine, and compares them on one random request."""
 
+import argparse
 import functools
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import tvm
 from tqdm import tqdm
 
 from ...backend import library
@@ -22,6 +21,7 @@ from ...passes.lifting import with_weights_lifted
 from ...pipeline import compile_model
 from ...runtime.manifest import Manifest
 from ...runtime.model import load
+from .. import source
 from . import engines, stock
 from .autotvm import AutoTvmTuning, OldTvm
 from .engines import Engine
@@ -55,26 +55,17 @@ class Result:
 class Comparison:
     """A dynamic model is run at its upper bounds, for which the peers get a static build."""
 
-    def __init__(
-        self,
-        mod: tvm.IRModule,
-        params: Mapping[str, np.ndarray],
-        module: Any,
-        options: Mapping[str, Any],
-        work: Path,
-        trials: int,
-        database: Path,
-        old_tvm: OldTvm | None = None,
-    ) -> None:
-        """`trials` and `database` are MetaSchedule's. Every build goes into `work`."""
-        self._trials, self._database, self._old_tvm = trials, database, old_tvm
+    def __init__(self, arguments: argparse.Namespace, work: Path, old_tvm: OldTvm | None) -> None:
+        """Every build goes into `work`."""
+        options, model = source.build_options(arguments), source.import_model(arguments)
+        self._trials, self._database, self._old_tvm = arguments.trials, arguments.database, old_tvm
         self._tunings: dict[str, Tuning | AutoTvmTuning] = {}
-        self._mod, self._params, self._module = mod, params, module
+        self._mod, self._params, self._module = model.mod, model.params, model.module
         self._options, self._work, self._sm = options, work, Options.parse(options).sm
-        main = signature.inputs_first(mod["main"], params)
-        self._manifest = manifest = signature.describe(main, params, self._sm)
+        main = signature.inputs_first(model.mod["main"], model.params)
+        self._manifest = manifest = signature.describe(main, model.params, self._sm)
         self._sizes = sizes = {name: high for name, (_, high) in manifest.dimensions.items()}
-        self._static = mod.clone()
+        self._static = model.mod.clone()
         self._static["main"] = main.bind_symbolic_vars(sizes)
         self.inputs = engines.on_gpu(random_inputs(manifest, sizes))
         self.engines: dict[str, Engine] = {}
@@ -112,9 +103,8 @@ class Comparison:
         if name == OURS:
             options = {"check": False, **self._options}  # Every engine's outputs are checked later.
             if options.get("quantize"):
-                options["calibration"] = [
-                    random_inputs(self._manifest, modest_sizes(self._manifest))
-                ]
+                typical = random_inputs(self._manifest, modest_sizes(self._manifest))
+                options["calibration"] = [typical]
             folder = compile_model(self._mod, self._params, self._work / name, **options)
             return functools.partial(load(folder), **self.inputs)
         if name == "tvm":

@@ -79,13 +79,11 @@ def summarize(
             key = re.sub(r"^void |\w+::|\([^()]*\)$", "", event["name"])[:_NAME_WIDTH], None
         samples[key].append((event["dur"], end - previous_end))
         previous_end = end
-    medians = {
-        key: map(statistics.median, zip(*rows, strict=True)) for key, rows in samples.items()
-    }
-    return [
-        KernelTime(name, len(samples[name, floor]) / CALLS, runs, costs, floor)
-        for (name, floor), (runs, costs) in medians.items()
-    ]
+    kernels = []
+    for (name, floor), rows in samples.items():
+        runs, costs = map(statistics.median, zip(*rows, strict=True))
+        kernels.append(KernelTime(name, len(rows) / CALLS, runs, costs, floor))
+    return kernels
 
 
 def format_kernels(kernels: Sequence[KernelTime]) -> str:

@@ -47,7 +47,9 @@ def build_tuned(mod: tvm.IRModule, sm: int, path: Path, database: Path, trials: 
     *fuse, dlight = legalize_passes(target)
     with target:
         mod = tvm.transform.Sequential(fuse)(with_weights_lifted(with_wide_sums(mod)))
-        served = tvm.relax.transform.DeadCodeElimination()(_without(mod, "prepare_weights"))
+        served = mod.clone()
+        del served["prepare_weights"]
+        served = tvm.relax.transform.DeadCodeElimination()(served)
         tasks = ms.relax_integration.extract_tasks(served, target)
         defaults = {task: dlight(task.dispatched[0].clone()) for task in tasks}
 
@@ -102,12 +104,6 @@ def build_tuned(mod: tvm.IRModule, sm: int, path: Path, database: Path, trials: 
     ran = sum(mean_seconds(record) < _FAILED for record in own_records())
     minutes = (time.monotonic() - start) / 60
     return Tuning(len(own_records()), ran, minutes, name, len(tasks), len(winners))
-
-
-def _without(mod: tvm.IRModule, name: str) -> tvm.IRModule:
-    mod = mod.clone()
-    del mod[name]
-    return mod
 
 
 def _fastest_first(records: Any, mod: tvm.IRModule) -> Sequence[Any]:

@@ -1,5 +1,6 @@
 """A Relay model under AutoTVM, in the user's own old TVM. worker.py runs there."""
 
+import argparse
 import json
 import os
 import subprocess
@@ -13,6 +14,7 @@ import numpy as np
 from tqdm import tqdm
 
 from ....errors import CutlassError
+from ... import source
 
 WORKER = Path(__file__).with_name("worker.py")
 NEEDED = "Name with --old-python the Python of a TVM that has Relay, which is 0.19 or earlier."
@@ -122,3 +124,16 @@ class OldTvm:
         raise CutlassError(
             f"The old TVM ended with status {self._process.wait()}: {last or 'no message'}."
         )
+
+
+def start_old_tvm(arguments: argparse.Namespace, work: Path) -> OldTvm:
+    if source.kind_of(arguments) != source.RELAY:
+        raise CutlassError("AutoTVM runs Relay alone. Name a Relay .json file, and its --params.")
+    if not arguments.old_python:
+        raise CutlassError(f"No TVM that installs today has AutoTVM. {NEEDED}")
+    given = arguments.autotvm_log and arguments.autotvm_log.expanduser()
+    if given and not given.is_file():
+        raise CutlassError(f"There is no log {given}. Without --autotvm-log, one is tuned.")
+    log, trials = (given, 0) if given else (arguments.database / "autotvm.log", arguments.trials)
+    files = Path(arguments.model).expanduser(), arguments.params and arguments.params.expanduser()
+    return OldTvm(RelayJob(arguments.old_python, *files, arguments.dtype, log, trials), work)
