@@ -21,6 +21,7 @@ class Config(ABC, Generic[W]):
     serves: ClassVar[type[Workload]]
     stored_name: ClassVar[str]  # Its family's name in tuning logs, so it must never change.
     version: ClassVar[int]  # Raise it with any change that may alter which config is the fastest.
+    kernel: ClassVar[tuple[str, ...]] = ()  # Its `template`, where that never varies.
     # A card may refuse a TMA map or a cluster at any size, so such a kernel always has a fallback.
     uses_tma: ClassVar[bool] = False
     # The constants of `cycles`. `python -m benchmarks.cost_model fit` prints them from timings.
@@ -59,7 +60,7 @@ class Config(ABC, Generic[W]):
 
     def template(self, workload: W) -> tuple[str, ...]:
         """The kernel's class template, then the headers that it needs."""
-        return ()
+        return self.kernel
 
     def members(self, workload: W) -> Members:
         """The template's `Config`."""
@@ -74,12 +75,8 @@ class Config(ABC, Generic[W]):
         return 1
 
     def condition(self, workload: W, options: Options) -> str | None:
-        """`wins` in C++, for a config whose speed does not follow the workload's work alone."""
+        """`cycles < 1` in C++, for a fused kernel whose speed does not follow its work alone."""
         return None
-
-    def wins(self, workload: W, options: Options) -> bool:
-        """Whether a fused kernel should beat the parts on a static workload."""
-        return self.cycles(workload, options.gpu) < 1
 
     def to_json(self) -> dict[str, Any]:
         stored = {key: getattr(self, name) for key, name in self._stored_fields().items()}
