@@ -6,7 +6,7 @@ from tvm import relax
 
 from tvm_cutlass_byoc import partition_for_cutlass
 from tvm_cutlass_byoc.backend import library
-from tvm_cutlass_byoc.backend.cpu import compile_quickly
+from tvm_cutlass_byoc.backend.cpu import QUICK_LLVM
 from tvm_cutlass_byoc.backend.outlining import from_partitions
 from tvm_cutlass_byoc.backend.partitions import partitions, read_workload
 from tvm_cutlass_byoc.backend.reference import serve_with_numpy
@@ -65,7 +65,7 @@ class Runner:
 def with_references(mod, **_options):
     """Each partition is served by its workload's NumPy reference."""
     served = serve_with_numpy(from_partitions(mod, Options(90)))
-    return Runner(mod, compile_quickly(served), tvm.cpu())
+    return Runner(mod, tvm.compile(served, QUICK_LLVM), tvm.cpu())
 
 
 def build(mod, sm=90, **options):

@@ -8,10 +8,9 @@ import pytest
 import tvm
 
 from tvm_cutlass_byoc import pipeline
-from tvm_cutlass_byoc.backend import library
+from tvm_cutlass_byoc.backend import library, reference
 from tvm_cutlass_byoc.backend.cpu import QUICK_LLVM
 from tvm_cutlass_byoc.backend.legalizing import legalize
-from tvm_cutlass_byoc.backend.reference import register
 from tvm_cutlass_byoc.codegen.toolchain import cache, locate, nvcc
 from tvm_cutlass_byoc.runtime import context, model, session
 
@@ -75,7 +74,7 @@ def control(folder, name):
 
 
 def _build(_, lowered):
-    register(lowered.workloads)
+    reference.register(lowered.workloads)
     return tvm.compile(legalize()(lowered.mod), QUICK_LLVM)
 
 

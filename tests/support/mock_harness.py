@@ -30,11 +30,13 @@ class MockHarness:
         self.burst, self.busy = math.inf, 0
 
     def install(self, patch):
-        def link(_, sources):
+        def link(*_):
             self.calls["compile"] += 1
             return Path("library.so")
 
         patch.setattr(libraries.Libraries, "_link", link)
+        patch.setattr(libraries, "compile_bundled", lambda *_: [])
+        patch.setattr(libraries, "compile_objects", lambda *_: [])
         patch.setattr(timer, "LocalConnection", lambda _: self)
         patch.setattr(timer, "sleep", self.rest)
         patch.setattr(search, "gpu_info", lambda: GpuInfo(self.name, 90, 132))

@@ -3,7 +3,6 @@
 import functools
 import math
 import os
-import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -20,7 +19,6 @@ from ..passes import Program
 from ..passes.lifting import PREPARE
 from ..workloads.convolution import Sliding, Windows, convolve
 from ..workloads.dtypes import FLOAT8, rounded, shared_array
-from . import library
 from .calls import Lowered, with_external_calls
 from .legalizing import Lowering, legalize, lower_as_usual
 from .reference import register, serve_with_numpy
@@ -43,7 +41,7 @@ def on_cpu(
     mod, workloads = lowered or with_external_calls(program)
     register(workloads)
     # The VM looks its functions up here, since TVM's registry has no lock against a build's writes.
-    machine = relax.VirtualMachine(compile_quickly(*_lowered(mod, params.values())), tvm.cpu())
+    machine = relax.VirtualMachine(_compiled(mod, params.values()), tvm.cpu())
     prepare = machine[PREPARE]
     prepared = _on_all_cores(lambda: prepare(*_tensors(weights, params)) or ())
     return lambda **arrays: _run(machine, *_tensors(inputs, arrays), *prepared.result())
@@ -53,9 +51,7 @@ def evaluate(program: Program, name: str, arguments: Sequence[tvm_ffi.Tensor]) -
     """Calls a function, in a thread that has none of the caller's target and pass settings."""
 
     def call() -> Any:
-        # The JIT needs no linker. Weights have static shapes, so its slow checks can go.
-        with tvm.transform.PassContext(config={"tirx.disable_assert": True}):
-            executable = tvm.compile(*_lowered(serve_with_numpy(program), arguments))
+        executable = _compiled(serve_with_numpy(program), arguments)
         return relax.VirtualMachine(executable, tvm.cpu())[name](*arguments)
 
     return _on_all_cores(call).result()
@@ -63,9 +59,7 @@ def evaluate(program: Program, name: str, arguments: Sequence[tvm_ffi.Tensor]) -
 
 def interpret(mod: tvm.IRModule, params: Mapping[str, np.ndarray]) -> Runner:
     """The graph op by op, with no rewrite and no partition."""
-    machine = relax.VirtualMachine(
-        compile_quickly(*_lowered(widen(mod), params.values())), tvm.cpu()
-    )
+    machine = relax.VirtualMachine(_compiled(widen(mod), params.values()), tvm.cpu())
     variables = mod["main"].params
     return lambda **arrays: _run(machine, *_tensors(variables, {**params, **arrays}))
 
@@ -144,7 +138,7 @@ class _InParallel(dlight.ScheduleRule):
         return schedule
 
 
-def _lowered(mod: tvm.IRModule, weights: Iterable[Any]) -> tuple[tvm.IRModule, tvm.target.Target]:
+def _compiled(mod: tvm.IRModule, weights: Iterable[Any]) -> relax.VMExecutable:
     lowerings: dict[str, Lowering] = {
         "matmul": _lower_matmul,
         "nn.conv2d": _lower_conv2d,
@@ -162,16 +156,15 @@ def _lowered(mod: tvm.IRModule, weights: Iterable[Any]) -> tuple[tvm.IRModule, t
         passes.append(dlight.ApplyDefaultSchedule(_InParallel()))
     with target:
         mod = tvm.transform.Sequential(passes)(mod)
-    return mod, target
+    return compile_quickly(mod, target)
 
 
 def compile_quickly(
     mod: tvm.IRModule, target: tvm.target.Target = QUICK_LLVM
-) -> tvm.runtime.Module:
-    """It is linked as a library, since TVM's JIT optimizes fully whatever the target says."""
-    with tempfile.TemporaryDirectory() as scratch:
-        library.export(tvm.compile(mod, target), path := Path(scratch, "cpu.so"))
-        return tvm_ffi.load_module(path, keep_module_alive=False)
+) -> relax.VMExecutable:
+    """Relax has typed each call, and the kernels' own checks would take most of LLVM's time."""
+    with tvm.transform.PassContext(config={"tirx.disable_assert": True}):
+        return tvm.compile(mod, target)
 
 
 def _on_all_cores(work: Callable[[], Any]) -> Future[Any]:

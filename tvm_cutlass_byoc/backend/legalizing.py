@@ -48,7 +48,8 @@ def _once(lower: Lowering) -> Lowering:
             return lower(builder, call)
         key = tvm_ffi.StructuralKey([call.attrs, call.ty, *map(_without_names, call.args)])
         if key in known:
-            return relax.call_tir(known[key], variables, call.ty)
+            results = list(call.ty.fields) if isinstance(call.ty, tvm.ir.TupleType) else call.ty
+            return relax.call_tir(known[key], variables, results)
         lowered = lower(builder, call)
         is_plain = relax_ir.op_name(lowered) == "call_tir" and len(lowered.args) == 2
         if is_plain and tvm_ffi.structural_equal(

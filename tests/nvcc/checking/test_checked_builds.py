@@ -90,7 +90,7 @@ def test_a_fault_of_a_stage_shows_beside_a_bare_modules_own_graph(monkeypatch, t
     shapes = {"x1": (32, 32), "x2": (32,), "x3": (32, 32)}
     params = {name: random.normal(0, 0.3, size).astype("float16") for name, size in shapes.items()}
     monkeypatch.setattr(cpu, "_MANY_WEIGHTS", 0)
-    assert "against the imported graph in float32" in findings(mod, params, tmp_path)
+    assert "against the imported graph in float32" in findings(mod, params, tmp_path / ".right")
     monkeypatch.setattr(folding, "_round_to_zero_sum", lambda graph, x, _: graph.call(op.abs, x))
     with pytest.raises(CutlassError, match="WRONG"):
         findings(mod, params, tmp_path)
