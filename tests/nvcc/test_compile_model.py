@@ -12,6 +12,7 @@ from tests.support import models, serving
 from tvm_cutlass_byoc import CutlassError, compile_model, has_cutlass, pipeline
 from tvm_cutlass_byoc.backend import tvm_kernels
 from tvm_cutlass_byoc.backend.library import build_executable
+from tvm_cutlass_byoc.backend.lowering import flatten_empty_constants
 from tvm_cutlass_byoc.backend.reference import serve_with_numpy
 from tvm_cutlass_byoc.frontend import from_huggingface
 from tvm_cutlass_byoc.runtime.library import open_library
@@ -79,6 +80,14 @@ def test_positions_counted_from_the_ids_build_for_cuda(family, seq):
 def test_dropping_padding_builds_for_cuda(batch, seq):
     served = models.compiled(*from_huggingface(models.tiny_model(layers=1), batch, seq), True)
     assert "sum" in build_executable(serve_with_numpy(served), 90).as_text()
+
+
+def test_a_library_with_an_empty_constant_loads(tmp_path):
+    empty = relax.const(np.zeros((4, 0), "float32"))
+    mod = program(lambda x: relax.Tuple([relax.op.concat([x, empty], 1), empty]), (4, 8, "float32"))
+    assert open_library(compile_model(mod, {}, tmp_path, 90, tune=False) / "model.so")
+    joined, returned = models.run_llvm(flatten_empty_constants(mod), {"x0": np.ones((4, 8))})
+    assert (joined.sum(), returned.shape) == (32, (4, 0))
 
 
 def test_a_sum_of_products_launches_no_thread_past_its_last_row(monkeypatch):

@@ -30,6 +30,7 @@ def without_gemv(target: tvm.target.Target) -> tvm.transform.Pass:
             *fusion,
             dlight.ApplyDefaultSchedule(*rules),
             *pipeline.dataflow_lower_passes(target),
+            flatten_empty_constants,
             _unless_branching(plan_memory),
             *finalize,
         ]
@@ -47,6 +48,21 @@ def _unless_branching(plan_memory: tvm.transform.Pass) -> tvm.transform.Pass:
         return planned
 
     return tvm.transform.module_pass(run, opt_level=0, name="PlanMemoryWithoutBranches")
+
+
+@relax.transform.function_pass(opt_level=0, name="FlattenEmptyConstants")
+def flatten_empty_constants(function: relax.Function, *_: Any) -> relax.Function:
+    """TVM cannot load a library with an empty constant whose first axis is not the empty one."""
+
+    @relax.expr_functor.mutator
+    class Flattener(relax.PyExprMutator):
+        def visit_generic_const_(self, constant: relax.Expr) -> relax.Expr:
+            if not relax_ir.is_tensor_constant(constant) or 0 not in constant.value.shape[1:]:
+                return constant
+            flat = relax.const(constant.value.numpy().ravel(), constant.ty.dtype)
+            return relax.op.reshape(flat, constant.ty.shape)
+
+    return Flattener().visit_expr(function)
 
 
 def tvm_launches(mod: tvm.IRModule) -> dict[str, list[str]]:
