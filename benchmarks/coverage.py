@@ -21,7 +21,7 @@ import transformers
 from transformers.models.auto import modeling_auto as auto
 
 from tvm_cutlass_byoc import CutlassError
-from tvm_cutlass_byoc.checking.cpu import simulate
+from tvm_cutlass_byoc.compiling import simulate
 from tvm_cutlass_byoc.frontend import from_huggingface
 from tvm_cutlass_byoc.frontend.torch.calls import named_outputs
 from tvm_cutlass_byoc.options import Options

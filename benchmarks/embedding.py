@@ -29,8 +29,8 @@ from benchmarks.random_bert import random_bert
 from benchmarks.reports import MIB, row, run_jobs
 from tvm_cutlass_byoc import compile_model, load, optimize
 from tvm_cutlass_byoc.backend.manifest import signature
-from tvm_cutlass_byoc.checking.cpu import simulate
 from tvm_cutlass_byoc.cli.bench.measure import time_interleaved
+from tvm_cutlass_byoc.compiling import simulate
 from tvm_cutlass_byoc.frontend import from_huggingface
 from tvm_cutlass_byoc.frontend.carried import files_of
 from tvm_cutlass_byoc.options import Options

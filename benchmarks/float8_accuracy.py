@@ -19,8 +19,7 @@ import numpy as np
 import transformers
 
 from tvm_cutlass_byoc import compile_model, load
-from tvm_cutlass_byoc.checking.cpu import simulate
-from tvm_cutlass_byoc.compiling import calibrated
+from tvm_cutlass_byoc.compiling import calibrated, simulate
 from tvm_cutlass_byoc.frontend.huggingface import import_module
 from tvm_cutlass_byoc.options import Options
 from zoo import models

@@ -15,7 +15,7 @@ import tvm
 from PIL import Image, ImageDraw, ImageFont
 
 from tvm_cutlass_byoc import compile_model, load
-from tvm_cutlass_byoc.checking.cpu import simulate
+from tvm_cutlass_byoc.compiling import simulate
 from tvm_cutlass_byoc.frontend import from_onnx
 from tvm_cutlass_byoc.options import Options
 from zoo.saved_models import worst_error

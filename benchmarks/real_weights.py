@@ -13,8 +13,7 @@ import transformers
 
 from tvm_cutlass_byoc.backend.manifest import signature
 from tvm_cutlass_byoc.backend.manifest.samples import random_inputs
-from tvm_cutlass_byoc.checking.cpu import simulate
-from tvm_cutlass_byoc.compiling import as_compiled
+from tvm_cutlass_byoc.compiling import as_compiled, simulate
 from tvm_cutlass_byoc.frontend import from_huggingface, from_onnx
 from tvm_cutlass_byoc.frontend.huggingface import load_model
 from tvm_cutlass_byoc.frontend.torch.calls import named_outputs

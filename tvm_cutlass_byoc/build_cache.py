@@ -13,13 +13,10 @@ from filelock import FileLock
 from .backend.manifest.samples import require_use
 from .codegen.toolchain import cache
 from .compiling import Params
-from .errors import CutlassError
-from .fingerprints import fingerprint
+from .fingerprints import fingerprint, is_whole
 from .graph.relax_ir import GROWS
 from .options import Options
 from .pipeline import compile_model
-from .runtime.library import check_library
-from .runtime.manifest import LIBRARY, Manifest
 from .runtime.model import Model, load_with
 from .runtime.session import Held
 
@@ -56,17 +53,9 @@ def cached_model(
         return loaded._with_weights(weights)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with cache.using(folder), FileLock(folder.with_suffix(".lock")):
-        if not _is_whole(folder):
+        if not is_whole(folder):
             compile_model(mod, params, folder, _stores_weights=False, **options)
         return _LOADED.setdefault((folder, gpu), load_with(folder, weights, gpu))
-
-
-def _is_whole(folder: Path) -> bool:
-    try:
-        check_library(folder / LIBRARY, Manifest.read(folder).library_sha256)
-    except CutlassError:
-        return False
-    return True
 
 
 def _digest(named_arrays: Sequence[Params]) -> str:

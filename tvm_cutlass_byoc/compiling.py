@@ -37,6 +37,18 @@ def as_compiled(
     return run_stages(program, before)
 
 
+def simulate(
+    mod: tvm.IRModule,
+    params: Params,
+    options: Options,
+    drop_padding: bool = False,
+    recipe: Recipe | None = None,
+) -> Runner:
+    """The stages of `compile_model`, with each kernel's NumPy reference in its place."""
+    # A reference stands for any kernel, so none needs choosing.
+    return on_cpu(as_compiled(mod, params, options, drop_padding, "choose_kernels", recipe), params)
+
+
 def _program(mod: tvm.IRModule, params: Params, options: Options, packs: bool = False) -> Program:
     mod = without_sample(mod).without_attr(FILES)
     # Sized at the upper bounds, the outputs too, one set of buffers serves every shape.

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,18 +21,21 @@ def fingerprint(*facts: Any) -> str:
     return hashlib.sha256(repr((_package_digest(), facts)).encode()).hexdigest()[:32]
 
 
-def is_built(folder: Path, expected: str, weights: Mapping[str, np.ndarray]) -> bool:
-    """Whether `folder` holds that build with these weights, and none of its files has changed."""
-    try:
+def is_whole(folder: Path) -> bool:
+    """Whether `folder` holds a model, whose files are as its compile wrote them."""
+    with suppress(CutlassError, OSError):
         manifest = Manifest.read(folder)
         digests = {LIBRARY: manifest.library_sha256, **manifest.files}
-        return (
-            manifest.fingerprint == expected
-            and all(sha256_of(folder / name) == digest for name, digest in digests.items())
-            and holds_weights(folder / WEIGHTS, weights)
-        )
-    except (CutlassError, OSError):
-        return False
+        return all(sha256_of(folder / name) == digest for name, digest in digests.items())
+    return False
+
+
+def is_built(folder: Path, expected: str, weights: Mapping[str, np.ndarray]) -> bool:
+    """Whether `folder` holds that build, with these weights."""
+    with suppress(CutlassError):
+        is_same = Manifest.read(folder).fingerprint == expected
+        return is_same and is_whole(folder) and holds_weights(folder / WEIGHTS, weights)
+    return False
 
 
 @functools.cache

@@ -14,8 +14,7 @@ from tvm_cutlass_byoc.backend.cpu import compile_quickly
 from tvm_cutlass_byoc.backend.lowering import tvm_launches
 from tvm_cutlass_byoc.backend.outlining import from_partitions
 from tvm_cutlass_byoc.backend.widening import widen
-from tvm_cutlass_byoc.checking.cpu import simulate
-from tvm_cutlass_byoc.compiling import as_compiled
+from tvm_cutlass_byoc.compiling import as_compiled, simulate
 from tvm_cutlass_byoc.options import Options
 from zoo.models import (  # noqa: F401
     FAMILIES,

@@ -62,7 +62,7 @@ def _sample(
 
 def _simulated(folder: Path, manifest: Manifest, model: source.ImportedModel) -> Any:
     """The source's graph through the stages, with the folder's weights and scales."""
-    from ..checking.cpu import simulate
+    from ..compiling import simulate
     from ..options import Options
     from ..runtime.weights import read_weights
 

@@ -9,7 +9,7 @@ import tvm
 from tvm import relax
 from tvm.relax import op
 
-from ..checking.cpu import simulate
+from ..compiling import simulate
 from ..errors import CutlassError
 from ..gpus import GPUS
 from ..options import Options

@@ -7,7 +7,7 @@ import transformers as hf
 from tests.support import models
 from tvm_cutlass_byoc import CutlassError
 from tvm_cutlass_byoc.backend.manifest import samples, signature
-from tvm_cutlass_byoc.checking.cpu import simulate
+from tvm_cutlass_byoc.compiling import simulate
 from tvm_cutlass_byoc.frontend import from_huggingface
 from tvm_cutlass_byoc.options import Options
 from tvm_cutlass_byoc.runtime.manifest import Manifest

@@ -9,9 +9,8 @@ from tvm.relax import op
 from tests.kernels.passes import test_modern_encoders
 from tests.support import models
 from tvm_cutlass_byoc import CutlassError, compile_model, load, tune_cutlass_kernels
-from tvm_cutlass_byoc.checking.cpu import simulate
 from tvm_cutlass_byoc.codegen.units import unit_for
-from tvm_cutlass_byoc.compiling import as_compiled, calibrated
+from tvm_cutlass_byoc.compiling import as_compiled, calibrated, simulate
 from tvm_cutlass_byoc.frontend import from_huggingface
 from tvm_cutlass_byoc.kernels import estimates, fallback
 from tvm_cutlass_byoc.options import Options
