@@ -60,7 +60,7 @@ def flatten_empty_constants(function: relax.Function, *_: Any) -> relax.Function
             if not relax_ir.is_tensor_constant(constant) or 0 not in constant.value.shape[1:]:
                 return constant
             flat = relax.const(constant.value.numpy().ravel(), constant.ty.dtype)
-            return relax.op.reshape(flat, constant.ty.shape)
+            return relax.op.memory.view(flat, constant.ty.shape)
 
     return Flattener().visit_expr(function)
 
