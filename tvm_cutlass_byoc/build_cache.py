@@ -1,8 +1,7 @@
 """Keeps whole builds in the cache, so that a model is compiled once on a machine."""
 
-import hashlib
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,7 @@ from .options import Options
 from .pipeline import compile_model
 from .runtime.model import Model, load_with
 from .runtime.session import Held
+from .runtime.weights import digest_of
 
 # The arguments of `compile_model` that are no `Options`.
 _FLAGS = ("drop_padding", "calibration", "check")
@@ -41,12 +41,13 @@ def cached_model(
     """
     options = {"tune": False, **options, "check": False}
     mod["main"] = mod["main"].with_attr(GROWS, True)
+    scaled_by = [params, *(options.get("calibration") or ())] if options.get("quantize") else []
     facts = [
         tvm_ffi.structural_hash(mod["main"]),
         [var.name for var in mod["main"].params],
         check_options(options),
         options.get("drop_padding"),
-        options.get("quantize") and _digest([params, *(options.get("calibration") or ())]),
+        [(name, x.shape, digest_of(x)) for each in scaled_by for name, x in each.items()],
     ]
     folder = cache.entry_for(["model", fingerprint(*facts)])
     if (loaded := _LOADED.get((folder, gpu))) is not None:
@@ -56,10 +57,3 @@ def cached_model(
         if not is_whole(folder):
             compile_model(mod, params, folder, _stores_weights=False, **options)
         return _LOADED.setdefault((folder, gpu), load_with(folder, weights, gpu))
-
-
-def _digest(named_arrays: Sequence[Params]) -> str:
-    digest = hashlib.sha256()
-    for name, array in (pair for each in named_arrays for pair in each.items()):
-        digest.update(repr((name, array.shape)).encode() + array.tobytes())
-    return digest.hexdigest()
