@@ -2,11 +2,9 @@
 
 import contextlib
 import dataclasses
-import functools
 import os
 import re
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,23 +15,21 @@ from tvm import relax
 from . import profiler, progress
 from .backend import library
 from .backend.calls import Lowered, with_external_calls
-from .backend.cpu import Runner, on_cpu
 from .backend.kernels import compile_kernels
 from .backend.manifest import signature
 from .backend.manifest.overflow import watched
 from .backend.outlining import from_partitions, num_cutlass_partitions
 from .backend.partitions import CONFIG, described, partitions, read_workload
-from .checking import own_graph
-from .checking.comparison import CheckFailed, compare, runs_here
+from .checking.comparison import runs_here
+from .checking.new_build import BuildCheck
 from .codegen.toolchain import cache, locate, processes
 from .codegen.toolchain.nvcc import environment_digest
-from .compiling import Calibration, Params, as_compiled, calibrated
+from .compiling import Calibration, as_compiled, calibrated
 from .errors import CutlassError
 from .files import replacing_file
 from .fingerprints import fingerprint, is_built
 from .frontend.carried import files_of
 from .frontend.relax import from_relax
-from .frontend.sample import attached
 from .frontend.tracing.inputs import Shapes
 from .graph.relax_ir import require_module
 from .options import Options
@@ -41,7 +37,7 @@ from .passes import Program
 from .report import report_on
 from .runtime.folder import replacing
 from .runtime.library import open_library, sha256_of
-from .runtime.manifest import LIBRARY, TOKENIZER, WEIGHTS, Manifest
+from .runtime.manifest import LIBRARY, TOKENIZER, WEIGHTS
 from .runtime.weights import write_weights
 from .stages import run_stages
 from .transform import partition_for_cutlass as partition_for_cutlass
@@ -139,22 +135,21 @@ def compile_model(
             program = as_compiled(mod, params, parsed, drop_padding, "choose_kernels", recipe)
         with progress.step("choosing kernels"):
             run_stages(program)
-        simulates, stored = check and not runs_here(parsed.sm), params if _stores_weights else {}
+        stored = params if _stores_weights else {}
         digest = fingerprint(
             *(tvm_ffi.structural_hash(mod), manifest, parsed, drop_padding, recipe, input_limits),
-            *(program.plans, environment_digest(parsed.sm), check, simulates),
+            *(program.plans, environment_digest(parsed.sm), check, runs_here(parsed.sm)),
         )
         if not parsed.tmp_dir and is_built(folder, digest, stored):
             progress.say("The folder holds this build already.")
             raise _UpToDate
         with progress.step("building"):
             lowered = with_external_calls(program)
-            simulation = functools.cache(lambda: on_cpu(program, params, lowered))
-            if simulates:
-                with contextlib.suppress(CutlassError):  # The build gives the clearer error.
-                    simulation()  # Its weights are prepared while the build runs.
+            checker = BuildCheck(mod, params, program, lowered) if check else None
             executable = _build(program, lowered)
             _require_capturable(executable)
+        if checker:
+            checker.start_sample(manifest, background)
         with progress.step("writing"):
             library.export(executable, draft / LIBRARY, [session.result()], parsed.sm)
             write_weights(stored, draft / WEIGHTS)
@@ -171,28 +166,11 @@ def compile_model(
             fingerprint=digest,
         )
         manifest.write(draft)
-        if check:
+        if checker:
             with progress.step("checking"):
-                findings = _check(draft, mod, params, simulation)
+                findings = checker.findings(draft)
             dataclasses.replace(manifest, check=findings).write(draft)
     return folder
-
-
-def _check(draft: Path, mod: tvm.IRModule, params: Params, simulation: Callable[[], Runner]) -> str:
-    """What the check found, if the build passes it."""
-    manifest = Manifest.read(draft)
-    try:
-        sample = attached(mod, params) or own_graph.sample_of(mod, params, manifest)
-    except own_graph.CannotRun as cause:
-        warnings.warn(message := f"The build is not checked, as {cause}.", stacklevel=3)
-        return message
-    findings = compare(draft, mod, params, sample, simulation)
-    if not findings.passed:
-        raise CheckFailed(
-            f"The build fails its check, so nothing was written. {findings}\n"
-            "To keep it all the same, pass --no-check, or check=False."
-        )
-    return str(findings)
 
 
 def _build(program: Program, lowered: Lowered) -> relax.VMExecutable:

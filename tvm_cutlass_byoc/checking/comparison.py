@@ -10,7 +10,6 @@ import ml_dtypes
 import numpy as np
 import tvm
 
-from ..backend.cpu import Runner
 from ..backend.manifest.samples import conforming
 from ..compiling import Params
 from ..errors import CutlassError, Overflow, printable
@@ -30,6 +29,8 @@ FLOAT8_LIMIT = 0.3
 # A near tie may fall either way, so this share of an output's integers may differ, or one of them.
 _SHARE_OF_TIES = 0.05
 _TIMES_THE_NOISE = 3
+
+Simulation = Callable[[Arrays], Sequence[np.ndarray]]  # From inputs by name to outputs in order.
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ def compare(
     mod: tvm.IRModule,
     params: Params,
     sample: Sample,
-    on_cpu: Callable[[], Runner],
+    on_cpu: Simulation,
     limit: float | None = None,
 ) -> Findings:
     """`mod` and `params` are the imported source. `on_cpu` stands in where no GPU runs `folder`."""
@@ -72,7 +73,7 @@ def compare(
         engine = "the compiled model on the GPU"
     else:
         engine = "the kernels' NumPy references, since no GPU here runs this build"
-        found = on_cpu()(**inputs)
+        found = on_cpu(inputs)
     pairs = _paired(manifest, inputs, found, sample)
     usual = limit or usual_limit(manifest, mod)
     findings = Findings(

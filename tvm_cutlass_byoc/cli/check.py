@@ -60,7 +60,7 @@ def _sample(
     return found or own_graph.sample_of(model.mod, model.params, manifest, inputs)
 
 
-def _simulated(folder: Path, manifest: Manifest, model: source.ImportedModel) -> Any:
+def _simulated(folder: Path, manifest: Manifest, model: source.ImportedModel, inputs: Any) -> Any:
     """The source's graph through the stages, with the folder's weights and scales."""
     from ..compiling import simulate
     from ..options import Options
@@ -70,7 +70,7 @@ def _simulated(folder: Path, manifest: Manifest, model: source.ImportedModel) ->
     if any(np.shape(model.params.get(name, ())) != array.shape for name, array in stored.items()):
         raise CutlassError(f"{folder} has other weights than this model. Name its own source.")
     build = Options(manifest.sm, tune=False), manifest.drops_padding, manifest.float8_recipe
-    return simulate(model.mod, {**model.params, **stored}, *build)
+    return simulate(model.mod, {**model.params, **stored}, *build)(**inputs)
 
 
 def _import_as_compiled(arguments: argparse.Namespace, manifest: Manifest) -> source.ImportedModel:
