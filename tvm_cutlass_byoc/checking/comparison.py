@@ -30,7 +30,7 @@ FLOAT8_LIMIT = 0.3
 _SHARE_OF_TIES = 0.05
 _TIMES_THE_NOISE = 3
 
-Simulation = Callable[[Arrays], Sequence[np.ndarray]]  # From inputs by name to outputs in order.
+Simulation = Callable[[Arrays], list[np.ndarray]]  # From inputs by name to outputs in order.
 
 
 @dataclass(frozen=True)

@@ -59,16 +59,14 @@ def compile_into(
     from ..codegen.toolchain.locate import find_nvcc
     from ..frontend.carried import files_of, with_files
     from ..pipeline import compile_model
-    from ..runtime.text.embedding import EmbeddingConfig
 
     options, typical = source.build_options(arguments), calibration.read(arguments)
     find_nvcc()
     with progress.step("importing"):
         model = source.import_model(arguments)
-    # An embedding model has brought its own.
-    mod = model.mod
-    needs_tokenizer = model.takes_text and EmbeddingConfig.file_names()[0] not in files_of(mod)
+    # An embedding model or a reranker has brought its own.
+    needs_tokenizer = not files_of(mod := model.mod) and model.takes_text
     if needs_tokenizer and (tokenizer := source.tokenizer_of(model, arguments)):
-        mod = with_files(mod, files_of(mod) | text.tokenizer_files(tokenizer))
+        mod = with_files(mod, text.tokenizer_files(tokenizer))
     options |= {"calibration": calibration.batches(typical, arguments, model), "check": check}
     return compile_model(mod, model.params, folder, drop_padding=drop_padding, **options)

@@ -21,11 +21,13 @@ def tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
 
 
 def tokenize(texts: Sequence[str], folder: Path, manifest: Manifest) -> dict[str, Any]:
-    """With the tokenizer that was compiled with the model. Only an embedding model's truncates."""
-    from ..runtime.text.embedding import Embedder, EmbeddingConfig
+    """With the model's own tokenizer. Only an embedding model's or a reranker's truncates."""
+    from ..runtime.text.embedding import Embedder
+    from ..runtime.text.reranking import Reranker
 
-    if own := EmbeddingConfig.read_files(folder, manifest):
-        return Embedder(folder, manifest, own).inputs_of(texts)
+    for encoder in (Embedder, Reranker):
+        if own := encoder.kind.read_files(folder, manifest):
+            return encoder(folder, manifest, own).inputs_of(texts)
     files = [folder / name for name in manifest.tokenizer or ()]
     if manifest.tokenizer is None:
         files = list(filter(Path.is_file, folder.glob(f"{TOKENIZER}/*")))

@@ -8,6 +8,7 @@ import torch
 from tests.support import sentences
 from tests.support.sentences import LONGEST, TEXTS
 from tvm_cutlass_byoc import CutlassError, compile_model, load
+from tvm_cutlass_byoc.cli import main
 from tvm_cutlass_byoc.frontend import from_huggingface
 from tvm_cutlass_byoc.frontend.huggingface import load_model
 
@@ -70,6 +71,13 @@ def test_a_ranking_is_that_of_sentence_transformers(built):
 def test_a_mistake_is_named(built, method, arguments, message):
     with pytest.raises(CutlassError, match=message):
         getattr(built[1], method)(*arguments)
+
+
+def test_the_command_checks_a_text_with_the_rerankers_own_tokenizer(built, capsys):
+    folder = built[1]._folder
+    against = ["--against", str(folder.parent / "checkpoint")]
+    assert main(["check", str(folder), *against, "--text", "a b"]) == 0
+    assert "ok    logits" in capsys.readouterr().out
 
 
 def test_a_loaded_model_with_several_labels_and_a_static_build(device, tmp_path):

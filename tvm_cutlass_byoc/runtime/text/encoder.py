@@ -92,7 +92,7 @@ class TextEncoder(Generic[Config]):
         self._names = [spec.name for spec in manifest.inputs]
         self._lows, self._highs = manifest.smallest_shapes()[0], manifest.largest_shapes()[0]
         self.width = next(int(x.shape[1]) for x in manifest.outputs if x.name == kind.output)
-        self._shared = SharedCalls()
+        self._shared, self._lone_rows = SharedCalls(), np.zeros(self._lows[0], int)
         try:
             fields = json.loads(config)
             if (version := fields.pop("version")) not in range(1, kind.version + 1):
@@ -135,9 +135,9 @@ class TextEncoder(Generic[Config]):
         width: int | None = None,
     ) -> np.ndarray:
         """A float32 row for each text, in order, of which the first `width` values are kept."""
-        if isinstance(texts, list | tuple) and 0 < len(texts) <= _FEW:
+        if type(texts) in (list, tuple) and 0 < len(texts) <= _FEW:
             rows = self._shared.call(self._few, list(map(self._checked, texts)), run, prompt, task)
-            return np.ascontiguousarray(rows[:, :width])
+            return rows if width in (None, self.width) else rows[:, :width].copy()
         return np.concatenate([chunk[:, :width] for chunk in self.stream(run, texts, prompt, task)])
 
     def stream(
@@ -177,8 +177,8 @@ class TextEncoder(Generic[Config]):
         if len(texts) > 1:
             return self._gathered(run, self._batches(texts, prompt, task, _SHARED_TOKENS))
         # A lone text skips the sorting, since its latency is mostly Python's.
-        tokens, rows = self._tokens(texts, prompt, task), np.zeros(self._lows[0], int)
-        return run(self._inputs(tokens, rows, prompt))[:1].astype(np.float32)
+        inputs = self._inputs(self._tokens(texts, prompt, task), self._lone_rows, prompt)
+        return run(inputs)[:1].astype(np.float32)
 
     def _gathered(self, run: Run, batches: Sequence[Batch]) -> np.ndarray:
         rows = np.empty((sum(len(places) for places, _ in batches), self.width), np.float32)
@@ -222,7 +222,7 @@ class TextEncoder(Generic[Config]):
         return tokens
 
     def _inputs(self, tokens: Tokens, rows: np.ndarray, prompt: str) -> list[np.ndarray]:
-        width = length_bucket(max(tokens.lengths[rows].tolist()))
+        width = length_bucket(max(tokens.lengths.take(rows).tolist()))
         inputs = tokens.padded(rows, min(max(width, self._lows[1]), self._highs[1]))
         return [inputs[name] for name in self._names]
 

@@ -31,37 +31,35 @@ class SharedCalls:
         Calls that differ in their items alone are joined.
         """
         call = _Call(items, function, *rest)
-        group = [call]
+        group: list[_Call] = []
         try:
             with self._lock:
                 waits, self._queue[call] = bool(self._queue), None
-            if waits:
-                call.asleep.acquire()
-                if call.outcome is None:
-                    with self._lock:
-                        group = [each for each in self._queue if each.work == call.work]
+            if not waits:
+                return function(items, *rest)
+            call.asleep.acquire()
             if call.outcome is None:
+                with self._lock:
+                    group = [each for each in self._queue if each.work == call.work]
                 _run(group)
         finally:
-            self._leave(call, [each for each in group if each.outcome is not None])
+            self._leave(call, group)
         outcome, call.outcome = call.outcome, None
         if isinstance(outcome, np.ndarray):
             return outcome
         assert outcome is not None
         raise outcome
 
-    def _leave(self, call: _Call, served: Sequence[_Call]) -> None:
-        """After an interrupt, the calls that were not served stay in the queue."""
+    def _leave(self, call: _Call, group: Sequence[_Call]) -> None:
+        """After an interrupt, the calls of its group that were not served stay in the queue."""
         with self._lock:
-            if call not in self._queue:
-                return
-            was_head = next(iter(self._queue)) is call
-            del self._queue[call]
-            if was_head:
-                woken = [each for each in served if each in self._queue]
-                for each in woken:
+            was_head = next(iter(self._queue), None) is call
+            self._queue.pop(call, None)
+            if was_head and self._queue:
+                served = [x for x in group if x.outcome is not None and x in self._queue]
+                for each in served:
                     del self._queue[each]
-                for each in (*woken, *itertools.islice(self._queue, 1)):
+                for each in (*served, *itertools.islice(self._queue, 1)):
                     each.asleep.release()
 
 

@@ -45,7 +45,8 @@ class Tokens:
 
     def _padded_alone(self, height: int, width: int, pads_left: bool) -> dict[str, np.ndarray]:
         """For one query, the gathering would take as long as the tokenizer."""
-        ids, mask, types = np.zeros((3, height, width), np.int32)
+        block = np.zeros((3, height, width), np.int32)
+        ids, mask, types = block[0], block[1], block[2]  # Unpacking an array ends in an exception.
         kept = slice(width - len(self._ids), None) if pads_left else slice(len(self._ids))
         ids.fill(self._pad_id)
         ids[:, kept], mask[:, kept] = self._ids, 1
