@@ -1,6 +1,6 @@
 """The time and the peak RAM of `tvm-cutlass compile` for BERT-large on two cores, without tuning.
 
-It runs once from an empty kernel cache and once from a full one. Needs no GPU.
+It runs once from an empty kernel cache and once from a full one, each into a new folder. Needs no GPU.
 """
 
 import argparse
@@ -47,9 +47,10 @@ def main():
     with tempfile.TemporaryDirectory() as work:
         random_bert("large").save_pretrained(f"{work}/bert")
         command = [sys.executable, "-m", "tvm_cutlass_byoc", "compile", f"{work}/bert", "--no-tune"]
-        command += ["--batch", given.batch, "--seq", given.seq, "--sm", "90", "-o", f"{work}/out"]
+        command += ["--batch", given.batch, "--seq", given.seq, "--sm", "90", "-o"]
         for cache in ("empty", "full"):
-            wall, cpu, ram = measure(command, {**os.environ, "TVM_CUTLASS_CACHE": f"{work}/cache"})
+            environment = {**os.environ, "TVM_CUTLASS_CACHE": f"{work}/cache"}
+            wall, cpu, ram = measure([*command, f"{work}/{cache}"], environment)
             print(f"{cache} cache: {wall:.0f} s ({cpu:.0f} s of CPU), {ram:.1f} GiB", flush=True)
 
 

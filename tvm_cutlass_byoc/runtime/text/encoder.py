@@ -30,6 +30,7 @@ _CHARACTERS_A_CHUNK = 1 << 23  # Long texts end a chunk sooner, to bound its mem
 _WORKERS = 2
 _FEW = 64  # A call with at most this many texts shares its batches with other threads' calls.
 _SHARED_TOKENS = 1 << 14  # With its padding, a shared batch has at most this many tokens.
+_SEQUENCES = list | tuple
 
 Batch = tuple[np.ndarray, list[np.ndarray]]  # Its texts' places in a chunk, and its inputs.
 # Gives a row for each text of a batch, whose inputs are in the manifest's order.
@@ -135,7 +136,7 @@ class TextEncoder(Generic[Config]):
         width: int | None = None,
     ) -> np.ndarray:
         """A float32 row for each text, in order, of which the first `width` values are kept."""
-        if type(texts) in (list, tuple) and 0 < len(texts) <= _FEW:
+        if isinstance(texts, _SEQUENCES) and 0 < len(texts) <= _FEW:
             rows = self._shared.call(self._few, list(map(self._checked, texts)), run, prompt, task)
             return rows if width in (None, self.width) else rows[:, :width].copy()
         return np.concatenate([chunk[:, :width] for chunk in self.stream(run, texts, prompt, task)])
