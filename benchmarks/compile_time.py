@@ -1,6 +1,6 @@
 """The time and the peak RAM of `tvm-cutlass compile` for BERT-large on two cores, without tuning.
 
-It runs once from an empty kernel cache and once from a full one, each into a new folder. Needs no GPU.
+It runs from an empty kernel cache and from a full one, each into a new folder. Needs no GPU.
 """
 
 import argparse
