@@ -41,6 +41,13 @@ def pytest_collection_finish():
     gc.set_threshold(100_000)
 
 
+@pytest.fixture
+def size_checks():
+    """A run on the CPU then refuses sizes, as a library does."""
+    with tvm.transform.PassContext(config={"tirx.disable_assert": False}):
+        yield
+
+
 @pytest.fixture(scope="module", params=["mock", pytest.param("real", marks=pytest.mark.gpu)])
 def device(request, tmp_path_factory):
     """Where PyTorch's tensors are, while models compile and load on a mock of CUDA or on a GPU."""

@@ -162,8 +162,12 @@ def _compiled(mod: tvm.IRModule, weights: Iterable[Any]) -> relax.VMExecutable:
 def compile_quickly(
     mod: tvm.IRModule, target: tvm.target.Target = QUICK_LLVM
 ) -> relax.VMExecutable:
-    """Relax has typed each call, and the kernels' own checks would take most of LLVM's time."""
-    with tvm.transform.PassContext(config={"tirx.disable_assert": True}):
+    """Assertions take most of LLVM's time, so they go unless the caller's `PassContext` keeps them.
+
+    Relax has typed each call, and the check holds its inputs to the manifest's sizes.
+    """
+    config = {"tirx.disable_assert": True, **tvm.transform.PassContext.current().config}
+    with tvm.transform.PassContext(config=config):
         return tvm.compile(mod, target)
 
 

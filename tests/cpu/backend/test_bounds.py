@@ -21,6 +21,7 @@ def run_on_cpu(mod):
     return Runner(mod, tvm.compile(mod, "llvm"), tvm.cpu())
 
 
+@pytest.mark.usefixtures("size_checks")
 def test_a_size_outside_its_range_raises():
     class Head(torch.nn.Module):
         def forward(self, x):

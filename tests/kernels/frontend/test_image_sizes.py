@@ -75,6 +75,7 @@ def test_same_padding_with_a_stride(serve, tmp_path):
         assert_close(run(x=x), source(x=x))
 
 
+@pytest.mark.usefixtures("size_checks")
 def test_a_pyramid_is_right_wherever_its_source_runs_and_refuses_other_sizes(serve, tmp_path):
     imported, source = onnx_model(tmp_path, PYRAMID, (5, 42))
     run = serve(*imported)
@@ -122,6 +123,7 @@ class UNet(nn.Module):
         return torch.cat([F.pad(c, (0, a.shape[3] - c.shape[3], 0, a.shape[2] % 2)), a], 1)
 
 
+@pytest.mark.usefixtures("size_checks")
 def test_a_pytorch_pyramid_traced_where_it_shrinks_to_one_pixel(serve):
     model = UNet().eval()
     run = serve(
