@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import sentence_transformers as st
 import torch
+import transformers
 
 from tests.support import sentences
 from tests.support.sentences import LONGEST, TEXTS
@@ -88,6 +89,13 @@ def test_a_loaded_model_with_several_labels_and_a_static_build(device, tmp_path)
         assert_same(model.predict(PAIRS[:9], **settings), theirs.predict(PAIRS[:9], **settings))
     with pytest.raises(CutlassError, match="has 3 labels"):
         model.rank("a", ["b"])
+
+
+def test_a_classifier_whose_tokenizer_cannot_pad_keeps_its_logits(tmp_path):
+    base = sentences.save_transformer(tmp_path, "bert-classifier", num_labels=1)
+    transformers.AutoTokenizer.from_pretrained(base, pad_token=None).save_pretrained(base)
+    with pytest.warns(UserWarning, match="no predict or rank: .*pad"):
+        assert load_model(base).config.num_labels == 1
 
 
 def test_what_is_not_implemented_is_named(tmp_path):

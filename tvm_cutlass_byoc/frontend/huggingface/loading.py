@@ -13,7 +13,7 @@ import transformers
 from ...errors import CutlassError
 from ...runtime.text import embedding, reranking
 from ..torch.exporting import own_copy
-from .checkpoints import Checkpoint
+from .checkpoints import Checkpoint, cause_of
 from .cross_encoders import RerankingHead, looks_like_reranker
 from .sentence_folders import SentenceFolder, load_source
 from .sentences import SentenceHead, Unsupported
@@ -123,7 +123,10 @@ def _add_reranking(module: torch.nn.Module, checkpoint: Checkpoint) -> None:
         attention = {"attn_implementation": module.config._attn_implementation}
         source = load_source("CrossEncoder", checkpoint, attention)
         setattr(module, reranking.HEAD, RerankingHead.of(source))
-    except Unsupported as cause:
+    except CutlassError:
+        raise
+    except Exception as error:  # The probes run its tokenizer and its forward, which may raise.
+        cause = cause_of(error).rstrip(".")
         warnings.warn(f"{checkpoint.name} will have no predict or rank: {cause}.", stacklevel=2)
 
 
