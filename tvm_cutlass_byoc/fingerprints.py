@@ -11,7 +11,7 @@ import numpy as np
 
 from .codegen.toolchain.locate import PACKAGE_ROOT
 from .errors import CutlassError
-from .runtime.library import sha256_of
+from .runtime.library import check_library, sha256_of
 from .runtime.manifest import LIBRARY, WEIGHTS, Manifest
 from .runtime.weights import holds_weights
 
@@ -22,11 +22,11 @@ def fingerprint(*facts: Any) -> str:
 
 
 def is_whole(folder: Path) -> bool:
-    """Whether `folder` holds a model, whose files are as its compile wrote them."""
+    """Whether `folder` holds a model for this CPU, whose files are as its compile wrote them."""
     with suppress(CutlassError, OSError):
         manifest = Manifest.read(folder)
-        digests = {LIBRARY: manifest.library_sha256, **manifest.files}
-        return all(sha256_of(folder / name) == digest for name, digest in digests.items())
+        check_library(folder / LIBRARY, manifest.library_sha256)
+        return all(sha256_of(folder / name) == digest for name, digest in manifest.files.items())
     return False
 
 
