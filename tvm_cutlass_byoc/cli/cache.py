@@ -17,12 +17,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    limit, before = cache.size_limit(), cache.sizes()
+    limit, sizes = cache.size_limit(), cache.sizes()
     if arguments.prune is not None:
         cache.prune(cache.gibibytes(arguments.prune, "--prune"))
-        gone = [before[entry] for entry in before.keys() - cache.sizes().keys()]
+        gone = [sizes.pop(entry) for entry in list(sizes) if not entry.exists()]
         print(f"Removed {len(gone)} entries, of {sum(gone) / 2**20:.1f} MiB.")
-    sizes = cache.sizes()
     print(
         f"{printable(str(cache.cache_dir()))} holds {len(sizes)} entries, in "
         f"{sum(sizes.values()) / 2**20:.1f} MiB of at most {limit / 2**30:g} GiB."

@@ -18,7 +18,7 @@ from ..torch import Imported, import_call
 from ..torch.calls import choose_outputs
 from . import token_types
 from .headroom import Headroom
-from .inputs import Extent, Sizes, describe_call, max_length, set_keywords
+from .inputs import Extent, Sizes, describe_call, max_length, set_keywords, text_head
 from .loading import load_model, require_weights
 from .sampling import sample_of
 
@@ -78,7 +78,7 @@ def import_module(
                 set_keywords(module, **{f"output_{optional}": True})
         if any("attentions" in name for name in outputs):
             module.set_attn_implementation("eager")
-    head: Any = getattr(module, embedding.HEAD, None) or getattr(module, reranking.HEAD, None)
+    head = text_head(module)
     task_output = head and head.config.output
     has_task = head is not None and task_output in (outputs or [task_output])
     is_seq_chosen = seq is not None

@@ -56,6 +56,11 @@ def describe_call(module: torch.nn.Module, given: Sizes) -> ModuleCall:
     )
 
 
+def text_head(module: torch.nn.Module) -> Any:
+    """The head of an embedding model or a reranker, or None."""
+    return getattr(module, embedding.HEAD, None) or getattr(module, reranking.HEAD, None)
+
+
 def set_keywords(module: torch.nn.Module, **keywords: Any) -> None:
     """For every later call, so that the module stays the reference for its import."""
     module.register_forward_pre_hook(
@@ -117,7 +122,7 @@ def _tokens(module: torch.nn.Module) -> list[InputSpec]:
     has_choices = type(module).__name__.endswith("ForMultipleChoice")
     dims = ["batch", *["choices"] * has_choices, "seq"]
     names = ["input_ids", "attention_mask"]
-    head = getattr(module, embedding.HEAD, None) or getattr(module, reranking.HEAD, None)
+    head = text_head(module)
     are_given = head is not None and head.config.tokenizer.has_types
     if token_types.are_read(module) and (
         are_given or token_types.default_to_zeros(module, len(dims))

@@ -135,6 +135,6 @@ def _sum_of_mixes(a: Mix, b: Mix) -> Mix:
     return a | b
 
 
-# These ufuncs work on arrays of mixes, and broadcast as the model's own ops do.
+# Arrays of mixes must broadcast as the model's own ops do, so their arithmetic is in ufuncs.
 _times: Callable[..., Any] = np.frompyfunc(_scaled_mix, 2, 1)
 _plus: Callable[..., Any] = np.frompyfunc(_sum_of_mixes, 2, 1)
