@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 from .errors import CutlassError
-from .gpus import GPUS, Gpu
+from .gpus import GPUS, Card, Gpu
 from .runtime.device import gpu_info
 
 FLOAT32_MODES = ("exact", "3xtf32", "tf32", "float16")
@@ -33,7 +33,9 @@ class Options:
     tmp_dir: str | None = None
     dump_dir: str | None = None
     multiprocessors: int | None = None
+    card: Card | None = None
     quantize: str | None = None
+    collectives: bool = False
 
     @classmethod
     def parse(cls, given: Mapping[str, Any] | None) -> "Options":
@@ -53,14 +55,20 @@ class Options:
         values = _from_tvms_names(values)
         card = gpu_info()
         if "sm" not in values:
-            return cls.parse({**values, "sm": card.sm if card else 90})
+            values["sm"] = cls.parse({"sm": card.sm if card else 90}).sm
         if "quantize" in values and not GPUS[values["sm"]].has_float8:
             raise CutlassError(
                 f"A GPU of sm {values['sm']} has no fp8 tensor cores. Build without quantize, or "
                 "for Ada or later: sm 89 and up."
             )
+        if values.get("collectives") and not GPUS[values["sm"]].own_target:
+            known = ", ".join(str(gpu.sm) for gpu in GPUS.values() if gpu.own_target)
+            raise CutlassError(f"Option collectives is for sm {known}, and not {values['sm']}.")
         if card and card.sm == values["sm"] and "tracker" not in values:
             values.setdefault("multiprocessors", card.multiprocessors)
+            # Hopper's cost is fitted whole, on such a card, and the other families' must match it.
+            if not GPUS[card.sm].has_wgmma:
+                values.setdefault("card", card.speeds)
         return cls(**values)
 
     @classmethod
@@ -73,12 +81,13 @@ class Options:
     @functools.cached_property
     def gpu(self) -> Gpu:
         typical = GPUS[self.sm]
-        return replace(typical, multiprocessors=self.multiprocessors or typical.multiprocessors)
+        multiprocessors = self.multiprocessors or typical.multiprocessors
+        return replace(typical, multiprocessors=multiprocessors, card=self.card or typical.card)
 
     def numerics(self) -> "Options":
         """Only the options that change what a kernel computes, or where it runs."""
         numerics = Options(self.sm, self.float32, self.use_fast_math, quantize=self.quantize)
-        return replace(numerics, multiprocessors=self.multiprocessors)
+        return replace(numerics, multiprocessors=self.multiprocessors, card=self.card)
 
     def to_dict(self) -> dict[str, Any]:
         """The options that differ from their defaults, as `parse` and `RunCodegen` take them."""
@@ -129,6 +138,10 @@ def _sizes(value: Any) -> tuple[dict[str, int], ...]:
     return tuple({str(name): _positive(size) for name, size in at.items()} for at in value)
 
 
+def _card(value: Any) -> Card:
+    return Card(**{str(name): _positive(figure) for name, figure in value.items()})
+
+
 _FLAG = (_one_of((False, True), _integer), "True or False")
 _PATH = (os.fspath, "a path")
 _PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
@@ -138,6 +151,7 @@ _PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "use_3xtf32": _FLAG,
     "use_fast_math": _FLAG,
     "tune": _FLAG,
+    "collectives": _FLAG,
     "profile_all": _FLAG,
     "profile_all_alignments": _FLAG,
     "find_first_valid": _FLAG,
@@ -151,4 +165,5 @@ _PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "tmp_dir": _PATH,
     "dump_dir": _PATH,
     "multiprocessors": (_positive, "a positive integer"),
+    "card": (_card, "such as {'rate': 512, 'bandwidth': 150, 'l2_mib': 48}"),
 }

@@ -7,6 +7,7 @@ from .families import (
     estimates,
     fallback,
     kernel_versions,
+    on_trial,
     require_fused_kernel,
 )
 from .parts import RunParts

@@ -24,6 +24,8 @@ class Config(ABC, Generic[W]):
     kernel: ClassVar[tuple[str, ...]] = ()  # Its `template`, where that never varies.
     # A card may refuse a TMA map or a cluster at any size, so such a kernel always has a fallback.
     uses_tma: ClassVar[bool] = False
+    # Such a config has no cost. It serves only where tuning has checked and timed it on the card.
+    needs_trial: ClassVar[bool] = False
     # The constants of `cycles`. `python -m benchmarks.cost_model fit` prints them from timings.
     fitted: ClassVar[dict[str, float]] = {}
 
@@ -43,6 +45,11 @@ class Config(ABC, Generic[W]):
     @abstractmethod
     def __str__(self) -> str:
         """A short name for people."""
+
+    @classmethod
+    def is_offered(cls, options: Options) -> bool:
+        """Whether a build with these options may use the family at all."""
+        return True
 
     @classmethod
     def cycles_of(cls, configs: Sequence[Self], workload: W, gpu: Gpu) -> Sequence[float]:

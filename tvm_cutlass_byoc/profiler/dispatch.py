@@ -64,6 +64,19 @@ def named_sizes(workload: Workload, named: Sequence[Mapping[str, int]]) -> list[
     return [values for sizes in named if (values := values_of(workload, sizes)) is not None]
 
 
+def ragged_sizes(workload: Workload, values: Values) -> list[Values]:
+    """Sizes a little under and over these, within the ranges. A static workload has none."""
+    axes = list(zip(values, _steps(workload), workload.signature.symbols, strict=True))
+    moved = (
+        tuple(
+            size if max(symbol.low, 1) <= (size := value + by * step) <= (symbol.high or size) else value
+            for value, step, symbol in axes
+        )
+        for by in (-1, 3)
+    )
+    return [each for each in moved if each != values]
+
+
 def values_of(workload: Workload, sizes: Mapping[str, int]) -> Values | None:
     symbols = workload.signature.symbols
     if any(symbol.name not in sizes for symbol in symbols):

@@ -17,7 +17,7 @@ from tqdm import tqdm
 from ..codegen.toolchain import cache
 from ..codegen.units import Unit, unit_for
 from ..errors import CutlassError
-from ..kernels import Config, Plan, RunParts, Values, estimates, fallback, kernel_versions, measures
+from ..kernels import Config, Plan, RunParts, Values, estimates, fallback, kernel_versions, measures, on_trial
 from ..options import Options
 from ..passes import Call
 from ..runtime.device import gpu_info
@@ -143,7 +143,7 @@ class Search:
     def _entry(self, workload: Workload, values: Values) -> Entry | None:
         """The user's timings of today's kernels."""
         key = self._key(self._static(workload, values), self._unsized)
-        return self._log.find(key, self._gpu, kernel_versions(workload))
+        return self._log.find(key, self._gpu, kernel_versions(workload, self._options))
 
     def _old_entry(self, workload: Workload, values: Values) -> Entry | None:
         """The user's timings of any kernels. Format 1 left `quantize` out of its keys."""
@@ -156,7 +156,7 @@ class Search:
         key = self._key(self._static(workload, values), self._unsized)
         return (
             self._entry(workload, values)
-            or self._shipped.find(key, None, kernel_versions(workload))
+            or self._shipped.find(key, None, kernel_versions(workload, self._options))
             or self._old_entry(workload, values)
         )
 
@@ -166,7 +166,21 @@ class Search:
         if entry is None:
             return []
         legal = {*self._estimates(workload, values), fallback(static, self._options)}
+        legal |= self._proven(workload, values)
         return [timing for timing in entry.timings if timing.config in legal]
+
+    def _on_trial(self, workload: Workload, values: Values) -> list[Config]:
+        return on_trial(self._static(workload, values), self._unsized)
+
+    def _proven(self, workload: Workload, values: Values) -> set[Config]:
+        """The configs on trial that today's kernels ran on this card, and that failed at no size."""
+        configs, own = set(self._on_trial(workload, values)), self._entry(workload, values)
+        if not (configs and own):
+            return set()
+        sizes = (*self._sizes[workload], *self._named(workload))
+        entries = filter(None, (self._entry(workload, each) for each in sizes))
+        failed = {t.config for entry in entries for t in entry.timings if t.slowdown == math.inf}
+        return (configs & {timing.config for timing in own.timings}) - failed
 
     def _slowdowns(self, workload: Workload, values: Values) -> Slowdowns:
         estimated = self._estimates(workload, values)
@@ -232,10 +246,11 @@ class Search:
 
     def _shortlist(self, workload: Workload) -> list[Config]:
         estimated = [self._estimates(workload, v) for v in self._sizes[workload]]
+        trials = [c for v in self._sizes[workload] for c in self._on_trial(workload, v)]
         if self._options.profile_all:
-            return list(dict.fromkeys(config for at in estimated for config in at))
+            return list(dict.fromkeys(itertools.chain(*estimated, trials)))
         count = 3 if self._options.find_first_valid else _SHORTLIST
-        shortlist = dispatch.keep_few(estimated, count, 0)
+        shortlist = dispatch.keep_few(estimated, count, 0) + trials
         for values, at in zip(self._sizes[workload], estimated, strict=True):
             if old := self._old_entry(workload, values):
                 shortlist += [t.config for t in old.timings if t.config in at][:_OLD_FAVOURITES]
@@ -244,7 +259,11 @@ class Search:
             shortlist += [RunParts(), *best_fused]
         for values in self._named(workload):
             shortlist += [self._best(workload, values)]
-            shortlist += list(self._estimates(workload, values))[:count]
+            ranked = list(self._estimates(workload, values))
+            shortlist += ranked[:count]
+            if not (self._options.gpu.has_wgmma or self._options.find_first_valid):
+                # Costs were fitted on Hopper, and another card may rank the families otherwise.
+                shortlist += {type(config): config for config in reversed(ranked)}.values()
         return list(dict.fromkeys(shortlist))
 
     def _units(self, workload: Workload, configs: Sequence[Config]) -> list[Unit]:
@@ -311,7 +330,13 @@ class Search:
             for config, slowdown in estimated.items()
             if config in shortlist and (slowdown <= _HOPELESS or options.profile_all)
         ]
+        trials = [config for config in self._on_trial(workload, values) if config in shortlist]
+        configs += trials
         faults = timer.faults(workload, values, configs, plainest)
+        # A dynamic plan also uses a kernel between its samples, where tiles are ragged.
+        for ragged in dispatch.ragged_sizes(workload, values) if trials else ():
+            able = [config for config in self._on_trial(workload, ragged) if config in trials]
+            faults |= timer.faults(workload, ragged, able, plainest)
         for config, fault in faults.items():
             warnings.warn(f"Dropped {config} for {static.describe()}: {fault}.", stacklevel=1)
         sound = [config for config in configs if config not in faults] or [plainest]
@@ -320,7 +345,7 @@ class Search:
         )
         timings = [Timing(c, 1e6 * s, s / min(seconds.values())) for c, s in seconds.items()]
         timings += [Timing(config, math.inf, math.inf) for config in faults]
-        key, kernels = key_of(static, options), kernel_versions(workload)
+        key, kernels = key_of(static, options), kernel_versions(workload, self._options)
         self._log.add(Entry(static.describe(), key, timer.gpu, tuple(timings), kernels))
 
     def _time_in_model(

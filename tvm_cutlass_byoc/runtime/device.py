@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import CutlassError
-from ..gpus import GPUS
+from ..gpus import GPUS, Card
 
 OLDEST_DRIVER = (13, 0)
 _CUDART = "libcudart.so.13"
@@ -19,6 +19,7 @@ class GpuInfo:
     name: str
     sm: int
     multiprocessors: int
+    speeds: Card | None = None  # None where this release does not know its kind.
 
 
 @functools.cache
@@ -43,17 +44,21 @@ def gpu_info(index: int = 0) -> GpuInfo | None:
     """What GPU `index` is, or None if there is none. Creates no CUDA context."""
     if (cuda := driver()) is None or cuda.cuInit(0)[0] or cuda.cuDeviceGet(index)[0]:
         return None
-    device, kinds = cuda.cuDeviceGet(index)[1], cuda.CUdevice_attribute
-    major, minor, multiprocessors = (
-        cuda.cuDeviceGetAttribute(kind, device)[1]
-        for kind in (
-            kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
-            kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
-            kinds.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
-        )
-    )
+    device = cuda.cuDeviceGet(index)[1]
+
+    def attribute(name: str) -> int:
+        kind = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(cuda.cuDeviceGetAttribute(kind, device)[1])
+
     name = cuda.cuDeviceGetName(256, device)[1].partition(b"\0")[0].decode()
-    return GpuInfo(name, 10 * major + minor, multiprocessors)
+    sm = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
+    speeds = None
+    if sm in GPUS:
+        # Memory moves its bus's width on both edges of its clock. An integrated GPU may report none.
+        moved = 2 * attribute("MEMORY_CLOCK_RATE") * attribute("GLOBAL_MEMORY_BUS_WIDTH") // 8
+        bandwidth = moved // max(attribute("CLOCK_RATE"), 1) or GPUS[sm].card.bandwidth
+        speeds = Card(GPUS[sm].rate_of(name), bandwidth, max(attribute("L2_CACHE_SIZE") >> 20, 1))
+    return GpuInfo(name, sm, attribute("MULTIPROCESSOR_COUNT"), speeds)
 
 
 def require_gpu(index: int, built_for: int | None = None, nvcc: tuple[int, ...] = ()) -> GpuInfo:

@@ -38,17 +38,23 @@ def environment_digest(sm: int) -> str:
     return _entry(find_nvcc(sm), source, _object_flags(sm)).name
 
 
+def holds_collective(source: str) -> bool:
+    """CUTLASS's collective kernels need the GPU's own target, and are slow to compile."""
+    return "kernels/gemm/collective.cuh" in _INCLUDE.findall(source)
+
+
 def compile_objects(
     sources: Sequence[str], sm: int, *, threads: int | None = None, flags: Sequence[str] = ()
 ) -> list[Path]:
     """One object file for each source, in order. The files last as long as `cache.using`."""
-    nvcc, all_flags = find_nvcc(sm), (*_object_flags(sm), *flags)
-    entries = {source: _entry(nvcc, source, all_flags) for source in sources}
+    nvcc = find_nvcc(sm)
+    flags_of = {each: (*_object_flags(sm, holds_collective(each)), *flags) for each in sources}
+    entries = {source: _entry(nvcc, source, flags_of[source]) for source in sources}
     found = {source: cache.lookup(entry) for source, entry in entries.items()}
     objects = {source: path for source, path in found.items() if path}
     if missing := [source for source in entries if source not in objects]:
         with processes.tool_pool(thread_count(threads)) as pool:
-            jobs = {pool.submit(_compile, nvcc, each, all_flags, ".o"): each for each in missing}
+            jobs = {pool.submit(_compile, nvcc, x, flags_of[x], ".o"): x for x in missing}
             with tqdm(desc="nvcc", total=len(jobs), unit="file", leave=False, disable=None) as bar:
                 for job in as_completed(jobs):
                     objects[jobs[job]] = job.result()
@@ -94,12 +100,12 @@ def run_host_tool(name: str, *arguments: str | Path) -> None:
         raise CutlassError(f"{ending}\n{_first_error(done.stdout)}".strip())
 
 
-def _object_flags(sm: int) -> tuple[str, ...]:
-    return (*_COMMON_FLAGS, *_OBJECT_FLAGS, *_architecture_flags(sm))
+def _object_flags(sm: int, needs_own_target: bool = False) -> tuple[str, ...]:
+    return (*_COMMON_FLAGS, *_OBJECT_FLAGS, *_architecture_flags(sm, needs_own_target))
 
 
-def _architecture_flags(sm: int) -> tuple[str, ...]:
-    return (*GPUS[sm].nvcc_targets, f"-DTVM_CUTLASS_SM={sm}")
+def _architecture_flags(sm: int, needs_own_target: bool = False) -> tuple[str, ...]:
+    return (*GPUS[sm].nvcc_targets(needs_own_target), f"-DTVM_CUTLASS_SM={sm}")
 
 
 def _compile(nvcc: Nvcc, source: str, flags: Sequence[str], suffix: str) -> Path:

@@ -8,7 +8,8 @@ namespace tvm_cutlass {
 
 constexpr int kWarpRows = 16;
 
-// This lane's row among its warp's. `half` is 0 for the upper one, and 1 for the lower.
+// This lane's row among its warp's. `half` is 0 for the upper one, 1 for the lower, and goes on
+// into any atoms that lie straight below.
 __device__ inline int lane_row(int half = 0) { return threadIdx.x % 32 / 4 + half * 8; }
 
 // This thread's row in a block whose warps lie one below the other.

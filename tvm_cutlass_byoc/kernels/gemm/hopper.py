@@ -21,7 +21,7 @@ from .hopper_cost import ROW_BYTES, Tilings
 from .tiled import operand_members
 
 _MIN_STAGES, _MAX_STAGES = 3, 16  # Fewer stages cannot hide TMA's latency.
-_SWIZZLE_SIZE = 8
+SWIZZLE_SIZE = 8
 _BARRIER_BYTES = 512
 _SHORT_K = 4096
 
@@ -53,26 +53,18 @@ class _Layout:
     output_bytes: int
     axes: tuple[int, int]  # The contiguous ones of A and B.
     is_paired: bool
-    source: int  # The first operand that TMA could load into the output's staging, or -1.
+    source: int  # As `tma_source` gives it.
     has_byte_output: bool  # The second output has 8 bits, and TMA could write it.
 
     @classmethod
     def of(cls, gemm: Gemm) -> Self:
         size = DTYPES[gemm.outputs[0].dtype].bytes
-        first = len(gemm.inputs) - len(gemm.epilogue.views)
-        sources = (
-            number
-            for number, source in enumerate(gemm.epilogue.sources, start=first)
-            if source.kind == "Full"
-            and DTYPES[source.view.dtype].bytes == size
-            and _is_tma_aligned(source.view, COLUMN)
-        )
         axes = contiguous_axis(gemm.a), contiguous_axis(gemm.b)
         has_byte_output = any(
             DTYPES[view.dtype].bytes == 1 and _is_tma_aligned(view, COLUMN)
             for view in gemm.outputs[1:2]
         )
-        operand_bytes, source = DTYPES[gemm.a.dtype].bytes, next(sources, -1)
+        operand_bytes, source = DTYPES[gemm.a.dtype].bytes, tma_source(gemm)
         return cls(operand_bytes, size, axes, gemm.is_paired, source, has_byte_output)
 
 
@@ -87,7 +79,7 @@ class HopperGemm(Config[Gemm]):
     split_k: int = 1
     blocks_per_sm: int = 1
     # The raster order visits this many rows of tiles together, as a threadblock swizzle does.
-    swizzle_size: int = field(default=_SWIZZLE_SIZE, metadata={"stored_as": "band"})
+    swizzle_size: int = field(default=SWIZZLE_SIZE, metadata={"stored_as": "band"})
     promotes: bool = False  # Each stage's fp8 sums are added up in fp32.
     staged: bool = True  # The output leaves by TMA, which needs it aligned.
     fuses_moments: bool = False  # The main loop finds them, and not a kernel before it.
@@ -203,7 +195,7 @@ class HopperGemm(Config[Gemm]):
         extras = {
             "split": (self.split_k, 1),
             "blocks": (self.blocks_per_sm, 1),
-            "swizzle": (self.swizzle_size, _SWIZZLE_SIZE),
+            "swizzle": (self.swizzle_size, SWIZZLE_SIZE),
         }
         parts += [f"{name}={value}" for name, (value, usual) in extras.items() if value != usual]
         return " ".join(parts + ["moments"] * self.fuses_moments)
@@ -283,6 +275,20 @@ def promotes_sums(gemm: Gemm, options: Options) -> bool:
     """Tensor cores keep about 14 bits of an fp8 sum. Over a short K, quantizing loses far more."""
     is_short = not gemm.k.symbols and gemm.k.coefficient <= _SHORT_K
     return gemm.a.dtype in FLOAT8 and not (options.use_fast_math or (options.quantize and is_short))
+
+
+def tma_source(gemm: Gemm) -> int:
+    """The first operand that TMA could load into the output's staging, or -1."""
+    size = DTYPES[gemm.outputs[0].dtype].bytes
+    first = len(gemm.inputs) - len(gemm.epilogue.views)
+    sources = (
+        number
+        for number, source in enumerate(gemm.epilogue.sources, start=first)
+        if source.kind == "Full"
+        and DTYPES[source.view.dtype].bytes == size
+        and _is_tma_aligned(source.view, COLUMN)
+    )
+    return next(sources, -1)
 
 
 def _is_tma_aligned(view: View, axis: int) -> bool:

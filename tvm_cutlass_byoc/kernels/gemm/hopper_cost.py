@@ -15,7 +15,7 @@ from ..convolution.configs import tma_depth
 ROW_BYTES = 128  # The depth of a pipeline stage.
 # A cluster cannot span two GPCs, so those of four or eight blocks leave one in eleven idle.
 _FILLED_BY_LARGE_CLUSTERS = 10 / 11
-_MOMENTS_RUN = 6  # As kRunLength in kernels/gemm/scheduler.cuh.
+MOMENTS_RUN = 6  # As kRunLength in kernels/gemm/scheduler.cuh.
 _LIGHT_OPS = ("bias", "residual", "relu", "astype", "add", "subtract", "multiply")
 # Times are in cycles, and bandwidths in bytes a cycle.
 FITTED = {
@@ -99,7 +99,7 @@ def cycles(t: Tilings, fitted: Mapping[str, float], gemm: Gemm, gpu: Gpu) -> np.
     step *= np.where(in_runs * (waves > 1), c.runs, 1)
 
     values = t.tile_m * t.tile_n / t.split_k
-    is_heavy = any(op not in _LIGHT_OPS for op in gemm.epilogue.ops)
+    is_heavy = has_activation(gemm)
     epilogue = values * (c.epilogue + c.activation * is_heavy) * np.where(t.shares_tiles, 1, c.lone)
     overlapped = np.maximum(c.unhidden * epilogue, (epilogue - steps * step) / 2)
     shown = np.where(t.takes_turns | (together > 1), overlapped, epilogue)
@@ -120,10 +120,14 @@ def cycles(t: Tilings, fitted: Mapping[str, float], gemm: Gemm, gpu: Gpu) -> np.
     return np.where(starts_early, longest(c.launch + busy, weights), late)
 
 
+def has_activation(gemm: Gemm) -> bool:
+    return any(op not in _LIGHT_OPS for op in gemm.epilogue.ops)
+
+
 def _share_of_runs(t: Tilings, waves: Any, across: Any) -> Any:
     """The share of a block's tiles whose main loop sums their rows, where it takes them in runs."""
     tiles, turns = ceil_div(waves, t.blocks_per_sm), 1 + t.takes_turns
-    run = np.minimum(tiles, _MOMENTS_RUN * turns)
+    run = np.minimum(tiles, MOMENTS_RUN * turns)
     # The slowest block counts, and some block's run then reaches into further rows.
     rows = ceil_div(run, across) + (across % run > 0) * (run % across > 0)
     return np.minimum(ceil_div(tiles, run) * rows * turns / tiles, 1)

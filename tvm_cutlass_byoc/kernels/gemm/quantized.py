@@ -43,8 +43,9 @@ class AmpereQuantizedGemm(SplitKGemm[QuantizedGemm]):
 
     def cycles(self, gemm: QuantizedGemm, gpu: Gpu) -> float:
         stage, stages = self._stage_bytes(gemm), self._stages(gemm)
-        # Decoding a weight costs about as much as multiplying it by 16 rows.
-        rate, resident = 900 / (1 + 16 / self.warp_m), gpu.shared_memory() // (stage * stages)
+        # Decoding a weight costs about as much as Hopper's multiplying it by 16 rows.
+        rate = 900 / (1 / gpu.tensor_speed + 16 / self.warp_m)
+        resident = gpu.shared_memory() // (stage * stages)
         return self._cycles(gemm, gpu, rate, 32, _LONE_STEP, resident)
 
     def members(self, gemm: QuantizedGemm) -> Members:

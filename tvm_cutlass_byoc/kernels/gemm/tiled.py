@@ -7,17 +7,18 @@ from typing import Self, TypeVar
 
 from ...gpus import Gpu
 from ...options import Options
-from ...workloads import Gemm
+from ...workloads import Gemm, View
 from ...workloads.dtypes import DTYPES, FLOAT8
 from ...workloads.gemm import contiguous_axis
 from ...workloads.views import COLUMN, ROW
 from ..config import Config, Members, ceil_div
 from ..convolution.configs import patches_member
-from . import hopper_cost
 
 G = TypeVar("G", bound=Gemm)
 # Rows and columns of a block's tile and of a warp's, by the instructions that multiply.
 _TENSOR_TILES = ((128, 256, 64, 64), (128, 128, 64, 64), (64, 128, 32, 64), (64, 64, 32, 32))
+# Aligned 16-bit and integer operands also come in steps of twice the depth.
+_DEEP_TILES = ((128, 128, 64, 64), (128, 64, 64, 32), (64, 64, 32, 32), (32, 64, 16, 32))
 _TILES = {
     "exact": ((128, 128, 32, 64), (64, 64, 32, 32)),
     # CUTLASS keeps a second set of sums, since tensor cores keep few bits of an fp8 sum.
@@ -44,9 +45,10 @@ _INSTRUCTIONS = {
     "float64": ((8, 8, 4), "OpMultiplyAdd", 16),
     "hopper_float64": ((16, 8, 4), "OpMultiplyAdd", 16),
 }
-# Multiply-adds a cycle that one multiprocessor reaches.
+# Multiply-adds a cycle that one of Hopper's multiprocessors reaches.
 _RATES = {"16bit": 900, "int8": 1800, "tf32": 400, "float16": 450, "3xtf32": 150, "exact": 80}
 _RATES["float8"] = _RATES["int8"]
+_DRAM_SHARE = 0.78  # Of a card's bandwidth, which a kernel reaches.
 
 
 def operand_members(gemm: Gemm) -> Members:
@@ -100,8 +102,8 @@ class SplitKGemm(Config[G]):
         step = max(busy, latency / min(waves, resident))
         tile = step * ceil_div(k, self.tile_k * self.split_k) + area / 8
         summing = 3000 + batch * m * n * self.split_k / 300 if self.split_k > 1 else 0
-        # Every config waits alike for B to come from memory, and Hopper's cost counts that too.
-        weights = batch * n * k * DTYPES[gemm.b.dtype].bytes / hopper_cost.FITTED["dram_bandwidth"]
+        # Every config waits alike for B to come from memory, and the other families count that too.
+        weights = batch * n * k * DTYPES[gemm.b.dtype].bytes / (_DRAM_SHARE * gpu.card.bandwidth)
         return 5000 + waves * tile + summing + weights
 
 
@@ -115,6 +117,7 @@ class AmpereGemm(SplitKGemm[Gemm]):
     math: str  # A key of _INSTRUCTIONS.
     alignment: int  # In elements.
     split_k: int = 1
+    is_deep: bool = False
 
     serves = Gemm
     stored_name = "AmpereGemm"
@@ -134,24 +137,29 @@ class AmpereGemm(SplitKGemm[Gemm]):
         alignments = [1] if is_scalar else [16 // size, 8 // size, 4 // size]
         alignments = [elements for elements in alignments if _is_aligned(gemm, elements)]
         for alignment in alignments[: None if options.profile_all_alignments else 1]:
-            for tile in _TILES.get(math, _TENSOR_TILES):
-                stage_bytes = (tile[0] + tile[1]) * _INSTRUCTIONS[math][2] * size
+            tiles = [(tile, False) for tile in _TILES.get(math, _TENSOR_TILES)]
+            if math in ("16bit", "int8") and alignment * size == 16:
+                tiles += [(tile, True) for tile in _DEEP_TILES]
+            for tile, is_deep in tiles:
+                stage_bytes = (tile[0] + tile[1]) * _INSTRUCTIONS[math][2] * (1 + is_deep) * size
                 sums_bytes = tile[0] * (tile[1] + 8) * DTYPES[gemm.accumulator].bytes
                 stages = min(options.gpu.block_limit // stage_bytes, 4)
                 if stages >= 3 and sums_bytes <= options.gpu.block_limit:
                     for slices in slices_of_k(gemm, options):
-                        yield cls(*tile, stages, math, alignment, slices)
+                        yield cls(*tile, stages, math, alignment, slices, is_deep)
 
     def cycles(self, gemm: Gemm, gpu: Gpu) -> float:
         size = DTYPES[gemm.a.dtype].bytes
         bandwidth = 32 * (self.alignment * size / 16) ** 0.5 if size < 4 else 32
         resident = gpu.shared_memory() // (self._stage_bytes(gemm) * self.stages)
         rate, latency = _RATES.get(self.math, 100), 800 / (self.stages - 1)
+        if self.math not in ("exact", "float64", "hopper_float64"):
+            rate *= gpu.tensor_speed
         return self._cycles(gemm, gpu, rate, bandwidth, latency, resident)
 
     @property
     def tile_k(self) -> int:
-        return _INSTRUCTIONS[self.math][2]
+        return _INSTRUCTIONS[self.math][2] * (1 + self.is_deep)
 
     def members(self, gemm: Gemm) -> Members:
         shape, operation, _ = _INSTRUCTIONS[self.math]
@@ -176,7 +184,7 @@ class AmpereGemm(SplitKGemm[Gemm]):
         name = f"{'fma' if self.math == 'exact' else 'mma'} {self.tile_m}x{self.tile_n}"
         shape = f"warp={self.warp_m}x{self.warp_n} stages={self.stages} align={self.alignment}"
         split = f" split={self.split_k}" if self.split_k > 1 else ""
-        return f"{name} {shape}{split}"
+        return f"{name}{' deep' * self.is_deep} {shape}{split}"
 
 
 @dataclass(frozen=True)
@@ -201,7 +209,7 @@ class AnyGemm(SplitKGemm[Gemm]):
 
     def cycles(self, gemm: Gemm, gpu: Gpu) -> float:
         size = DTYPES[gemm.a.dtype].bytes
-        rate = 300 if size <= 2 else 30
+        rate = 300 * gpu.tensor_speed if size <= 2 else 30
         return self._cycles(gemm, gpu, rate, bandwidth=4 * size, latency=1000, resident=3)
 
     def members(self, gemm: Gemm) -> Members:
@@ -220,12 +228,14 @@ def _math(gemm: Gemm, options: Options) -> str:
     return (names | dict.fromkeys(FLOAT8, "float8")).get(gemm.a.dtype, "16bit")
 
 
+def has_vectors(view: View, axis: int, elements: int) -> bool:
+    """Whether an axis is made of whole, aligned vectors of this many elements."""
+    return view.is_aligned(axis, elements) and view.shape[axis].coefficient % elements == 0
+
+
 def _is_aligned(gemm: Gemm, elements: int) -> bool:
-    axes = [(view, contiguous_axis(view)) for view in (gemm.a, gemm.b)]
-    return gemm.is_never_shallow and all(
-        view.is_aligned(axis, elements) and view.shape[axis].coefficient % elements == 0
-        for view, axis in axes
-    )
+    are_whole = (has_vectors(view, contiguous_axis(view), elements) for view in (gemm.a, gemm.b))
+    return gemm.is_never_shallow and all(are_whole)
 
 
 def slices_of_k(gemm: Gemm, options: Options) -> list[int]:

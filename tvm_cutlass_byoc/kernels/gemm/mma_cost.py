@@ -1,0 +1,100 @@
+"""The cycles that the mma.sync GEMM should take on a given card, for many configs at once."""
+
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...gpus import Gpu
+from ...workloads import Gemm
+from ...workloads.dtypes import DTYPES
+from ..config import ceil_div, longest
+from .hopper_cost import MOMENTS_RUN, has_activation
+
+_BANK_BYTES = 128  # What shared memory moves in a cycle, on every card.
+# These are the kernel's own constants, in cycles or in shares of what the card could do.
+FITTED = {
+    "tensor_share": 0.9,
+    "lone_share": 0.85,  # Where each scheduler has one warp, and none to hide its stalls.
+    "bank_share": 0.9,
+    "dram_share": 0.8,
+    "sm_bandwidth": 45,  # Bytes a cycle from L2.
+    "load_latency": 900,
+    "slice": 40,  # The least that 32 bytes of depth take a warp.
+    "step": 30,
+    "launch": 4500,
+    "tile": 500,
+    "epilogue": 0.1,  # For each value of a tile.
+    "activation": 0.1,
+    "unhidden": 0.4,  # The share of an epilogue that shows where another block runs beside it.
+    "moments": 0.006,  # For each byte of A.
+    "exchange": 2500,
+    "exchange_value": 0.05,
+}
+
+
+class Tilings(NamedTuple):
+    """The fields of some configs, with an array for each."""
+
+    tile_m: Any
+    tile_n: Any
+    warp_m: Any
+    warp_n: Any
+    warps: Any
+    row_bytes: Any
+    stages: Any
+    split_k: Any
+    swizzle_size: Any
+    blocks_per_sm: Any
+    shared_bytes: Any
+
+
+def cycles(t: Tilings, fitted: Mapping[str, float], gemm: Gemm, gpu: Gpu) -> np.ndarray:
+    c, size = SimpleNamespace(**fitted), DTYPES[gemm.a.dtype].bytes
+    m, n, k, batch = (max(each.coefficient, 1) for each in (gemm.m, gemm.n, gemm.k, gemm.batch))
+    across = ceil_div(n, t.tile_n)
+    blocks = batch * 1.0 * ceil_div(m, t.tile_m) * across * t.split_k
+    waves = ceil_div(blocks, gpu.multiprocessors)
+    together = np.minimum(waves, np.minimum(t.blocks_per_sm, gpu.resident(t.shared_bytes)))
+    steps = ceil_div(k * size, t.row_bytes * t.split_k)
+
+    # Tensor cores take as long over 32 bytes of depth whether those hold 8-bit or 16-bit values.
+    products = t.tile_m * t.tile_n * t.row_bytes / 2 / (gpu.card.rate * c.tensor_share)
+    products /= np.where(t.warps * together > 4, 1, c.lone_share * t.warps * together / 4)
+    through_banks = (t.warps * (t.warp_m + t.warp_n) + t.tile_m + t.tile_n) * t.row_bytes
+    step = longest(
+        products,
+        through_banks / (_BANK_BYTES * c.bank_share),
+        (np.minimum(t.tile_m, m) + t.tile_n) * t.row_bytes / c.sm_bandwidth,
+        c.load_latency / (t.stages - 1) / together,
+        c.slice * t.row_bytes / 32 / together,
+    )
+    step += c.step / together
+    run = np.where((t.swizzle_size == 1) * (batch == 1), ceil_div(waves, together), 1)
+    run = np.minimum(run, MOMENTS_RUN)
+    if gemm.moments:  # A run may reach into the next row of tiles.
+        share = np.minimum(1 / run + (run > 1) / across, 1)
+        step += share * c.moments * t.tile_m * t.row_bytes * 2 / size
+
+    values = t.tile_m * t.tile_n
+    epilogue = c.tile + values * (c.epilogue + c.activation * has_activation(gemm))
+    shown = np.where(together > 1, c.unhidden, 1)
+    busy = waves * steps * step + epilogue * (1 + (waves - 1) * shown)
+    busy += (t.split_k > 1) * (c.exchange + c.exchange_value * values * t.split_k)
+    traffic = _dram_bytes(t, gemm, gpu, np.minimum(blocks, gpu.multiprocessors * together), run)
+    return c.launch + longest(busy, traffic / (gpu.card.bandwidth * c.dram_share))
+
+
+def _dram_bytes(t: Tilings, gemm: Gemm, gpu: Gpu, resident: Any, run: Any) -> Any:
+    """B comes from memory. So does all that the `resident` blocks read, unless L2 still has it."""
+    m, n, k, batch = (max(each.coefficient, 1) for each in (gemm.m, gemm.n, gemm.k, gemm.batch))
+    row, l2 = k * DTYPES[gemm.a.dtype].bytes, gpu.card.l2_mib * 2**20
+    down, across = ceil_div(m, t.tile_m), ceil_div(n, t.tile_n)
+    group = np.minimum(t.swizzle_size, down)
+    rows = np.clip(resident * np.minimum(run / across, 1), group, down) * t.tile_m
+    columns = np.minimum(resident / group, across / np.minimum(run, across)) * t.tile_n
+    rounds = np.maximum(batch * down * across / resident, 1)
+    activations = m * (row + n * DTYPES[gemm.outputs[0].dtype].bytes)
+    once = batch * (n * row + activations * (activations > l2))
+    return np.where((rows + n) * row <= l2, once, np.maximum(once, rounds * (rows + columns) * row))
