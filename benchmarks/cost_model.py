@@ -110,7 +110,9 @@ def measured(log, workloads):
     """Each workload that the log has, with the microseconds that each of its configs costs."""
     entries = TuningLog(log)
     for workload in workloads:
-        if entry := entries.find(key_of(workload, OPTIONS), None, kernel_versions(workload, OPTIONS)):
+        if entry := entries.find(
+            key_of(workload, OPTIONS), None, kernel_versions(workload, OPTIONS)
+        ):
             best = min(timing.us for timing in entry.timings)
             yield workload, {timing.config: best * timing.slowdown for timing in entry.timings}
 

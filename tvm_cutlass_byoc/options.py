@@ -67,7 +67,7 @@ class Options:
         if card and card.sm == values["sm"] and "tracker" not in values:
             values.setdefault("multiprocessors", card.multiprocessors)
             # Hopper's cost is fitted whole, on such a card, and the other families' must match it.
-            if not GPUS[card.sm].has_wgmma:
+            if card.speeds and not GPUS[card.sm].has_wgmma:
                 values.setdefault("card", card.speeds)
         return cls(**values)
 
@@ -139,6 +139,8 @@ def _sizes(value: Any) -> tuple[dict[str, int], ...]:
 
 
 def _card(value: Any) -> Card:
+    if isinstance(value, Card):
+        return value
     return Card(**{str(name): _positive(figure) for name, figure in value.items()})
 
 

@@ -7,16 +7,22 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 from tvm.relax import op
 
+from tests.gpu.kernels.test_every_config import with_moments
 from tests.support import models
 from tests.support.configs import candidates
 from tvm_cutlass_byoc import compile_model, load
 from tvm_cutlass_byoc.codegen.toolchain.nvcc import compile_objects
 from tvm_cutlass_byoc.codegen.units import unit_for
+from tvm_cutlass_byoc.compiling import as_compiled
 from tvm_cutlass_byoc.errors import CutlassError
 from tvm_cutlass_byoc.frontend import from_huggingface
+from tvm_cutlass_byoc.kernels import estimates
 from tvm_cutlass_byoc.kernels.attention.configs import TiledAttention
+from tvm_cutlass_byoc.kernels.gemm.mma import MmaGemm
 from tvm_cutlass_byoc.kernels.gemm.tiled import AmpereGemm
+from tvm_cutlass_byoc.kernels.rotary.configs import MmaRotaryGemm
 from tvm_cutlass_byoc.options import Options
+from zoo.encoders import random_encoder
 from zoo.programs import program, workloads_of
 
 LIMIT = 101_376
@@ -40,6 +46,32 @@ def test_a_build_has_only_the_tiles_of_a_small_card(sm):
         assert tiles(workload, sm) == tiles(workload, 86) != []
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize(
+    ("name", "shape"), [("bert", (1, 128)), ("modernbert", (8, 512)), ("qwen3", (1, 64))]
+)
+def test_a_layer_is_five_launches(name, shape):
+    def launches(layers):
+        model = random_encoder(name, num_hidden_layers=layers, vocab_size=64)
+        built = as_compiled(*from_huggingface(model, *shape), Options(89, tune=False))
+        calls = (call.workload for call in built.calls("main"))
+        runs = (run for workload in calls for run in built.plans[workload].launches(workload, ()))
+        return sum(config.launch_count(workload) for workload, config in runs)
+
+    assert launches(2) - launches(1) == 5
+
+
+def test_the_choice_follows_the_card():
+    """Runs of tiles save finding moments again, but read more of A than a small L2 holds."""
+
+    def chosen(gemm, **card):
+        figures = {"rate": 512, "bandwidth": 100, "l2_mib": 48} | card
+        return next(iter(estimates(gemm, Options.parse({"sm": 86, "card": figures}))))
+
+    gemm = with_moments(12288, 1024, 4096)
+    assert (chosen(gemm).swizzle_size, chosen(gemm, l2_mib=6).swizzle_size) == (1, 8)
+
+
 @pytest.mark.nvcc
 def test_the_largest_tiles_fit_and_a_larger_one_does_not_compile():
     options, sources = Options(80), []
@@ -52,6 +84,7 @@ def test_the_largest_tiles_fit_and_a_larger_one_does_not_compile():
         sources.append(unit_for(workload, largest, options).source)
     gemm = dense("float16")
     largest = next(c for c in candidates(gemm, options) if isinstance(c, AmpereGemm))
+    assert all(MmaGemm(*tile).shared_bytes <= LIMIT for tile in MmaRotaryGemm.tiles)
     compile_objects(["\n".join([*sources, unit_for(gemm, largest, options).source])], 80)
     too_large = TiledAttention(128, 128, 1, "ampere")
     with pytest.raises(CutlassError, match="99 KiB"):
@@ -72,6 +105,6 @@ def test_an_sm_80_build_of_bert_base_is_right_and_launches_within_the_limit(tmp_
     profiler.export_chrome_trace(str(tmp_path / "trace.json"))
     events = json.loads((tmp_path / "trace.json").read_bytes())["traceEvents"]
     used = {e["name"]: e["args"]["shared memory"] for e in events if e.get("cat") == "kernel"}
-    for family in ("AmpereMainLoop", "AmpereProducts"):
+    for family in ("MmaGemm", "AmpereProducts"):
         assert any(family in name and size for name, size in used.items()), used
     assert max(used.values()) <= LIMIT, used

@@ -5,4 +5,8 @@ from tvm_cutlass_byoc.kernels.families import families_for
 
 def candidates(workload, options):
     """Every config that takes a static workload."""
-    return [c for family in families_for(workload, options) for c in family.candidates(workload, options)]
+    return [
+        c
+        for family in families_for(workload, options)
+        for c in family.candidates(workload, options)
+    ]

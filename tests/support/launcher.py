@@ -11,7 +11,7 @@ from tvm_cutlass_byoc.profiler.libraries import Libraries
 from tvm_cutlass_byoc.workloads.dtypes import DTYPES
 
 # Relative errors in the L2 norm, by an output's type: about two roundings.
-LIMITS = {"bfloat16": 5e-3, "float16": 6e-4, "float32": 2e-5}
+LIMITS = {"bfloat16": 5e-3, "float16": 6e-4, "float32": 2e-5, "int32": 0}
 
 
 class Operand(ctypes.Structure):
@@ -74,6 +74,23 @@ def wrong_configs(workload, configs, options, arrays):
             if not error <= LIMITS[dtype]:
                 wrong[str(config)] = error
     return wrong
+
+
+def chained(gemm, configs, options, x, weight):
+    """`x` after a square dense layer for each config. They are queued at once, as a graph."""
+    launches, result = compiled(gemm, set(configs), options), gemm.outputs[0].buffer
+    tensors = [torch.from_numpy(array.view(np.uint8)).cuda() for array in random_buffers(gemm)]
+    for view, array in ((gemm.a, x), (gemm.b, weight)):
+        tensors[view.buffer] = torch.from_numpy(array).cuda()
+    tensors[result] = torch.empty_like(tensors[gemm.a.buffer])
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="relaxed"):
+        for config in configs:
+            call = _call(gemm, config, tensors)
+            call.stream, call.operands[1].is_early = torch.cuda.current_stream().cuda_stream, True
+            assert launches[config](ctypes.byref(call)) == 0
+            tensors[gemm.a.buffer], tensors[result] = tensors[result], tensors[gemm.a.buffer]
+    graph.replay()
+    return tensors[gemm.a.buffer].cpu().numpy()
 
 
 def _call(workload, config, tensors):

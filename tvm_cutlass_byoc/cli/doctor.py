@@ -19,6 +19,11 @@ PINS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--report",
+        action="store_true",
+        help="also time each family's GEMM, and a small BERT beside PyTorch, for a page to send us",
+    )
     parser.epilog = (
         "The exit status is 1 if this machine cannot compile, or if a kernel is wrong on its GPU. "
         "A GPU is needed only to run."
@@ -36,23 +41,36 @@ def run(arguments: argparse.Namespace) -> int:
     failed = set()
     for name, check in checks.items():
         try:
-            verdict, finding = "ok", check()
+            finding = check()
         except (CutlassError, ImportError) as error:
-            verdict, finding = "no", str(error)
+            finding = str(error)
             failed.add(name)
-        print(f"{verdict}  {name:9} {finding}", flush=True)
-    if failed <= {"extras"} and not _kernels_are_right():
+        _print(name, name not in failed, finding)
+    if failed <= {"extras"} and not _kernels_are_right(arguments.report):
         return 1
     return int(bool(failed - {"GPU", "extras"}))
 
 
-def _kernels_are_right() -> bool:
-    from . import probes
+def _print(name: str, is_right: bool, finding: str) -> None:
+    """The page may be sent to others, so it leaves out the user's name."""
+    finding = finding.replace(f"{Path.home()}/", "~/")
+    print(f"{'ok' if is_right else 'no'}  {name:9} {finding}", flush=True)
+
+
+def _kernels_are_right(is_report: bool) -> bool:
+    from . import card_report, probes
 
     sm, verdicts = device.require_gpu(0).sm, []
-    for is_right, finding in probes.try_all(probes.probes_for(sm), sm):
-        print(f"{'ok' if is_right else 'no'}  {'kernel':9} {finding}", flush=True)
-        verdicts.append(is_right)
+    sections = {"kernel": probes.try_all(probes.probes_for(sm), sm)}
+    if is_report:
+        sections |= {"GEMM": card_report.gemms(sm), "BERT": card_report.bert(sm)}
+    for name, findings in sections.items():
+        try:
+            for is_right, finding in findings:
+                _print(name, is_right, finding)
+                verdicts.append(is_right)
+        except (CutlassError, ImportError) as error:
+            _print(name, False, f"It could not be timed. {error}")
     return all(verdicts)
 
 
@@ -101,7 +119,10 @@ def _gpu() -> str:
     importlib.import_module("tvm")
     device.load_tvm_cuda()
     cuda = ".".join(map(str, device.driver_version() or ()))
-    return f"{gpu.name}, sm_{gpu.sm}, {gpu.multiprocessors} SMs; the driver supports CUDA {cuda}"
+    card = f"{gpu.name}, sm_{gpu.sm}, {gpu.multiprocessors} SMs"
+    if speeds := gpu.speeds:
+        card += f", {speeds.l2_mib} MiB of L2, {speeds.bandwidth} bytes of memory a cycle"
+    return f"{card}; the driver supports CUDA {cuda}"
 
 
 def _extras() -> str:

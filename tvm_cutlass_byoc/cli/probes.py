@@ -77,6 +77,7 @@ def probes_for(sm: int) -> list[Probe]:
         Probe("GEMM", "float8_e4m3fn", lambda x, w: op.linear(x, w, out_dtype="float32"), dense),
         Probe("GEMM", "int8", lambda x, w: op.linear(x, w, out_dtype="int32"), dense),
         Probe("unaligned GEMM", "float16", op.linear, odd),
+        Probe("deep GEMM", "float16", op.linear, [(40, 8200), (200, 8200)]),
         Probe("GEMM with moments", "float16", _norm_between_layers, layers),
         Probe("packed weights", "float16", _packed, [*dense, (2304, 6, 1)]),
         Probe("gated GEMM", "float16", _gated, [*dense, dense[1]]),
@@ -116,7 +117,7 @@ def try_all(probes: Sequence[Probe], sm: int) -> Iterator[tuple[bool, str]]:
 
 
 def _errors(probes: Sequence[Probe], sm: int) -> list[float]:
-    mod, inputs, weights = _model(probes)
+    mod, inputs, weights = model_of(probes)
     with tempfile.TemporaryDirectory() as folder:
         outputs = load(compile_model(mod, weights, folder, sm, tune=False, check=False))(**inputs)
     expected = [
@@ -128,7 +129,7 @@ def _errors(probes: Sequence[Probe], sm: int) -> list[float]:
     ]
 
 
-def _model(probes: Sequence[Probe]) -> tuple[tvm.IRModule, dict[str, Any], dict[str, Any]]:
+def model_of(probes: Sequence[Probe]) -> tuple[tvm.IRModule, dict[str, Any], dict[str, Any]]:
     """A module with an output for each probe, and random inputs and weights for it."""
     random = np.random.default_rng(0)
     inputs: dict[str, Any] = {}

@@ -1,7 +1,7 @@
 """Dynamic shapes: the sizes at which kernels are compared, and the few that are kept."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -66,15 +66,14 @@ def named_sizes(workload: Workload, named: Sequence[Mapping[str, int]]) -> list[
 
 def ragged_sizes(workload: Workload, values: Values) -> list[Values]:
     """Sizes a little under and over these, within the ranges. A static workload has none."""
-    axes = list(zip(values, _steps(workload), workload.signature.symbols, strict=True))
-    moved = (
-        tuple(
-            size if max(symbol.low, 1) <= (size := value + by * step) <= (symbol.high or size) else value
-            for value, step, symbol in axes
-        )
-        for by in (-1, 3)
-    )
-    return [each for each in moved if each != values]
+
+    def moved(by: int) -> Iterator[int]:
+        symbols = workload.signature.symbols
+        for value, step, symbol in zip(values, _steps(workload), symbols, strict=True):
+            size = value + by * step
+            yield size if max(symbol.low, 1) <= size <= (symbol.high or size) else value
+
+    return [each for by in (-1, 3) if (each := tuple(moved(by))) != values]
 
 
 def values_of(workload: Workload, sizes: Mapping[str, int]) -> Values | None:

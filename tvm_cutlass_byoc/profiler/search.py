@@ -17,7 +17,17 @@ from tqdm import tqdm
 from ..codegen.toolchain import cache
 from ..codegen.units import Unit, unit_for
 from ..errors import CutlassError
-from ..kernels import Config, Plan, RunParts, Values, estimates, fallback, kernel_versions, measures, on_trial
+from ..kernels import (
+    Config,
+    Plan,
+    RunParts,
+    Values,
+    estimates,
+    fallback,
+    kernel_versions,
+    measures,
+    on_trial,
+)
 from ..options import Options
 from ..passes import Call
 from ..runtime.device import gpu_info
@@ -173,7 +183,7 @@ class Search:
         return on_trial(self._static(workload, values), self._unsized)
 
     def _proven(self, workload: Workload, values: Values) -> set[Config]:
-        """The configs on trial that today's kernels ran on this card, and that failed at no size."""
+        """The configs on trial that were checked here on this card, and failed at no size."""
         configs, own = set(self._on_trial(workload, values)), self._entry(workload, values)
         if not (configs and own):
             return set()

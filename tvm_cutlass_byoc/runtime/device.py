@@ -54,7 +54,7 @@ def gpu_info(index: int = 0) -> GpuInfo | None:
     sm = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
     speeds = None
     if sm in GPUS:
-        # Memory moves its bus's width on both edges of its clock. An integrated GPU may report none.
+        # Memory moves its bus's width on both edges of a clock, which some GPUs do not report.
         moved = 2 * attribute("MEMORY_CLOCK_RATE") * attribute("GLOBAL_MEMORY_BUS_WIDTH") // 8
         bandwidth = moved // max(attribute("CLOCK_RATE"), 1) or GPUS[sm].card.bandwidth
         speeds = Card(GPUS[sm].rate_of(name), bandwidth, max(attribute("L2_CACHE_SIZE") >> 20, 1))

@@ -1,6 +1,7 @@
 """`tvm-cutlass doctor` tries each kernel family on the GPU."""
 
 import re
+from pathlib import Path
 
 import pytest
 
@@ -57,7 +58,7 @@ def test_a_kernel_that_does_not_launch_hides_no_other(references, capsys, monkey
 
 
 def test_the_probes_build_every_family(tmp_path):
-    mod, _, weights = probes._model(probes.probes_for(90))
+    mod, _, weights = probes.model_of(probes.probes_for(90))
     compile_model(mod, weights, tmp_path / "model", 90, tune=False, tmp_dir=tmp_path)
     sources = {path.name: path.read_text() for path in tmp_path.glob("*.cu")}
     templates = {re.search(r"return (\w+)<", source)[1] for source in sources.values()}
@@ -72,6 +73,15 @@ def test_every_family_is_right_on_this_gpu(capsys):
     status, found = main(["doctor"]), verdicts(capsys)
     assert (status, set(found.values())) == (0, {"ok"}), found
     assert len(found) >= 10
+
+
+@pytest.mark.gpu
+def test_the_report_times_each_family_and_a_bert(capsys):
+    assert main(["doctor", "--report"]) == 0
+    page = capsys.readouterr().out
+    assert len(re.findall(r"^ok  GEMM .*: \d+ TFLOP/s$", page, re.MULTILINE)) >= 3
+    assert len(re.findall(r"^ok  BERT .*ours .* torch.compile ", page, re.MULTILINE)) == 2
+    assert f"{Path.home()}/" not in page
 
 
 @pytest.mark.gpu

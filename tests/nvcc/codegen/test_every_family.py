@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 from tvm.relax import op
 
+from tests.gpu.kernels import test_mma_gemm
 from tests.gpu.kernels.test_every_config import CASES, alone
 from tests.support import models
 from tvm_cutlass_byoc.codegen.toolchain import nvcc
@@ -63,7 +64,17 @@ def log_of(source):
 
 
 def test_each_compiles_and_overlaps_its_wgmmas(chosen):
-    assert {type(config) for _, config in chosen} == set(FAMILIES) - {RunParts}
+    assert {type(config) for _, config in chosen} == {
+        f for f in FAMILIES if f.is_offered(OPTIONS)
+    } - {RunParts}
     assert SERIALIZED in log_of(READS_SUMS_IN_FLIGHT)
     sources = dict.fromkeys(unit_for(*each, OPTIONS).source for each in chosen)
     assert SERIALIZED not in log_of("\n".join(sources))
+
+
+def test_each_part_of_the_mma_sync_gemm_compiles():
+    cases = "split with moments", "gated", "wide rotary", "grouped convolution", "int8", "fp8"
+    sweeps = map(test_mma_gemm.sweep, cases)
+    sources = [unit_for(gemm, configs[-1], options).source for gemm, configs, options in sweeps]
+    (built,) = nvcc.compile_objects(["\n".join(sources)], 89)
+    assert "warning" not in built.with_name("nvcc.log").read_text()

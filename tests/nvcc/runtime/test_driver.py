@@ -12,7 +12,11 @@ static int version(int* out) { return *out = 13010, 0; }
 static int get(int* out, int index) { return *out = index, index ? 101 : 0; }
 static int name(char* out, int, int) { return strcpy(out, "A card"), 0; }
 static int attribute(int* out, int kind, int) {
-  return *out = kind == 75 ? 8 : kind == 76 ? 9 : 58, 0;
+  // An L4's capability, two clocks, bus, L2 and multiprocessors.
+  int const values[][2] = {{75, 8}, {76, 9}, {13, 2040000}, {36, 6251000}, {37, 192},
+                           {38, 48 << 20}, {16, 58}};
+  for (auto [known, value] : values) if (known == kind) *out = value;
+  return 0;
 }
 static int retain(void** out, int) { return *out = &current, 0; }
 static int get_current(void** out) { return *out = current, 0; }
@@ -29,9 +33,12 @@ extern "C" int cuGetProcAddress_v2(char const* asked, void** out, int, long, voi
 }
 """
 PROGRAM = """
+from tvm_cutlass_byoc.gpus import Card
+from tvm_cutlass_byoc.options import Options
 from tvm_cutlass_byoc.runtime import context, device
 
-assert device.require_gpu(0, 80, (13, 0)) == device.GpuInfo("A card", 89, 58)
+assert Options.parse({}).gpu.card == Card(512, 147, 48) != Options.parse({"sm": 86}).gpu.card
+assert device.require_gpu(0, 80, (13, 0)) == device.GpuInfo("A card", 89, 58, Card(512, 147, 48))
 assert device.gpu_info(1) is None and device.driver_version() == (13, 1)
 assert [context.is_capturing(stream) for stream in (0, 7)] == [False, True]
 with context.Context(0):

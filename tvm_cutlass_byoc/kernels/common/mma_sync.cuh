@@ -42,9 +42,9 @@ __device__ cutlass::Array<uint32_t, 4> load_matrices(void const* row) {
 // sums += A B, 32 bytes deep.
 template <class A, class B = A, class Sum>
 __device__ void mma_sync(Sum* sums, uint32_t const* a, uint32_t const* b) {
-  using Atom = std::conditional_t<
-      std::is_integral_v<A>, IntegerAtom<A, B>,
-      std::conditional_t<sizeof(A) == 1, Float8Atom<A, B>, HalfAtom<A>>>;
+  using Atom =
+      std::conditional_t<std::is_integral_v<A>, IntegerAtom<A, B>,
+                         std::conditional_t<sizeof(A) == 1, Float8Atom<A, B>, HalfAtom<A>>>;
   auto* c = reinterpret_cast<std::remove_extent_t<typename Atom::CRegisters>*>(sums);
   Atom::fma(c[0], c[1], c[2], c[3], a[0], a[1], a[2], a[3], b[0], b[1], c[0], c[1], c[2], c[3]);
 }

@@ -63,7 +63,8 @@ struct TreeVisitor {
     template <int Size>
     __device__ auto visit(cutlass::Array<float, Size> const& sums, int fragment, int down,
                           int across) {
-      int const m = cute::get<0>(args.problem_shape_mnkl), n = cute::get<1>(args.problem_shape_mnkl);
+      int const m = cute::get<0>(args.problem_shape_mnkl),
+                n = cute::get<1>(args.problem_shape_mnkl);
       cutlass::Array<Element, Size> results;
 #pragma unroll
       for (int i = 0; i < Size; i += 2) {
@@ -116,9 +117,8 @@ struct CollectiveGemm {
   using EpilogueTile = cute::Shape<cute::_128, cute::_32>;
 
   using Epilogue = typename cutlass::epilogue::collective::CollectiveBuilder<
-      Arch, Cores, Tile, Cluster, EpilogueTile, float, float, C,
-      RowMajor, kResultVector, D, RowMajor, kResultVector, typename Config::EpilogueSchedule,
-      Visitor>::CollectiveOp;
+      Arch, Cores, Tile, Cluster, EpilogueTile, float, float, C, RowMajor, kResultVector, D,
+      RowMajor, kResultVector, typename Config::EpilogueSchedule, Visitor>::CollectiveOp;
   using MainLoop = typename cutlass::gemm::collective::CollectiveBuilder<
       Arch, Cores, A, RowMajor, kVector, B, cutlass::layout::ColumnMajor, kVector, float, Tile,
       Cluster,

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import ClassVar, Self
 
 import numpy as np
@@ -22,9 +22,26 @@ from .mma_cost import Tilings
 from .tiled import has_vectors, operand_members
 
 # Rows and columns of a block's tile and of a warp's, the bytes of a row in a stage, and the stages.
-Tile = tuple[int, ...]
-_TILES: tuple[Tile, ...] = (
-    (128, 128, 64, 64, 64, 3, 1),
+# All fit the 99 KiB of an L4. Those of under 50 KiB let such a card hold two blocks.
+_TILES = (
+    (128, 256, 64, 64, 64, 4),
+    (256, 128, 64, 64, 64, 4),
+    (128, 192, 64, 48, 64, 4),
+    (128, 128, 64, 64, 128, 3),
+    (128, 128, 64, 64, 64, 4),
+    (128, 128, 64, 64, 64, 3),
+    (128, 96, 64, 48, 128, 3),
+    (128, 64, 64, 32, 128, 4),
+    (128, 64, 64, 32, 64, 4),
+    (128, 32, 32, 32, 128, 4),
+    (64, 128, 32, 64, 128, 3),
+    (64, 64, 32, 32, 128, 6),
+    (64, 64, 32, 32, 128, 3),
+    (64, 48, 16, 48, 128, 6),
+    (32, 64, 16, 32, 128, 8),
+    (32, 32, 16, 16, 128, 8),
+    (16, 64, 16, 16, 128, 8),
+    (16, 32, 16, 16, 128, 8),
 )
 _SPLITS = (1, 2, 4, 8)
 _REGISTERS = 65536  # Of a multiprocessor.
@@ -38,7 +55,7 @@ class MmaGemm(Config[Gemm]):
     warp_n: int
     row_bytes: int
     stages: int
-    load_parts: int
+    _: KW_ONLY
     split_k: int = 1
     swizzle_size: int = SWIZZLE_SIZE
     promotes: bool = False  # Each instruction's fp8 sums are added up in fp32.
@@ -48,7 +65,7 @@ class MmaGemm(Config[Gemm]):
     version = 1
     kernel = "MmaGemm", "kernels/gemm/mma.cuh"
     fitted = mma_cost.FITTED
-    tiles: ClassVar = _TILES
+    tiles: ClassVar[Sequence[tuple[int, int, int, int, int, int]]] = _TILES
 
     @classmethod
     def is_offered(cls, options: Options) -> bool:
@@ -57,7 +74,9 @@ class MmaGemm(Config[Gemm]):
 
     @classmethod
     def candidates(cls, gemm: Gemm, options: Options) -> Iterator[Self]:
-        if not _has_rows_of_vectors(gemm) or (gemm.a.dtype in FLOAT8 and not options.gpu.has_float8):
+        if not _has_rows_of_vectors(gemm) or (
+            gemm.a.dtype in FLOAT8 and not options.gpu.has_float8
+        ):
             return
         splits = [n for n in _SPLITS if n in (options.split_k_slices or _SPLITS)]
         for config in cls._legal(tuple(splits), promotes_sums(gemm, options)):
@@ -98,7 +117,7 @@ class MmaGemm(Config[Gemm]):
     def blocks_per_sm(self) -> int:
         """As many as the registers allow: for sums, two sets of fragments, and addresses."""
         registers = self.warp_m * self.warp_n // 32 + (self.warp_m + self.warp_n) // 2 + 64
-        return min(_REGISTERS // (32 * self.warps * registers), 16 // self.warps, 3)
+        return min(_REGISTERS // (32 * self.warps * min(registers, 256)), 16 // self.warps, 3)
 
     def members(self, gemm: Gemm) -> Members:
         return {
@@ -109,7 +128,6 @@ class MmaGemm(Config[Gemm]):
             "kWarpN": self.warp_n,
             "kRowBytes": self.row_bytes,
             "kStages": self.stages,
-            "kLoadParts": self.load_parts,
             "kSplitK": self.split_k,
             "kBlocksPerSm": self.blocks_per_sm,
             "kPromotes": self.promotes,
@@ -125,10 +143,10 @@ class MmaGemm(Config[Gemm]):
         tile = f"{self.tile_m}x{self.tile_n}x{self.row_bytes}B warp={self.warp_m}x{self.warp_n}"
         split = f" split={self.split_k}" * (self.split_k > 1)
         swizzle = f" swizzle={self.swizzle_size}" * (self.swizzle_size != SWIZZLE_SIZE)
-        return f"mma.sync {tile} stages={self.stages} parts={self.load_parts}{split}{swizzle}"
+        return f"mma.sync {tile} stages={self.stages}{split}{swizzle}"
 
     def _run(self, gemm: Gemm) -> int:
-        """How many neighbouring results a lane holds: 16 bytes, where the tensors are so aligned."""
+        """How many neighbouring results a lane holds: 16 bytes, if the tensors allow."""
         kinds = "Full", "PerColumn", "Gathered"
         views = [*gemm.outputs, *(s.view for s in gemm.epilogue.sources if s.kind in kinds)]
         widest = min(16 // DTYPES[gemm.outputs[0].dtype].bytes, 8)

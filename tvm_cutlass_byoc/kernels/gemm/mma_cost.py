@@ -12,25 +12,26 @@ from ...workloads.dtypes import DTYPES
 from ..config import ceil_div, longest
 from .hopper_cost import MOMENTS_RUN, has_activation
 
+DRAM_SHARE = 0.78  # Of a card's bandwidth, which a kernel reaches.
 _BANK_BYTES = 128  # What shared memory moves in a cycle, on every card.
 # These are the kernel's own constants, in cycles or in shares of what the card could do.
 FITTED = {
-    "tensor_share": 0.9,
-    "lone_share": 0.85,  # Where each scheduler has one warp, and none to hide its stalls.
-    "bank_share": 0.9,
-    "dram_share": 0.8,
-    "sm_bandwidth": 45,  # Bytes a cycle from L2.
-    "load_latency": 900,
-    "slice": 40,  # The least that 32 bytes of depth take a warp.
-    "step": 30,
-    "launch": 4500,
-    "tile": 500,
-    "epilogue": 0.1,  # For each value of a tile.
-    "activation": 0.1,
-    "unhidden": 0.4,  # The share of an epilogue that shows where another block runs beside it.
-    "moments": 0.006,  # For each byte of A.
-    "exchange": 2500,
-    "exchange_value": 0.05,
+    "tensor_share": 0.928,
+    "lone_share": 0.951,  # Where each scheduler has one warp, and none to hide its stalls.
+    "bank_share": 1.11,
+    "sm_bandwidth": 152,  # Bytes a cycle from L2.
+    "load_latency": 1020,
+    "slice": 14.6,  # The least that 32 bytes of depth take a warp.
+    "step": 12.4,
+    "launch": 2960,
+    "tile": 2220,
+    "epilogue": 1.3,  # For each value of a warp's tile.
+    "activation": 0.0269,
+    "moments": 4.45,  # For each value of A that a thread sums.
+    "crowding": 0.26,  # How much each further warp of a scheduler slows those three.
+    "unhidden": 0.918,  # The share of them that shows where another block runs beside them.
+    "exchange": 2030,
+    "exchange_value": 0.0429,
 }
 
 
@@ -58,32 +59,35 @@ def cycles(t: Tilings, fitted: Mapping[str, float], gemm: Gemm, gpu: Gpu) -> np.
     waves = ceil_div(blocks, gpu.multiprocessors)
     together = np.minimum(waves, np.minimum(t.blocks_per_sm, gpu.resident(t.shared_bytes)))
     steps = ceil_div(k * size, t.row_bytes * t.split_k)
+    run = np.where((t.swizzle_size == 1) * (batch == 1), ceil_div(waves, together), 1)
+    run = np.minimum(run, MOMENTS_RUN)
 
     # Tensor cores take as long over 32 bytes of depth whether those hold 8-bit or 16-bit values.
     products = t.tile_m * t.tile_n * t.row_bytes / 2 / (gpu.card.rate * c.tensor_share)
-    products /= np.where(t.warps * together > 4, 1, c.lone_share * t.warps * together / 4)
-    through_banks = (t.warps * (t.warp_m + t.warp_n) + t.tile_m + t.tile_n) * t.row_bytes
-    step = longest(
-        products,
-        through_banks / (_BANK_BYTES * c.bank_share),
-        (np.minimum(t.tile_m, m) + t.tile_n) * t.row_bytes / c.sm_bandwidth,
-        c.load_latency / (t.stages - 1) / together,
-        c.slice * t.row_bytes / 32 / together,
-    )
-    step += c.step / together
-    run = np.where((t.swizzle_size == 1) * (batch == 1), ceil_div(waves, together), 1)
-    run = np.minimum(run, MOMENTS_RUN)
+    banks = (t.warps * (t.warp_m + t.warp_n) + t.tile_m + t.tile_n) * t.row_bytes / _BANK_BYTES
+    loads = (np.minimum(t.tile_m, m) + t.tile_n) * t.row_bytes / c.sm_bandwidth
+    scalar = t.warp_m * t.warp_n * (c.epilogue + c.activation * has_activation(gemm))
     if gemm.moments:  # A run may reach into the next row of tiles.
         share = np.minimum(1 / run + (run > 1) / across, 1)
-        step += share * c.moments * t.tile_m * t.row_bytes * 2 / size
+        scalar = scalar + share * c.moments * steps * t.tile_m * t.row_bytes / size / (32 * t.warps)
 
-    values = t.tile_m * t.tile_n
-    epilogue = c.tile + values * (c.epilogue + c.activation * has_activation(gemm))
-    shown = np.where(together > 1, c.unhidden, 1)
-    busy = waves * steps * step + epilogue * (1 + (waves - 1) * shown)
-    busy += (t.split_k > 1) * (c.exchange + c.exchange_value * values * t.split_k)
+    def side_by_side(blocks: Any) -> Any:
+        """The cycles in which one multiprocessor does this many tiles at once."""
+        warps = t.warps * blocks / 4  # For each scheduler.
+        step = c.step + longest(
+            blocks * products / np.where(warps > 1, 1, c.lone_share * np.maximum(warps, 0.25)),
+            blocks * banks / c.bank_share,
+            blocks * loads,
+            c.load_latency / (t.stages - 1),
+            c.slice * t.row_bytes / 32,
+        )
+        rest = c.tile + scalar * (1 + c.crowding * np.maximum(warps - 1, 0))
+        return (blocks > 0) * (steps * step + rest * np.where(blocks > 1, c.unhidden, 1))
+
+    busy = waves // together * side_by_side(together) + side_by_side(waves % together)
+    busy += (t.split_k > 1) * (c.exchange + c.exchange_value * t.tile_m * t.tile_n * t.split_k)
     traffic = _dram_bytes(t, gemm, gpu, np.minimum(blocks, gpu.multiprocessors * together), run)
-    return c.launch + longest(busy, traffic / (gpu.card.bandwidth * c.dram_share))
+    return c.launch + longest(busy, traffic / (gpu.card.bandwidth * DRAM_SHARE))
 
 
 def _dram_bytes(t: Tilings, gemm: Gemm, gpu: Gpu, resident: Any, run: Any) -> Any:
@@ -93,7 +97,7 @@ def _dram_bytes(t: Tilings, gemm: Gemm, gpu: Gpu, resident: Any, run: Any) -> An
     down, across = ceil_div(m, t.tile_m), ceil_div(n, t.tile_n)
     group = np.minimum(t.swizzle_size, down)
     rows = np.clip(resident * np.minimum(run / across, 1), group, down) * t.tile_m
-    columns = np.minimum(resident / group, across / np.minimum(run, across)) * t.tile_n
+    columns = np.minimum(resident / group, across) * t.tile_n
     rounds = np.maximum(batch * down * across / resident, 1)
     activations = m * (row + n * DTYPES[gemm.outputs[0].dtype].bytes)
     once = batch * (n * row + activations * (activations > l2))

@@ -60,7 +60,8 @@ struct MmaEpilogue {
   // `first` is `load(0)`.
   template <class Loaded>
   __device__ void finish(typename Tiling::Accumulators& sums, Loaded const& first) const {
-    evaluate(sums, first, [&](int row, int strip, auto const& results) { store(row, strip, results); });
+    evaluate(sums, first,
+             [&](int row, int strip, auto const& results) { store(row, strip, results); });
   }
 
  protected:
@@ -73,7 +74,8 @@ struct MmaEpilogue {
       Loaded const loaded = strip == 0 ? first : load(strip);
 #pragma unroll
       for (int row = 0; row < kRows; ++row)
-        take(row, strip, Evaluate::apply(anchors(sums, row, strip), with_moments(loaded[row], row)));
+        take(row, strip,
+             Evaluate::apply(anchors(sums, row, strip), with_moments(loaded[row], row)));
     }
   }
 

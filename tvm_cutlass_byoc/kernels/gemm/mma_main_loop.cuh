@@ -21,7 +21,8 @@ struct MmaMainLoop {
   static constexpr int kStages = Config::kStages, kTileK = Tiling::kTileK;
   static constexpr int kAtoms = Tiling::kAtoms, kStrips = Config::kWarpN / 16;
   static constexpr int kSlices = Tiling::kRowBytes / 32;  // An mma.sync is 32 bytes deep.
-  static constexpr int kLoadParts = Config::kLoadParts % 10;
+  // A burst of loads delays the products, but a short pipeline cannot wait for a second part.
+  static constexpr int kLoadParts = (kStages - 1) * kSlices > 4 ? 2 : 1;
 
   Stage* stages;
   LoaderA a;
@@ -47,27 +48,6 @@ struct MmaMainLoop {
   __device__ void run(Accumulators& sums, EachStep each_step) const {
     Fragments fragments[2];
     Stage *current = stages, *spare = stages + kStages - 1;
-    if constexpr (Config::kLoadParts > 10) {
-      fragments[1] = {};
-#pragma unroll 1
-      for (int k = first_k; k < last_k; k += kTileK) {
-        wait_for_stage();
-#pragma unroll
-        for (int slice = 0; slice < kSlices; ++slice) {
-          fragments[slice % 2].load(*current, slice);
-          if (slice < kLoadParts) {
-            a.load(spare->a, k + (kStages - 1) * kTileK, last_k, slice, kLoadParts);
-            b.load(spare->b, k + (kStages - 1) * kTileK, last_k, slice, kLoadParts);
-          }
-          if (slice == kLoadParts - 1) cutlass::arch::cp_async_fence();
-          if (slice == 0) each_step(current->a);
-          fragments[1 - slice % 2].multiply(sums);
-        }
-        spare = current, current = current == stages + kStages - 1 ? stages : current + 1;
-      }
-      fragments[1].multiply(sums);
-      return cutlass::arch::cp_async_wait<0>();
-    }
     wait_for_stage();
     fragments[0].load(*current, 0);
 #pragma unroll 1
@@ -121,8 +101,9 @@ struct MmaMainLoop {
         // The walk turns round at each edge, so that neighbours share an operand's registers.
         int const column = i / kAtoms, atom = column % 2 ? kAtoms - 1 - i % kAtoms : i % kAtoms;
         typename Config::Accumulator *const total = totals[atom] + column * 4, part[4] = {};
-        mma_sync<typename Config::A, typename Config::B>(
-            Config::kPromotes ? part : total, a[atom].data(), b[column / 2].data() + column % 2 * 2);
+        mma_sync<typename Config::A, typename Config::B>(Config::kPromotes ? part : total,
+                                                         a[atom].data(),
+                                                         b[column / 2].data() + column % 2 * 2);
         // Tensor cores keep only about 14 bits of an fp8 sum, so each one is added in fp32.
 #pragma unroll
         for (int j = 0; Config::kPromotes && j < 4; ++j) total[j] += part[j];

@@ -36,7 +36,8 @@ struct WorkspaceSplitK {
 
   // True in the block that now holds the totals.
   __device__ bool reduce(typename Tiling::Accumulators& sums, RowSums& row) const {
-    auto const own = [&](int i) -> auto& { return sums[i / (kQuads / Tiling::kAtoms * 4)][i % (kQuads / Tiling::kAtoms * 4)]; };
+    constexpr int kAnAtom = Config::kWarpN / 2;
+    auto const own = [&](int i) -> auto& { return sums[i / kAnAtom][i % kAnAtom]; };
 #pragma unroll
     for (int i = 0; i < kQuads; ++i) {
       store_pack(slot.sums[rank][i][threadIdx.x].values,

@@ -13,6 +13,7 @@ from ...workloads.gemm import contiguous_axis
 from ...workloads.views import COLUMN, ROW
 from ..config import Config, Members, ceil_div
 from ..convolution.configs import patches_member
+from .mma_cost import DRAM_SHARE
 
 G = TypeVar("G", bound=Gemm)
 # Rows and columns of a block's tile and of a warp's, by the instructions that multiply.
@@ -46,9 +47,15 @@ _INSTRUCTIONS = {
     "hopper_float64": ((16, 8, 4), "OpMultiplyAdd", 16),
 }
 # Multiply-adds a cycle that one of Hopper's multiprocessors reaches.
-_RATES = {"16bit": 900, "int8": 1800, "tf32": 400, "float16": 450, "3xtf32": 150, "exact": 80}
+_RATES: dict[str, float] = {
+    "16bit": 900,
+    "int8": 1800,
+    "tf32": 400,
+    "float16": 450,
+    "3xtf32": 150,
+    "exact": 80,
+}
 _RATES["float8"] = _RATES["int8"]
-_DRAM_SHARE = 0.78  # Of a card's bandwidth, which a kernel reaches.
 
 
 def operand_members(gemm: Gemm) -> Members:
@@ -103,7 +110,7 @@ class SplitKGemm(Config[G]):
         tile = step * ceil_div(k, self.tile_k * self.split_k) + area / 8
         summing = 3000 + batch * m * n * self.split_k / 300 if self.split_k > 1 else 0
         # Every config waits alike for B to come from memory, and the other families count that too.
-        weights = batch * n * k * DTYPES[gemm.b.dtype].bytes / (_DRAM_SHARE * gpu.card.bandwidth)
+        weights = batch * n * k * DTYPES[gemm.b.dtype].bytes / (DRAM_SHARE * gpu.card.bandwidth)
         return 5000 + waves * tile + summing + weights
 
 
