@@ -3,6 +3,9 @@
 python -m benchmarks.cost_model sweep LOG    times every config, and tunes encoders; needs Hopper
 python -m benchmarks.cost_model fit LOG      prints each family's constants, from the training set
 python -m benchmarks.cost_model check LOG    the untuned choice on the held-out shapes
+
+With `--sm 80`, each step serves the mma.sync GEMM, on any card. Only the kernel's own constants are
+fitted: the card's figures come from its driver. Such a log is a proxy, and is for no build.
 """
 
 import argparse
@@ -10,6 +13,7 @@ import dataclasses
 import functools
 import itertools
 import statistics
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -17,13 +21,19 @@ from scipy import optimize, special
 from tvm.relax import op
 
 from benchmarks.models import extents
+from tvm_cutlass_byoc.codegen.units import unit_for
 from tvm_cutlass_byoc.compiling import as_compiled
 from tvm_cutlass_byoc.frontend import from_huggingface
+from tvm_cutlass_byoc.gpus import GPUS
 from tvm_cutlass_byoc.kernels import estimates, kernel_versions
 from tvm_cutlass_byoc.kernels.families import FAMILIES
+from tvm_cutlass_byoc.kernels.gemm.mma import MmaGemm
 from tvm_cutlass_byoc.options import Options
-from tvm_cutlass_byoc.profiler.log import TuningLog, key_of
+from tvm_cutlass_byoc.profiler.libraries import Libraries
+from tvm_cutlass_byoc.profiler.log import Entry, Timing, TuningLog, key_of
 from tvm_cutlass_byoc.profiler.search import plan_all
+from tvm_cutlass_byoc.profiler.timer import KernelTimer
+from tvm_cutlass_byoc.runtime.device import gpu_info
 from zoo.encoders import random_encoder
 from zoo.programs import program, workloads_of
 
@@ -106,28 +116,55 @@ def attention_set():
         yield from workloads_of(program(body, *shapes))
 
 
-def measured(log, workloads):
+def proxy_set():
+    yield from itertools.starmap(dense, TRAINING[:24])
+    for rows, width in itertools.product((16, 128, 1024, 12288), (384, 1024)):
+        yield from (after_folded_norm(rows, n * width, width) for n in (3, 4))
+
+
+def measured(log, workloads, options):
     """Each workload that the log has, with the microseconds that each of its configs costs."""
     entries = TuningLog(log)
     for workload in workloads:
         if entry := entries.find(
-            key_of(workload, OPTIONS), None, kernel_versions(workload, OPTIONS)
+            key_of(workload, options), None, kernel_versions(workload, options)
         ):
             best = min(timing.us for timing in entry.timings)
             yield workload, {timing.config: best * timing.slowdown for timing in entry.timings}
 
 
-def sweep(log):
-    options = dataclasses.replace(OPTIONS, profile_all=True, log=str(log))
-    plan_all([*training_set(), *itertools.starmap(dense, HELD_OUT)], options)
-    list(encoders(dataclasses.replace(options, profile_all=False)))
+def sweep(log, options):
+    held_out = list(itertools.starmap(dense, HELD_OUT))
+    if options.gpu.has_wgmma:
+        options = dataclasses.replace(options, profile_all=True, log=str(log))
+        plan_all([*training_set(), *held_out], options)
+        list(encoders(dataclasses.replace(options, profile_all=False)))
+    else:
+        sweep_by_proxy(TuningLog(log), [*proxy_set(), *held_out], options)
 
 
-def fit(log):
-    calls = (call.workload for each in encoders(OPTIONS, "choose_kernels") for call in each.calls())
-    chained = (part for workload in calls for part in workload.parts or [workload])
-    timings = list(measured(log, dict.fromkeys([*training_set(), *chained])))
-    for family in (family for family in FAMILIES if family.fitted):
+def sweep_by_proxy(log, workloads, options):
+    """The search times a build only on a card of its own sm, so this calls its timer."""
+    near = {w: [c for c, cost in estimates(w, options).items() if cost < 2] for w in workloads}
+    libraries = Libraries(options)
+    libraries.add(unit_for(w, c, options) for w, configs in near.items() for c in configs)
+    with closing(KernelTimer(options, libraries)) as timer:
+        for workload, configs in near.items():
+            seconds = timer.time_alone(workload, (), configs)
+            timings = [Timing(c, 1e6 * s, s / min(seconds.values())) for c, s in seconds.items()]
+            key, kernels = key_of(workload, options), kernel_versions(workload, options)
+            log.add(Entry(workload.describe(), key, timer.gpu, tuple(timings), kernels))
+
+
+def fit(log, options):
+    if options.gpu.has_wgmma:
+        calls = (c.workload for each in encoders(options, "choose_kernels") for c in each.calls())
+        chained = (part for workload in calls for part in workload.parts or [workload])
+        workloads, families = dict.fromkeys([*training_set(), *chained]), FAMILIES
+    else:
+        workloads, families = proxy_set(), [MmaGemm]
+    timings = list(measured(log, workloads, options))
+    for family in (family for family in families if family.fitted):
         samples = []
         for workload, times in timings:
             limit = 2 * min(times.values())
@@ -136,13 +173,22 @@ def fit(log):
         print(f"{family.__name__}: {fit_family(family, samples) if samples else 'no timings'}")
 
 
+@functools.cache
+def timed_on():
+    """The card at hand, or Hopper's row where there is none."""
+    if not (card := gpu_info()):
+        return OPTIONS.gpu
+    gpu = dataclasses.replace(GPUS[card.sm], multiprocessors=card.multiprocessors)
+    return dataclasses.replace(gpu, card=card.speeds)
+
+
 def fit_family(family, samples):
     """Least squares on the logarithms of the times, then the least regret of the choices."""
 
     def predictions(logarithms):
         family.fitted = dict(zip(family.fitted, np.exp(logarithms), strict=True))
         for workload, configs, times in samples:
-            predicted = family.cycles_of(configs, workload, OPTIONS.gpu)
+            predicted = family.cycles_of(configs, workload, timed_on())
             yield np.log(predicted) - np.log(CYCLES_A_MICROSECOND), times
 
     def errors(logarithms):
@@ -161,10 +207,10 @@ def fit_family(family, samples):
     return {name: float(f"{x:.3g}") for name, x in zip(family.fitted, np.exp(best), strict=True)}
 
 
-def check(log, shapes=HELD_OUT):
+def check(log, options):
     slowdowns = []
-    for workload, times in measured(log, itertools.starmap(dense, shapes)):
-        chosen, best = next(iter(estimates(workload, OPTIONS))), min(times, key=times.get)
+    for workload, times in measured(log, itertools.starmap(dense, HELD_OUT), options):
+        chosen, best = next(iter(estimates(workload, options))), min(times, key=times.get)
         slowdowns.append(times[chosen] / times[best])
         print(f"{slowdowns[-1]:.3f}x {workload.describe()}: {chosen}; the best is {best}")
     mean = statistics.geometric_mean(slowdowns)
@@ -176,5 +222,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("step", choices=steps)
     parser.add_argument("log", type=Path)
+    parser.add_argument("--sm", type=int, choices=(80, 90), default=90)
     given = parser.parse_args()
-    steps[given.step](given.log)
+    steps[given.step](given.log, Options(given.sm, multiprocessors=timed_on().multiprocessors))
