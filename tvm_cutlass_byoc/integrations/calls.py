@@ -1,6 +1,7 @@
 """A module, as it is now, compiled for one kind of call: these arguments, with these ranks."""
 
 import contextlib
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,8 @@ from ..runtime.model import gpu_of
 from .changes import Ledger
 from .stats import Declined, declining
 
+_KNOWN_SHAPES = 1024
+
 
 @dataclass
 class Settings:
@@ -31,8 +34,6 @@ class Settings:
 
 
 class CallBuild:
-    _last_shapes: Any = None
-
     def __init__(
         self, module: Any, call: LiveCall, tensors: Sequence[Any], settings: Settings, earlier: Any
     ) -> None:
@@ -53,6 +54,8 @@ class CallBuild:
         batch, specs = manifest.inputs[0].shape[:1], (*manifest.inputs, *manifest.outputs)
         by_row = batch and all(x.shape[:1] == batch and batch[0] not in x.shape[1:] for x in specs)
         self._most = by_row and settings.limits.batch and settings.limits.batch[1]
+        in_ranges = functools.partial(_is_in_ranges, manifest, self._most)
+        self._has_ranges_for = functools.lru_cache(_KNOWN_SHAPES)(in_ranges)
         if options.get("check", True) and self.takes(tensors):
             expected = list(filter(torch.is_tensor, leaves))
             with declining(), contextlib.suppress(Overflow):
@@ -61,16 +64,7 @@ class CallBuild:
                 require_close(manifest, mod, found, expected)
 
     def takes(self, tensors: Sequence[torch.Tensor]) -> bool:
-        shapes: list[Any] = [x.shape for x in tensors]
-        if self._most and len({shape[0] for shape in shapes}) == 1:
-            shapes = [(min(shape[0], self._most), *shape[1:]) for shape in shapes]
-        if shapes != self._last_shapes:
-            try:
-                check_shapes(self._model.manifest, shapes)
-            except CutlassError:
-                return False
-        self._last_shapes = shapes
-        return True
+        return self._has_ranges_for(tuple(x.shape for x in tensors))
 
     def run(self, args: Any, keywords: Any, tensors: Sequence[torch.Tensor]) -> Any:
         outputs = iter(self._outputs(tensors))
@@ -106,6 +100,17 @@ class _LateCache(transformers.Cache):
         cache = next(filter(_is_cache, pytree.tree_leaves(result, _is_cache)))
         self.__dict__, self.__class__ = vars(cache), type(cache)
         return getattr(self, name)
+
+
+def _is_in_ranges(manifest: Any, most_rows: Any, shapes: Sequence[Any]) -> bool:
+    """A batch past `most_rows` runs in pieces."""
+    if most_rows and len({shape[0] for shape in shapes}) == 1:
+        shapes = [(min(shape[0], most_rows), *shape[1:]) for shape in shapes]
+    try:
+        check_shapes(manifest, shapes)
+    except CutlassError:
+        return False
+    return True
 
 
 def _with_calibration(options: Mapping[str, Any], mod: Any, tensors: Sequence[Any]) -> Any:

@@ -18,7 +18,7 @@ unwatched = torch._C.DisableTorchFunctionSubclass
 _MEMBERS = ("_modules", "_parameters", "_buffers")  # The public iterators are too slow for a call.
 _BOOKKEEPING = vars(torch.nn.Module()).keys() - set(HOOKS)
 # The usual reads skip the search for writes and views.
-_GETTERS = {getattr(torch.Tensor, x).__get__ for x in ("device", "dtype", "shape", "requires_grad")}
+_GETTERS = {getattr(torch.Tensor, x).__get__ for x in ("dtype", "shape", "requires_grad")}
 _READS = {"is_floating_point", "linear", "layer_norm", "embedding"}
 # These functions hand out the memory itself, which can then be written at any time.
 _LENDS = {"numpy", "__array__", "__dlpack__", "__cuda_array_interface__"}
@@ -49,6 +49,12 @@ class Watched(torch.Tensor):
 
     ledger: Ledger
     address: int
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        """sentence-transformers reads this seven times a call, so it skips the dispatch below."""
+        with unwatched():
+            return super().device
 
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), keywords: Any = None) -> Any:
@@ -106,7 +112,9 @@ class State:
         self._methods: Any = [(x, x.forward) for x in {type(part) for part in parts}]
         shared = [vars(torch.nn.modules.module)[f"_global{key}"] for key in HOOKS]
         found = {id(each): each for part in parts for each in _containers(vars(part))}
-        self._containers = [*found.values(), *shared]
+        # Most are empty tables of hooks, which need no copy to be compared with.
+        self._empty = [each for each in (*found.values(), *shared) if not each]
+        self._containers = [each for each in (*found.values(), *shared) if each]
         self._copies = list(map(copy.copy, self._containers))
 
         self.trained = [each for each in module.parameters() if each.requires_grad][:1]
@@ -124,6 +132,7 @@ class State:
                 self._writes == self._ledger.writes
                 and all(map(operator.is_, self._current_members(), self._members))
                 and sum(map(len, self._tables)) == len(self._members)
+                and not any(self._empty)
                 and self._containers == self._copies
                 and all(kind.forward is method for kind, method in self._methods)
             )

@@ -14,7 +14,7 @@ from ..errors import Overflow
 from ..frontend.huggingface.live_calls import LiveCall
 from .calls import CallBuild, Settings
 from .changes import State
-from .stats import Declined, Tally
+from .stats import Declined, Tally, stats_for
 
 _MOST_BUILDS = 8  # For one kind of call.
 _PLAIN = (bool, int, float, str, type(None), torch.dtype)
@@ -28,6 +28,7 @@ class CompiledForward:
         # Pipelines and sentence-transformers choose their arguments by the signature.
         self.__signature__ = inspect.signature(type(module).forward.__get__(module))
         self._state: Any = None
+        self._stats = stats_for(module)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy builds again at its first call, from the cache."""
@@ -40,7 +41,7 @@ class CompiledForward:
             except Declined as declined:
                 self._tally.declined(self._module, str(declined), not _is_nested.get())
             else:
-                self._tally.compiled(self._module)
+                self._stats.compiled += 1
                 return result
         token = _is_nested.set(True)
         try:

@@ -49,7 +49,8 @@ def optimized_copy(
             parent.preprocess = FastPreprocess(parent)
     if not isinstance(model, transformers.PreTrainedModel):
         # sentence-transformers calls both at every `encode`, and each would visit every layer.
-        model.to, model.eval = functools.partial(_to, model), functools.partial(_eval, model)
+        first = next(each for each in model.modules() if [*each.parameters(recurse=False)])
+        model.to, model.eval = functools.partial(_to, model, first), functools.partial(_eval, model)
     return model
 
 
@@ -78,9 +79,9 @@ def _transformers_in(module: Any, parent: Any = None) -> list[tuple[Any, Any]]:
     return [pair for child in module.children() for pair in _transformers_in(child, module)]
 
 
-def _to(model: Any, *args: Any, **keywords: Any) -> Any:
+def _to(model: Any, first_layer: Any, /, *args: Any, **keywords: Any) -> Any:
     is_a_device = len(args) == 1 and not keywords and isinstance(args[0], str | torch.device)
-    if is_a_device and torch.device(args[0]) == next(model.parameters()).device:
+    if is_a_device and torch.device(args[0]) == next(first_layer.parameters()).device:
         return model
     return type(model).to(model, *args, **keywords)
 

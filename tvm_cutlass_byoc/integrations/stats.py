@@ -56,6 +56,10 @@ _BY_OWNER = WeakIdKeyDictionary()
 _BY_PLACES: dict[frozenset[Place], CallStats] = defaultdict(CallStats)
 
 
+def stats_for(owner: Any) -> CallStats:
+    return _BY_OWNER.get(owner) or _BY_OWNER.setdefault(owner, CallStats())
+
+
 class Tally:
     """Records the calls of one module or graph. `places` are the lines that it came from."""
 
@@ -79,9 +83,7 @@ class Tally:
             self._warn(f"this call of {self._subject}, as {reason}")
 
     def _stats(self, owner: Any) -> list[CallStats]:
-        if owner is None:
-            return [self._own]
-        return [self._own, _BY_OWNER.get(owner) or _BY_OWNER.setdefault(owner, CallStats())]
+        return [self._own] if owner is None else [self._own, stats_for(owner)]
 
     def _warn(self, what: str) -> None:
         if what not in self._told:
