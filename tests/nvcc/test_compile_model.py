@@ -16,7 +16,7 @@ from tvm_cutlass_byoc.backend.lowering import flatten_empty_constants
 from tvm_cutlass_byoc.backend.reference import serve_with_numpy
 from tvm_cutlass_byoc.frontend import from_huggingface
 from tvm_cutlass_byoc.runtime.library import open_library
-from tvm_cutlass_byoc.runtime.session import Session
+from tvm_cutlass_byoc.runtime.session import OPEN
 from tvm_cutlass_byoc.runtime.weights import read_weights
 from zoo.programs import program
 
@@ -42,7 +42,7 @@ def test_the_folder_holds_machine_code_the_original_weights_and_a_manifest(folde
     assert manifest["dimensions"] == {SYMBOLS[0]: [1, 6], SYMBOLS[1]: [1, 48]}
     assert [spec["index_range"] for spec in manifest["inputs"]] == [[0, 99], None]
     library = open_library(folder / "model.so")
-    for name in (Session.symbol, "vm.builtin.alloc_storage", "vm.builtin.alloc_tensor"):
+    for name in (OPEN, "vm.builtin.alloc_storage", "vm.builtin.alloc_tensor"):
         assert library.implements_function(name, query_imports=True)
 
 

@@ -10,7 +10,7 @@
 static uint3 blockIdx, threadIdx;
 static dim3 blockDim;
 static uint4 __ldcs(const uint4* address) { return *address; }
-#include "runtime/native/session.cu"
+#include "runtime/native/model.h"
 
 namespace ffi = tvm::ffi;
 
@@ -36,6 +36,9 @@ cudaError_t cudaMalloc(void** data, size_t bytes) {
 cudaError_t cudaFree(void* data) {
   allocated_bytes -= allocations.extract(data).mapped();
   return free(data), cudaSuccess;
+}
+cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void*) {
+  return *attributes = {cudaMemoryTypeUnregistered}, cudaSuccess;
 }
 cudaError_t cudaHostAlloc(void** data, size_t bytes, unsigned) { return cudaMalloc(data, bytes); }
 cudaError_t cudaFreeHost(void* data) { return cudaFree(data); }
@@ -122,11 +125,20 @@ static ffi::Tensor on_gpu(ffi::Tensor tensor) {
   return ffi::Tensor::FromDLPack(relabelled);
 }
 
-static ffi::Function instrument() { return ffi::Function::FromPacked(record_call); }
+// The CPU stands for every GPU.
+static serving::Functions open_model(ffi::Module library, std::string manifest, int,
+                                     ffi::Any weights) {
+  const DLDevice device{kDLCPU, 0};
+  const ffi::Module machine = serving::start_machine(library, device);
+  serving::function_of(machine, "set_instrument")(ffi::Function::FromPacked(record_call));
+  return serving::open_model({manifest, "manifest.json"}, machine, device, weights);
+}
+
 static ffi::Array<int64_t> usage() { return {allocated_bytes, live_graphs}; }
 static void limit_memory(int64_t bytes) { memory_limit = bytes; }
 
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(mock_instrument, instrument);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(tvm_cutlass_open_model, open_model);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(tvm_cutlass_count_handles, serving::count_handles);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(mock_on_gpu, on_gpu);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(mock_usage, usage);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(mock_limit_memory, limit_memory);

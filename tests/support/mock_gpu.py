@@ -12,7 +12,7 @@ from tvm_cutlass_byoc.backend import library, reference
 from tvm_cutlass_byoc.backend.cpu import QUICK_LLVM
 from tvm_cutlass_byoc.backend.legalizing import legalize
 from tvm_cutlass_byoc.codegen.toolchain import cache, locate, nvcc
-from tvm_cutlass_byoc.runtime import context, model, session
+from tvm_cutlass_byoc.runtime import context, format_1, model
 
 SOURCE = Path(__file__).with_name("mock_cuda.cc")
 
@@ -51,7 +51,7 @@ DRIVER = MockDriver()
 
 @contextmanager
 def mock_gpu():
-    class RecordingMachine(session.VirtualMachine):
+    class RecordingMachine(format_1.VirtualMachine):
         def __init__(self, module, *arguments, **options):
             super().__init__(module, *arguments, **options)
             self.set_instrument(module.get_function("mock_instrument", query_imports=True)())
@@ -60,7 +60,7 @@ def mock_gpu():
         patch.setattr(pipeline, "_build", _build)
         patch.setattr(library, "compile_session", lambda _: _compile_session())
         patch.setattr(library, "link_object", lambda objects, *_: objects[0])
-        patch.setattr(session, "VirtualMachine", RecordingMachine)
+        patch.setattr(format_1, "VirtualMachine", RecordingMachine)
         patch.setattr(model, "require_gpu", lambda *_: None)
         patch.setattr(model, "load_tvm_cuda", lambda: None)
         patch.setattr(context, "driver", lambda: DRIVER)
@@ -87,5 +87,5 @@ def _compile_session():
         nvcc.run_host_tool("g++", *flags, *includes, SOURCE, "-o", scratch / "mock.o")
         return scratch / "mock.o"
 
-    sources = [SOURCE, *sorted((locate.PACKAGE_ROOT / "runtime/native").iterdir())]
+    sources = [SOURCE, *sorted((locate.PACKAGE_ROOT / "runtime/native").glob("*.*"))]
     return cache.fetch(cache.entry_for([path.read_text() for path in sources]), build)

@@ -15,9 +15,9 @@ from tvm import relax
 
 from tvm_cutlass_byoc import CutlassError, compile_model, load
 from tvm_cutlass_byoc.runtime.library import open_library
-from tvm_cutlass_byoc.runtime.model import MAX_GRAPHS
 
 VOCABULARY, WIDTH, MAX_BATCH, MAX_SEQ = 100, 64, 6, 48
+MAX_GRAPHS = 128
 INTEGERS = (2, "seq"), "int64"
 
 

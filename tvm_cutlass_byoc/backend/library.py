@@ -30,7 +30,7 @@ def build_executable(mod: tvm.IRModule, sm: int, *, stock: bool = False) -> rela
 
 def compile_session(sm: int) -> Path:
     """The object file of the runtime's native part."""
-    return compile_objects(['#include "runtime/native/session.cu"\n'], sm)[0]
+    return compile_objects(['#include "runtime/native/exports.cu"\n'], sm)[0]
 
 
 def export(

@@ -14,9 +14,9 @@ from importlib import metadata
 
 from .. import __version__
 from ..errors import CutlassError
-from . import bench, cache, check, compile, doctor, embed, explain, run, tune
+from . import bench, cache, check, compile, doctor, embed, explain, export, run, tune
 
-_COMMANDS = (compile, check, tune, run, embed, bench, explain, doctor, cache)
+_COMMANDS = (compile, check, tune, run, embed, export, bench, explain, doctor, cache)
 _SIGNALLED = 128  # A shell adds the signal's number to this, for the exit status.
 
 

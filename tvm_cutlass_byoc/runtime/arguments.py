@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import CutlassError, Overflow
+from ..errors import CutlassError
 from .manifest import Manifest, TensorSpec
 from .tensors import zeros_like
 
@@ -47,82 +47,28 @@ def bind(
 
 
 def check_shapes(manifest: Manifest, shapes: Sequence[Sequence[int]]) -> dict[str, int]:
-    """The size of each dynamic dimension."""
-    seen: dict[str, tuple[str, int]] = {}
+    """The size of each dynamic dimension, for a run on the CPU or a library of format 1."""
+    sizes: dict[str, int] = {}
     for spec, shape in zip(manifest.inputs, shapes, strict=True):
-        found = f"Input {spec.name} has shape {tuple(shape)}"
-        takes = f"{found}, but this build takes {spec.describe_shape()}."
-        if len(shape) != len(spec.shape):
-            raise CutlassError(f"{takes} Reshape it to {len(spec.shape)} dimensions.")
-        for size, dimension in zip(shape, spec.shape, strict=True):
-            if isinstance(dimension, int):
-                if size != dimension:
-                    raise CutlassError(
-                        f"{takes} Pad or truncate it, or compile with a range for that dimension."
-                    )
-                continue
-            low, high = manifest.dimensions[dimension]
-            if not low <= size <= high:
-                raise CutlassError(
-                    f"{found}, but this build allows {dimension} from {low} to {high}. "
-                    f"{'Pad' if size < low else 'Truncate or split'} it, "
-                    "or compile with a wider range."
-                )
-            if dimension in manifest.remainders and size != manifest.nearest_size(dimension, size):
-                below, above = (manifest.nearest_size(dimension, size, way) for way in (-1, 1))
-                raise CutlassError(
-                    f"{found}, but the model's own shapes do not fit together where {dimension} "
-                    f"is {size}. Pad it to {above}, or cut it to {below}."
-                )
-            other, agreed = seen.setdefault(dimension, (spec.name, size))
-            if size != agreed:
-                raise CutlassError(
-                    f"{found}, so {dimension} is {size}, but in {other} it is {agreed}. "
-                    f"Give every input the same {dimension}."
-                )
-    return {dimension: size for dimension, (_, size) in seen.items()}
-
-
-def value_range(spec: TensorSpec, sizes: Mapping[str, int]) -> tuple[int, int]:
-    """The values that an integer input may hold, where the dimensions have these sizes."""
-    if not np.issubdtype(spec.dtype, np.integer):
-        return 0, 0
-    limits = np.iinfo(spec.dtype)
-    ranges = [lookup.range(sizes) for lookup in spec.index_dimensions if lookup.rows in sizes]
-    ranges += [(limits.min, min(limits.max, 2**63 - 1)), *filter(None, [spec.index_range])]
-    return max(low for low, _ in ranges), min(high for _, high in ranges)
+        for name, size in zip(spec.shape, shape, strict=False):
+            if isinstance(name, str):
+                sizes.setdefault(name, manifest.nearest_size(name, size))
+        nearest = tuple(sizes.get(x, x) if isinstance(x, str) else x for x in spec.shape)
+        if tuple(shape) != nearest:
+            raise CutlassError(
+                f"Input {spec.name} has shape {tuple(shape)}, but this build takes "
+                f"{spec.describe_shape()}, of which the nearest is {nearest}. "
+                "Pad, truncate or reshape it, or compile with a wider range."
+            )
+    return sizes
 
 
 def refuse_value(
     spec: TensorSpec, shape: Sequence[int], allowed: tuple[int, int], position: int, value: float
 ) -> CutlassError:
+    """For a run on the CPU, or a library of format 1. Any later library words its own errors."""
     index = ", ".join(map(str, np.unravel_index(position, tuple(shape))))
-    found = f"Input {spec.name}[{index}] is {value:.16g}"
-    low, high = allowed
-    if spec.index_range:
-        return CutlassError(
-            f"{found}, but it indexes a table (such as the vocabulary) with entries {low} to "
-            f"{high}. Use the model's own tokenizer, or mend the value."
-        )
-    return CutlassError(f"{found}, which is no {spec.dtype}. Pass whole numbers {low} to {high}.")
-
-
-def refuse_overflow(
-    manifest: Manifest, places: Sequence[int], call: str, outputs: Any = None
-) -> Overflow:
-    """`places` count the inputs and then the outputs."""
-    specs = [(*manifest.inputs, *manifest.outputs)[place] for place in places]
-    if limit := specs[0].limit:
-        message = (
-            f"In {call}, the input {specs[0].name!r} held a value past {limit:.6g}, which is out "
-            'of the range of this build. Scale the input, or compile with dtype="bfloat16" or, in '
-            "fp8, with a calibration that holds such values."
-        )
-    else:
-        message = (
-            f"In {call}, the output {', '.join(repr(spec.name) for spec in specs)} held NaN or "
-            "inf, though every input was finite. Unless the model itself gives that, a value "
-            'outgrew float16: compile it with dtype="bfloat16". `tvm-cutlass check FOLDER '
-            "--against MODEL --inputs FILE` names the tensor."
-        )
-    return Overflow(message, outputs)
+    return CutlassError(
+        f"Input {spec.name}[{index}] is {value:.16g}, but this build takes whole numbers "
+        f"{allowed[0]} to {allowed[1]} there. Use the model's own tokenizer, or mend the value."
+    )

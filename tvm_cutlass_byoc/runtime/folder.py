@@ -73,7 +73,7 @@ def _manifest_fields(folder: Path) -> dict | None:
         fields = json.loads((folder / MANIFEST).read_bytes())
     except (OSError, ValueError, RecursionError):
         library = folder / LIBRARY
-        is_ours = library.is_file() and b"tvm_cutlass_open_session" in library.read_bytes()
+        is_ours = library.is_file() and b"tvm_cutlass_open_" in library.read_bytes()
         return {} if is_ours else None
     is_ours = isinstance(fields, dict) and {"format_version", "library_sha256"} <= fields.keys()
     return fields if is_ours else None

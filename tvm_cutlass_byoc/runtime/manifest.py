@@ -68,6 +68,15 @@ class TensorSpec:
     def describe_shape(self) -> str:
         return f"({', '.join(printable(str(size)) for size in self.shape)})"
 
+    def value_range(self, sizes: Mapping[str, int]) -> tuple[int, int]:
+        """The values that an integer input may hold, where the dimensions have these sizes."""
+        if not np.issubdtype(self.dtype, np.integer):
+            return 0, 0
+        limits = np.iinfo(self.dtype)
+        ranges = [lookup.range(sizes) for lookup in self.index_dimensions if lookup.rows in sizes]
+        ranges += [(limits.min, min(limits.max, 2**63 - 1)), *filter(None, [self.index_range])]
+        return max(low for low, _ in ranges), min(high for _, high in ranges)
+
 
 @dataclass(frozen=True)
 class Manifest:
@@ -119,9 +128,12 @@ class Manifest:
     def largest_shapes(self) -> tuple[tuple[int, ...], ...]:
         return self.input_shapes({name: high for name, (_, high) in self.dimensions.items()})
 
-    def write(self, folder: Path) -> None:
+    def to_json(self) -> str:
         fields = {"format_version": self.format_version, **dataclasses.asdict(self)}
-        (folder / MANIFEST).write_text(json.dumps(fields, indent=1) + "\n", encoding="utf-8")
+        return json.dumps(fields, indent=1) + "\n"
+
+    def write(self, folder: Path) -> None:
+        (folder / MANIFEST).write_text(self.to_json(), encoding="utf-8")
 
     @staticmethod
     def read(folder: Path) -> "Manifest":

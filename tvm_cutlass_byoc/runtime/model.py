@@ -12,19 +12,18 @@ import numpy as np
 import tvm
 import tvm_ffi
 
-from ..errors import CutlassError
+from ..errors import CutlassError, Overflow
 from . import arguments, tensors
 from .context import Context, is_capturing
 from .device import load_tvm_cuda, raise_if_out_of_memory, require_gpu
+from .format_1 import OlderSession
 from .library import check_library, open_library
 from .manifest import LIBRARY, WEIGHTS, Manifest
 from .other_weights import Weights, fit_weights, other_weights
 from .outputs import outputs_type
-from .session import CapturedGraph, Held, Shapes, open_session
+from .session import Held, open_session
 from .text import embedding, reranking
 from .weights import read_weights
-
-MAX_GRAPHS = 128
 
 
 class Model:
@@ -49,16 +48,16 @@ class Model:
         self._text_files = {k: v for x in kinds for k, v in x.read_files(folder, manifest).items()}
         self._weights_file = source  # None if they came as arrays.
         self._lock, self._context = threading.Lock(), Context(device)
-        self._graphs: dict[Shapes, CapturedGraph] = {}  # The most recently used is last.
+        # The number of the last call's graph, and the shape and dtype of each of its outputs.
+        self._graph: tuple[int, list[tuple[tuple[int, ...], str]]] = 0, []
+
+        def opened() -> Any:
+            if manifest.format_version == 1 and isinstance(weights, Mapping):
+                return OlderSession(manifest, library, weights, self._device)
+            return open_session(manifest, library, weights, device)
+
         with self._context:
-            self._session = self._context.run_tvm(
-                lambda: open_session(manifest, library, weights, self._device)
-            )
-            self._graph: Any = None  # The graph of the last call.
-            # These shapes allocate all the memory and load most kernels, so others start quickly.
-            if not manifest.grows:
-                self._select_graph(manifest.largest_shapes())
-                self._select_graph(manifest.smallest_shapes())
+            self._session = self._context.run_tvm(opened)
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
         values = arguments.bind(self.manifest, self._input_names, positional, named)
@@ -67,9 +66,7 @@ class Model:
     def synchronize(self) -> None:
         """Waits for the calls that are queued on the GPU, and raises if one of them overflowed."""
         with self._lock, self._context:
-            overflowed = self._session.synchronize()
-        if overflowed:
-            raise arguments.refuse_overflow(self.manifest, overflowed, "a queued call")
+            self._session.synchronize()
 
     def encode(
         self,
@@ -163,7 +160,7 @@ class Model:
         other = object.__new__(Model)
         with self._lock, self._context:
             session = self._context.run_tvm(lambda: self._session.with_weights(weights))
-        vars(other).update(vars(self), _session=session, _graph=None, _graphs={})
+        vars(other).update(vars(self), _session=session, _graph=(0, []))
         other._context, other._weights_file = Context(self._device.index), None
         return other
 
@@ -189,43 +186,47 @@ class Model:
         """With `only`, the other outputs are not copied, and are None."""
         with self._lock, self._context:
             # The GPU idles until the launch, so the usual call starts before Python looks at it.
-            started = self._graph and tensors.are_torch(values) and self._graph.try_launch(values)
+            number = tensors.are_torch(values) and self._try_launch(values)
             caller = tensors.caller_of(values, self._device, self.manifest.outputs)
-            if not started:
-                inputs = self._launch(values, caller)  # noqa: F841 (the GPU has yet to read them)
-            graph = self._graph
+            if not number:
+                number, _inputs = self._launch(values, caller)  # The GPU has yet to read them.
             # From here on the GPU is at work, and the host's time is hidden.
+            if number != self._graph[0]:
+                pairs = zip(self._session.output_shapes(), self.manifest.outputs, strict=True)
+                self._graph = number, [(tuple(shape), spec.dtype) for shape, spec in pairs]
             try:
                 made = [
-                    caller.empty(*each) if only in (None, number) else (None, None)
-                    for number, each in enumerate(graph.outputs)
+                    caller.empty(*each) if only in (None, place) else (None, None)
+                    for place, each in enumerate(self._graph[1])
                 ]
                 outputs, views = zip(*made, strict=True)
             except (RuntimeError, MemoryError) as error:
                 raise_if_out_of_memory(error)
                 raise
-            refusal = graph.collect(is_queued := caller.is_queued, *views)
-            results = caller.finish(outputs)
-            overflowed = () if is_queued else self._session.overflowed(is_queued)
-        if refusal is not None:
-            index, position, value = refusal
-            spec, shape = self.manifest.inputs[index], graph.input_shapes[index]
-            raise arguments.refuse_value(spec, shape, graph.value_ranges[index], position, value)
-        if overflowed:
-            outputs = self._outputs._make(results)
-            raise arguments.refuse_overflow(self.manifest, overflowed, "this call", outputs)
-        return results
+            try:
+                self._session.collect(caller.is_queued, *views)
+            except Overflow as error:
+                raise Overflow(str(error), self._outputs._make(caller.finish(outputs))) from None
+            return caller.finish(outputs)
 
     def __del__(self) -> None:
-        if hasattr(self, "_graph"):
+        if hasattr(self, "_session"):
             with self._context:  # Freeing memory sets the device too.
-                overflowed = self._session.overflowed(is_queued=True)
-                del self._graph, self._graphs, self._session
-            if overflowed:  # Nothing is left to raise from.
-                error = arguments.refuse_overflow(self.manifest, overflowed, "a queued call")
-                warnings.warn(str(error), RuntimeWarning, stacklevel=2)
+                try:
+                    self._session.report_overflow()
+                except Overflow as error:  # Nothing is left to raise from.
+                    warnings.warn(str(error), RuntimeWarning, stacklevel=2)
+                finally:
+                    del self._session
 
-    def _launch(self, values: Sequence[Any], caller: tensors.Caller) -> list[Any]:
+    def _try_launch(self, values: Sequence[Any]) -> int:
+        """If no graph takes these as they are, the checked way names any fault."""
+        try:
+            return self._session.launch(*values)
+        except (BufferError, RuntimeError):
+            return 0
+
+    def _launch(self, values: Sequence[Any], caller: tensors.Caller) -> tuple[int, list[Any]]:
         stream = caller.stream()
         # Checked first, because making the graph of a new shape would break the caller's capture.
         if is_capturing(stream):
@@ -235,18 +236,13 @@ class Model:
             )
         pairs = zip(self._input_names, values, strict=True)
         inputs = [tensors.as_tensor(name, value, stream) for name, value in pairs]
-        self._select_graph(tuple([tuple(tensor.shape) for tensor in inputs]))
         with tvm_ffi.use_raw_stream(self._device, stream):
-            declined = self._graph.launch(*inputs)
-        assert not declined
-        return inputs
-
-    def _select_graph(self, shapes: Shapes) -> None:
-        graph = self._graphs.pop(shapes, None)
-        graph = graph or self._context.run_tvm(lambda: self._session.capture(shapes))
-        self._graph = self._graphs[shapes] = graph
-        if len(self._graphs) > MAX_GRAPHS:
-            del self._graphs[next(iter(self._graphs))]
+            if not (number := self._session.launch(*inputs)):
+                shapes = tuple([tuple(tensor.shape) for tensor in inputs])
+                self._context.run_tvm(lambda: self._session.capture(shapes))
+                number = self._session.launch(*inputs)
+        assert number
+        return number, inputs
 
 
 def load(
@@ -267,14 +263,15 @@ def load(
     while True:
         manifest = Manifest.read(folder)
         try:
-            library, arrays = _read(folder, manifest, weights, device)
+            model = _model(
+                folder, manifest, *_read(folder, manifest, weights, device), device, file
+            )
         except CutlassError:
             if Manifest.read(folder) == manifest:
                 raise
         else:
             if Manifest.read(folder) == manifest:
-                break
-    return _model(folder, manifest, library, arrays, device, file)
+                return model
 
 
 def load_with(folder: Path, weights: Held, device: int) -> Model:
@@ -308,9 +305,16 @@ def _reload(folder: Path, weights: Path, device: int, library_sha256: str) -> Mo
 
 def _read(
     folder: Path, manifest: Manifest, weights: Weights | Path, device: int
-) -> tuple[tvm.runtime.Module, Weights]:
+) -> tuple[tvm.runtime.Module, Weights | Path]:
     check_library(folder / LIBRARY, manifest.library_sha256)
     require_gpu(device, manifest.sm, manifest.nvcc)
+    if weights != folder / WEIGHTS or manifest.format_version == 1:
+        weights = _fitted(folder, manifest, weights)
+    load_tvm_cuda()
+    return open_library(folder / LIBRARY), weights
+
+
+def _fitted(folder: Path, manifest: Manifest, weights: Weights | Path) -> Weights:
     source = weights if isinstance(weights, Path) else "the `weights` argument"
     weights = read_weights(weights) if isinstance(weights, Path) else weights
     # A transformer's own file never holds the layers that sentence-transformers puts after it.
@@ -321,8 +325,5 @@ def _read(
             "Pass the params of from_huggingface for the whole checkpoint."
         )
     if source == folder / WEIGHTS:
-        weights = fit_weights(manifest.weights, weights, source, manifest.compiled_in)
-    else:
-        weights = other_weights(manifest, weights, source, lambda: read_weights(folder / WEIGHTS))
-    load_tvm_cuda()
-    return open_library(folder / LIBRARY), weights
+        return fit_weights(manifest.weights, weights, source, manifest.compiled_in)
+    return other_weights(manifest, weights, source, lambda: read_weights(folder / WEIGHTS))

@@ -93,7 +93,7 @@ def fit_weights(
     if unused:
         more = f" and {len(unused) - FAULTS_SHOWN} more" if len(unused) > FAULTS_SHOWN else ""
         shown = ", ".join(unused[:FAULTS_SHOWN]) + more
-        warnings.warn(f"The model does not use these weights of {source}: {shown}.", stacklevel=5)
+        warnings.warn(f"The model does not use these weights of {source}: {shown}.", stacklevel=6)
     return weights
 
 

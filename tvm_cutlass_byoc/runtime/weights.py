@@ -1,8 +1,10 @@
 """A model's weights, and weights.safetensors."""
 
 import hashlib
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -13,7 +15,7 @@ from ..errors import CutlassError
 from .manifest import TensorSpec, refuse_lfs_pointer
 
 # safetensors' own NumPy reader knows no 8-bit floats.
-_DTYPES = {
+_DTYPES: dict[str, Any] = {
     "BOOL": np.bool_,
     "BF16": ml_dtypes.bfloat16,
     "F8_E4M3": ml_dtypes.float8_e4m3fn,
@@ -51,12 +53,19 @@ def write_weights(weights: Mapping[str, np.ndarray], path: Path) -> None:
 
 
 def read_weights(path: Path) -> dict[str, np.ndarray]:
+    """The arrays are read-only views of the mapped file."""
     refuse_lfs_pointer(path)
     try:
-        return {
-            name: np.frombuffer(tensor["data"], _DTYPES[tensor["dtype"]]).reshape(tensor["shape"])
-            for name, tensor in safetensors.deserialize(path.read_bytes())
-        }
+        # The library checks that the tensors lie end to end, and that they end with the file.
+        with safetensors.safe_open(path, "numpy") as file:
+            stored = {name: file.get_slice(name) for name in file.offset_keys()}
+            kinds = {n: (_DTYPES[x.get_dtype()], x.get_shape()) for n, x in stored.items()}
+        rest, weights = np.asarray(np.memmap(path, mode="r")), {}
+        rest = rest[8 + int.from_bytes(rest[:8].tobytes(), "little") :]
+        for name, (dtype, shape) in kinds.items():
+            weights[name] = np.frombuffer(rest, dtype, math.prod(shape)).reshape(shape)
+            rest = rest[weights[name].nbytes :]
+        return weights
     except (OSError, KeyError, safetensors.SafetensorError) as error:
         raise CutlassError(
             f"{path} is missing, truncated or not a safetensors file ({error}). "

@@ -150,22 +150,6 @@ def test_a_model_too_large_for_the_gpu_is_refused(folder, tmp_path, sm):
     assert_right(load(folder)(*cuda(IDS, MASK)), IDS, MASK)
 
 
-def test_a_dropped_model_frees_its_weights(folder, monkeypatch):
-    """TVM allocates these, so the session does not count them. A freed address is used again."""
-    upload, addresses = tvm.runtime.tensor, []
-
-    def noting(array, *device):
-        tensor = upload(array, *device)
-        addresses.extend([tensor.data_ptr()] if device else [])
-        return tensor
-
-    monkeypatch.setattr(tvm.runtime, "tensor", noting)
-    for _ in range(40):
-        load(folder)
-    assert len(addresses) == 40 * 4
-    assert len(set(addresses)) < 40
-
-
 def test_a_new_thread_is_left_with_no_context(folder):
     def client():
         model = load(folder)

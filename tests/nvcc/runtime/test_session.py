@@ -34,18 +34,17 @@ class TestOnMock(serving.ServingContract):
         self.serve_from_threads([model], lambda model, inputs: model(*inputs), threads=4)
 
 
-def test_memory_is_fixed_at_load_the_graphs_are_bounded_and_all_is_freed(folder, monkeypatch):
-    monkeypatch.setattr(runtime, "MAX_GRAPHS", 3)
+def test_memory_is_fixed_at_load_the_graphs_are_bounded_and_all_is_freed(folder):
     gc.collect()
     usage = control(folder, "usage")
     before = list(usage())
     model = load(folder)
     model(IDS, MASK)
     loaded = list(usage())
-    for seq in range(1, 20):
-        inputs = serving.request(2, seq)
+    for index in range(serving.MAX_GRAPHS + 5):
+        inputs = serving.request(1 + index % 6, 1 + index // 6)
         assert_right(model(*inputs), *inputs)
-    assert list(usage()) == loaded == [loaded[0], before[1] + 3]
+    assert list(usage()) == [loaded[0], before[1] + serving.MAX_GRAPHS]
     del model
     assert list(usage()) == before
 
@@ -158,7 +157,7 @@ def test_a_model_on_another_gpu_leaves_the_threads_context_alone(folder, monkeyp
     monkeypatch.setattr(tvm, "cuda", lambda _: tvm.cpu())
     with ThreadPoolExecutor(1) as thread:
         thread.submit(client).result()
-    assert contexts == [101] * 3
+    assert contexts == [101]
 
 
 def test_a_host_output_that_overflows_is_named_by_that_call(folder):
@@ -172,13 +171,13 @@ def test_a_model_that_is_replaced_as_it_loads_is_not_mixed_with_the_next(
     folder, tmp_path, monkeypatch
 ):
     compile_model(*serving.encoder(), tmp_path, sm=90, tune=False)
-    read_weights = runtime.read_weights
+    open_session = runtime.open_session
 
-    def after_a_compile(path):
-        monkeypatch.setattr(runtime, "read_weights", read_weights)
+    def after_a_compile(*arguments):
+        monkeypatch.setattr(runtime, "open_session", open_session)
         mod, _ = serving.encoder(names=("ids", "mask"))
         compile_model(mod, serving.random_weights(1), tmp_path, sm=90, tune=False)
-        return read_weights(path)
+        return open_session(*arguments)
 
-    monkeypatch.setattr(runtime, "read_weights", after_a_compile)
+    monkeypatch.setattr(runtime, "open_session", after_a_compile)
     assert_right(load(tmp_path)(ids=IDS, mask=MASK), IDS, MASK, seed=1)

@@ -41,7 +41,7 @@ def _sample(
 ) -> np.ndarray:
     """Ones serve a mask, and any other integer input whose range is not known."""
     if spec.index_range:
-        low, high = arguments.value_range(spec, sizes)
+        low, high = spec.value_range(sizes)
         values = random.integers(min(max(low, 0), high), high, shape, endpoint=True)
         return np.asarray(values, spec.dtype)
     draw = random.standard_normal if is_measurement(spec) else np.ones
@@ -59,7 +59,7 @@ def conforming(manifest: Manifest, inputs: Mapping[str, Any]) -> dict[str, np.nd
     arrays = list(map(np.asarray, arguments.bind(manifest, names, (), inputs)))
     sizes = arguments.check_shapes(manifest, [array.shape for array in arrays])
     for spec, array in zip(manifest.inputs, arrays, strict=True):
-        low, high = allowed = arguments.value_range(spec, sizes)
+        low, high = allowed = spec.value_range(sizes)
         for position in np.flatnonzero((array < low) | (array > high)) if spec.index_range else ():
             raise arguments.refuse_value(
                 spec, array.shape, allowed, int(position), array.flat[position]

@@ -7,12 +7,16 @@
 
 #include <cuda_runtime.h>
 
+#include <cfloat>
 #include <cmath>
 #include <cstdint>
+#include <iomanip>
+
+#include "manifest.h"
 
 namespace serving {
 
-// The bits of `Watch::signs`, in the order of SPECIAL_VALUES in runtime/manifest.py.
+// The bits of `Watch::signs`.
 enum Sign : int { kNaN = 1, kPlusInf = 2, kMinusInf = 4 };
 
 // An input this low is a mask's fill, and may become -inf in a narrower type.
@@ -25,6 +29,47 @@ struct Watch {
 
   __host__ __device__ explicit operator bool() const { return limit > 0; }
 };
+
+inline std::vector<Watch> watches_of(const Manifest& manifest) {
+  std::vector<Watch> watches;
+  for (const TensorSpec& spec : manifest.inputs) {
+    watches.push_back({spec.limit, 0, int(watches.size())});
+  }
+  for (const TensorSpec& spec : manifest.outputs) {
+    int signs = 0;
+    for (const std::string& value : spec.overflow_shows_as) {
+      signs |= value == "nan" ? kNaN : value == "+inf" ? kPlusInf : kMinusInf;
+    }
+    const double largest_finite = spec.dtype.bits == 64 ? DBL_MAX : FLT_MAX;
+    watches.push_back({signs ? largest_finite : 0, signs, int(watches.size())});
+  }
+  return watches;
+}
+
+// Clears the flags, of which there is one for each watch, and throws if any was raised.
+inline void raise_overflow(const Manifest& manifest, volatile int* flags, const char* call) {
+  const TensorSpec* input = nullptr;
+  std::vector<std::string> outputs;
+  auto take = [&flags] { return *flags++ ? flags[-1] = 0, true : false; };
+  for (const TensorSpec& spec : manifest.inputs) {
+    if (take() && !input) input = &spec;
+  }
+  for (const TensorSpec& spec : manifest.outputs) {
+    if (take()) outputs.push_back("'" + spec.name + "'");
+  }
+  if (input) {
+    fail(TVM_CUTLASS_OVERFLOW, "In ", call, ", the input '", input->name, "' held a value past ",
+         std::setprecision(6), input->limit,
+         ", which is out of the range of this build. Scale the input, or compile with "
+         "dtype=\"bfloat16\" or, in fp8, with a calibration that holds such values.");
+  }
+  if (!outputs.empty()) {
+    fail(TVM_CUTLASS_OVERFLOW, "In ", call, ", the output ", joined(outputs),
+         " held NaN or inf, though every input was finite. Unless the model itself gives that, a "
+         "value outgrew float16: compile it with dtype=\"bfloat16\". `tvm-cutlass check FOLDER "
+         "--against MODEL --inputs FILE` names the tensor.");
+  }
+}
 
 // A session's notes, in the GPU's memory. Calls count from 1.
 struct Ledger {

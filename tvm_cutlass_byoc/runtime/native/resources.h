@@ -2,28 +2,29 @@
 #pragma once
 
 #include <cuda_runtime.h>
-#include <tvm/ffi/error.h>
 
 #include <atomic>
 #include <memory>
 #include <type_traits>
 
+#include "errors.h"
+
 namespace serving {
 
-// The kind "CutlassError" is the Python class of that name.
 inline void check(cudaError_t status) {
   if (status == cudaErrorMemoryAllocation) {
-    TVM_FFI_THROW(CutlassError) << "The GPU is out of memory. Free some, or compile the model with "
-                                   "smaller upper bounds for its dimensions.";
+    fail(TVM_CUTLASS_OUT_OF_MEMORY, "The GPU is out of memory. Free some, or compile the model ",
+         "with smaller upper bounds for its dimensions.");
   } else if (status != cudaSuccess) {
-    TVM_FFI_THROW(CutlassError) << "CUDA failed: " << cudaGetErrorString(status)
-                                << ". Run `tvm-cutlass doctor` to check the driver and the GPU.";
+    fail(TVM_CUTLASS_FAILED, "CUDA failed: ", cudaGetErrorString(status),
+         ". Run `tvm-cutlass doctor` to check the driver and the GPU.");
   }
 }
 
 // The buffers, graphs, streams and events that this library holds. Unlike the GPU's free memory,
 // this shows a leak whatever other processes do.
 inline std::atomic<int64_t> live_handles;
+inline int64_t count_handles() { return live_handles; }
 
 template <typename Handle, cudaError_t (*destroy)(Handle)>
 struct Destroyer {

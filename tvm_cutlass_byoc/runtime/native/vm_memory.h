@@ -18,8 +18,6 @@ extern int (*__TVMBackendFreeWorkspace)(int, int, void*) __attribute__((weak));
 
 namespace serving {
 
-namespace ffi = tvm::ffi;
-
 // A tensor over memory that `owner` keeps.
 template <typename Owner>
 ffi::Tensor view_of(void* data, ffi::ShapeView shape, DLDataType dtype, DLDevice device,
