@@ -103,26 +103,18 @@ def pip_cuda_roots() -> list[Path]:
     return [Path(folder) / "cu13" for folder in folders or ()]
 
 
-def find_cudart() -> Path:
-    from_pip = (path for root in pip_cuda_roots() for path in root.glob(f"lib/{_CUDART}"))
-    return next(from_pip, Path("/usr/local/cuda/lib64", _CUDART))
-
-
-def tvm_library(name: str) -> Path:
-    import tvm
-
-    return Path(tvm.__file__).parent / f"lib/libtvm_{name}.so"
-
-
 @functools.cache
 def load_tvm_cuda() -> None:
     """Load TVM's CUDA runtime, which TVM skips without its compiler or if it finds no libcudart."""
-    runtime = tvm_library("runtime_cuda")
+    import tvm
+
+    from_pip = [path for root in pip_cuda_roots() for path in root.glob(f"lib/{_CUDART}")]
+    runtime = Path(tvm.__file__).parent / "lib/libtvm_runtime_cuda.so"
     try:
         try:
             ctypes.CDLL(_CUDART)
         except OSError:
-            ctypes.CDLL(str(find_cudart()))
+            ctypes.CDLL(str(from_pip[0]) if from_pip else f"/usr/local/cuda/lib64/{_CUDART}")
         ctypes.CDLL(str(runtime))
     except OSError as error:
         raise CutlassError(
