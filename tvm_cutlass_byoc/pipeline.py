@@ -20,6 +20,7 @@ from .backend.manifest import signature
 from .backend.manifest.overflow import watched
 from .backend.outlining import from_partitions, num_cutlass_partitions
 from .backend.partitions import CONFIG, described, partitions, read_workload
+from .backend.preparing import with_shared_preparation
 from .checking.comparison import runs_here
 from .checking.new_build import BuildCheck
 from .codegen.toolchain import cache, locate, processes
@@ -145,6 +146,7 @@ def compile_model(
             raise _UpToDate
         with progress.step("building"):
             lowered = with_external_calls(program)
+            lowered = lowered._replace(mod=with_shared_preparation(lowered.mod))
             checker = BuildCheck(mod, params, program, lowered) if check else None
             executable = _build(program, lowered)
             _require_capturable(executable)

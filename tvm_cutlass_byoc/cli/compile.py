@@ -1,7 +1,11 @@
 """Compile a model into a folder, and check it against its source. Needs nvcc, but no GPU."""
 
 import argparse
+import atexit
+import gc
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from .. import progress
@@ -21,6 +25,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-check", action="store_true", help="do not compare it with its source")
 
 
+@contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    """The collector would walk all of PyTorch and transformers again and again as they load."""
+    usual = gc.get_threshold()
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
+
+
+@_collecting_rarely()
 def run(arguments: argparse.Namespace) -> int:
     from ..checking.comparison import CheckFailed
     from ..report import SLOW_PRODUCTS
