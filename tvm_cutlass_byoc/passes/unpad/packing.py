@@ -2,7 +2,8 @@
 
 A sequence's span runs from its first needed token to its last. Holes within it are moved too, and
 stay masked, so the distances that windows and relative biases measure do not change. Every index is
-a small reduction, so nothing waits for the host, and no scan is needed.
+a small reduction, so nothing waits for the host, and no scan is needed. TVM fuses neither a gather
+nor a value with two readers, so there are few of those.
 """
 
 import numpy as np
@@ -28,30 +29,28 @@ class Packing:
         self._graph, self._keeps, call = graph, computed, graph.call
         batch, length = computed.shape
         self._tokens = batch * length
-        sequences, positions, tokens = (
-            graph.arange(n, "int32") for n in (batch, length, self._tokens)
-        )
-        zero, one = (graph.const(n, "int32") for n in (0, 1))
-        stride = graph.extent(length, "int32")
+        tokens, zero = graph.arange(self._tokens, "int32"), graph.const(0, "int32")
+        places = graph.reshape(tokens, computed.shape)
+        past_all = graph.extent(self._tokens, "int32")
 
-        firsts = call(op.min, call(op.where, self._keeps, positions, stride), -1)
-        ends = call(op.max, call(op.where, self._keeps, call(op.add, positions, one), zero), -1)
-        spans = call(op.maximum, call(op.subtract, ends, firsts), zero)
+        # The first and the last token of each span, counted through the whole batch.
+        firsts = call(op.min, call(op.where, computed, places, past_all), -1)
+        lasts = call(op.max, call(op.where, computed, places, graph.const(-1, "int32")), -1)
+        spans = call(op.add, call(op.subtract, lasts, firsts), graph.const(1, "int32"))
         # The number of packed tokens, then the row at which each sequence starts.
         counted = graph.const(np.array([most_sequences, *range(most_sequences + 1)]), "int32")
-        before = call(op.less, sequences, self._column(counted))
-        self.table = call(op.sum, call(op.where, before, spans, zero), -1)
-        starts = graph.take_rows(self.table, call(op.add, sequences, one))
+        before = call(op.less, graph.arange(batch, "int32"), self._column(counted))
+        self.table = call(op.sum, call(op.where, before, call(op.maximum, spans, zero), zero), -1)
 
-        # What a token's row gains as it is packed is the same all along its sequence.
-        origins = call(op.add, call(op.multiply, sequences, stride), firsts)
-        moves = call(op.subtract, starts, origins)
-        rows = call(op.add, graph.reshape(tokens, (batch, length)), self._column(moves))
-        self._rows = graph.reshape(rows, (self._tokens,))
-        has_begun = graph.cast(call(op.less_equal, starts, self._column(tokens)), "int32")
-        owners = call(op.subtract, call(op.sum, has_begun, -1), one)
-        self._origins = call(op.subtract, tokens, graph.take_rows(moves, owners))
-        spanned = call(op.add, self._column(origins), positions)
+        # A token's row falls by the same amount all along its sequence.
+        starts = graph.slice(self.table, 0, 1, sizes.from_expr(sizes.to_expr(batch) + 1))
+        falls = call(op.subtract, firsts, graph.reshape(starts, (batch,)))
+        self._rows = graph.reshape(call(op.subtract, places, self._column(falls)), (self._tokens,))
+        sources = call(op.add, self._column(tokens), falls)
+        bounds = call(op.less_equal, firsts, sources), call(op.less_equal, sources, lasts)
+        is_inside = graph.combine(op.logical_and, bounds)
+        self._origins = call(op.max, call(op.where, is_inside, sources, zero), -1)
+        spanned = call(op.add, self._column(firsts), graph.arange(length, "int32"))
         self.bias = graph.reshape(graph.take_rows(call(op.flatten, bias), spanned), bias.shape)
 
     def pack(self, tensor: Node) -> Node:
