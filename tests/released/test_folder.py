@@ -13,7 +13,7 @@ from tests.released import convolution, encoder
 from tests.support import serving
 from tests.support.mock_gpu import DRIVER, control, mock_gpu
 from tvm_cutlass_byoc import CutlassError, compile_model, load
-from tvm_cutlass_byoc.cli import text
+from tvm_cutlass_byoc.cli import main, text
 from tvm_cutlass_byoc.frontend import from_torch
 from tvm_cutlass_byoc.runtime.manifest import Manifest
 
@@ -108,3 +108,9 @@ def test_it_is_compiled_again_in_place(released):
     assert (folder / "tokenizer/tokenizer.json").read_text() == "mine"
     with pytest.raises(CutlassError, match="has no tokenizer"):
         text.tokenize(["a text"], folder, Manifest.read(folder))
+
+
+def test_export_asks_for_a_new_compile(released, capsys):
+    assert main(["export", str(released / "sm_90"), "-o", str(released / "bundle")]) == 2
+    assert "Compile it again" in capsys.readouterr().err
+    assert not (released / "bundle").exists()
