@@ -95,7 +95,7 @@ def _build_api(ffi: Path) -> Path:
 
     def build(scratch: Path) -> Path:
         includes = [f"-I{each}" for each in locate.include_dirs()]
-        inputs = [_NATIVE / "c/api.cc", ffi, "-ldl", "-pthread"]
+        inputs: list[str | Path] = [_NATIVE / "c/api.cc", ffi, "-ldl", "-pthread"]
         run_host_tool("g++", *flags, *includes, *inputs, "-o", scratch / "api.so")
         return scratch / "api.so"
 

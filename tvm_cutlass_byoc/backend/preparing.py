@@ -29,7 +29,7 @@ def with_shared_preparation(mod: tvm.IRModule) -> tvm.IRModule:
             function = Function.computing("part", [each.expr for each in weights], results)
             private = function.to_relax().without_attr("global_symbol")
             equal_parts[tvm_ffi.StructuralKey(private)].append((weights, results))
-        calls = {}
+        calls: dict[Node, Node] = {}
         for key, parts in equal_parts.items():
             if len(parts) > 1:
                 callee = builder.add_func(relax.utils.copy_with_new_vars(key.key), "prepare_part")

@@ -50,7 +50,8 @@ class OlderSession:
         opener = functools.partial(opener, self._vm["main"], device, prepared, inputs)
         specs = (*manifest.inputs, *manifest.outputs, *manifest.weights)
         watched = len(manifest.outputs) * any(spec.dtype == "float16" for spec in specs)
-        self._capture, self._overflowed = opener(watched) if self._is_later else (opener(), None)
+        opened: Any = opener(watched) if self._is_later else (opener(), None)
+        self._capture, self._overflowed = opened
         self._capture.release_gil = False
         self._graphs: dict[Shapes, Sequence[Any]] = {}  # The most recently used is last.
         self._number = 0
