@@ -90,12 +90,14 @@ def _runtime_files() -> dict[str, Path]:
 
 
 def _build_api(ffi: Path) -> Path:
-    flags = ["-std=c++17", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-s"]
+    flags = ["-std=c++17", "-O2", "-shared", "-fPIC", "-s"]
     flags += ["-Wl,-soname,libtvm_cutlass.so,-rpath,$ORIGIN,-z,nodelete"]
 
     def build(scratch: Path) -> Path:
         includes = [f"-I{each}" for each in locate.include_dirs()]
         inputs: list[str | Path] = [_NATIVE / "c/api.cc", ffi, "-ldl", "-pthread"]
+        (exports := scratch / "exports.map").write_text("{ global: tvm_cutlass_*; local: *; };")
+        inputs += ["-Xlinker", f"--version-script={exports}"]
         run_host_tool("g++", *flags, *includes, *inputs, "-o", scratch / "api.so")
         return scratch / "api.so"
 

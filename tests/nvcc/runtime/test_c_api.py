@@ -21,6 +21,7 @@ from tests.support.serving import IDS, MASK, MAX_BATCH, MAX_SEQ, request, with_v
 from tvm_cutlass_byoc import compile_model, load
 from tvm_cutlass_byoc.backend import tvm_kernels
 from tvm_cutlass_byoc.cli import main
+from tvm_cutlass_byoc.codegen.toolchain.locate import find_nvcc
 from tvm_cutlass_byoc.runtime.device import gpu_info
 from tvm_cutlass_byoc.runtime.weights import write_weights
 from zoo.c_api import GPU, HOST, Api, Status, sizes, tensors
@@ -235,6 +236,18 @@ def test_a_damaged_folder_is_named_and_other_weights_are_read(api, bundle, tmp_p
     assert_refused(api, status, Status.OVERFLOW, "output 'hidden', 'first token' held")
     assert np.isposinf(outputs[0]).all()
     api.close(model)
+
+
+def test_a_server_shares_a_model_and_may_close_it_at_any_time(bundle, device, tmp_path):
+    if device != "cuda":
+        pytest.skip("the program calls CUDA itself")
+    source, program = Path(serving.__file__).with_name("demanding_user.cc"), tmp_path / "user"
+    flags = [f"-I{bundle}/include", f"-L{bundle}/lib", f"-Xlinker=-rpath={bundle}/lib"]
+    flags += [f"-L{each}" for each in find_nvcc().library_dirs]
+    subprocess.run([find_nvcc().path, source, *flags, "-ltvm_cutlass", "-o", program], check=True)
+    for ending in ("in time", "at exit", "never", "after a fault"):
+        done = subprocess.run([program, bundle / "model", ending], capture_output=True, check=False)
+        assert (ending, done.returncode, done.stdout + done.stderr) == (ending, 0, b"")
 
 
 def test_export_keeps_other_files_and_refuses_what_would_not_run(folder, tmp_path, capsys):

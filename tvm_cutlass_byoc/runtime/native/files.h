@@ -2,6 +2,7 @@
 #pragma once
 
 #include <fcntl.h>
+#include <locale.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <tvm/ffi/container/array.h>
@@ -11,6 +12,7 @@
 
 #include <cerrno>
 #include <cstring>
+#include <memory>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -61,6 +63,9 @@ class Json {
  public:
   static Json parse(std::string_view source) {
     require_shallow(source);
+    // The parser reads a decimal point as the thread's locale spells it.
+    static const locale_t plain = newlocale(LC_ALL_MASK, "C", nullptr);
+    const std::shared_ptr<void> restore(uselocale(plain), [](locale_t own) { uselocale(own); });
     const auto parser = ffi::Function::GetGlobalRequired("ffi.json.Parse");
     return Json(parser(ffi::String(source.data(), source.size())));
   }

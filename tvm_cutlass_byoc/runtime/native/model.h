@@ -87,6 +87,7 @@ class Model {
   }
 
   void synchronize() { session_->synchronize(); }
+  bool drain() const { return session_->drain(); }
 
   // A whole call of the C API, which has checked the counts and that each tensor has a shape.
   void run(const DLTensor* first_input, const DLTensor* first_output, cudaStream_t stream) {
@@ -103,11 +104,14 @@ class Model {
     for (size_t i = 0; i < inputs.size(); ++i) {
       check_memory(*inputs[i], "Input", manifest_.inputs[i], device());
     }
-    for (size_t i = 0; i < outputs.size(); ++i) {
-      check_output(*outputs[i], manifest_.outputs[i], output_shapes()[i], *first_output);
-      check_memory(*outputs[i], "Output", manifest_.outputs[i], device());
-    }
     session_->launch(graphs_.front(), inputs, stream);
+    // The GPU is at work now, and has yet to be told of the outputs.
+    session_->or_abandon([&] {
+      for (size_t i = 0; i < outputs.size(); ++i) {
+        check_output(*outputs[i], manifest_.outputs[i], output_shapes()[i], *first_output);
+        check_memory(*outputs[i], "Output", manifest_.outputs[i], device());
+      }
+    });
     collect(!is_on_host(*first_output), outputs);
   }
 
@@ -123,7 +127,7 @@ class Model {
   ffi::Array<ffi::Any> weights_;
   std::list<Replay> graphs_;  // The most recently used is first.
   int64_t captures_ = 0;
-  std::shared_ptr<Session> session_;  // It goes first, and waits for the queued calls.
+  std::shared_ptr<Session> session_;
   const Manifest& manifest_;
 };
 
@@ -132,6 +136,7 @@ using Functions = ffi::Map<ffi::String, ffi::Function>;
 // The model's methods by name. It lives as long as any of them.
 inline Functions functions_of(Model&& opened) {
   const std::shared_ptr<Model> model(new Model(std::move(opened)), [](Model* model) {
+    if (!model->drain()) return;  // TVM would abort the process, as it failed to free memory.
     int callers = model->device().device_id, own = callers;
     cudaGetDevice(&callers);
     delete model;  // TVM sets the device as it frees memory.
@@ -139,11 +144,14 @@ inline Functions functions_of(Model&& opened) {
   });
   auto tensors = [](ffi::PackedArgs arguments) {
     Tensors all(arguments.size());
-    for (int i = 0; i < arguments.size(); ++i) all[i] = arguments[i].cast<DLTensor*>();
+    for (int i = 0; i < arguments.size(); ++i) {
+      if (arguments[i] != nullptr) all[i] = arguments[i].cast<DLTensor*>();
+    }
     return all;
   };
   auto launch = [=](ffi::PackedArgs inputs, ffi::Any* number) {
-    *number = model->launch(tensors(inputs));
+    const Tensors all = tensors(inputs);
+    *number = std::count(all.begin(), all.end(), nullptr) ? 0 : model->launch(all);
   };
   auto collect = [=](ffi::PackedArgs arguments, ffi::Any*) {
     model->collect(arguments[0].cast<bool>(), tensors(arguments.Slice(1)));

@@ -88,7 +88,8 @@ class Session {
     open_ledger(capture_stream_.get());
   }
 
-  ~Session() { cudaEventSynchronize(finished_.get()); }
+  // Waits for the queued calls. False once CUDA has shut down, or a kernel has faulted.
+  bool drain() const { return cudaEventSynchronize(finished_.get()) == cudaSuccess; }
 
   // The graph keeps only the addresses of `weights`.
   Replay capture(const Shapes& shapes, const Sizes& sizes, const ffi::Array<ffi::Any>& weights) {
@@ -129,13 +130,21 @@ class Session {
   void launch(Replay& replay, const Tensors& tensors, cudaStream_t stream) {
     ffi::CUDADeviceGuard guard(device.device_id);
     begin_call(stream);
-    try {
+    or_abandon([&] {
       stage(replay, tensors, stream);
+      check(cudaGraphLaunch(replay.graph.get(), stream));
+    });
+  }
+
+  // A step that fails ends its call at once, since the caller may then destroy its stream.
+  template <typename Step>
+  void or_abandon(Step step) {
+    try {
+      step();
     } catch (...) {
-      abandon_call();  // The caller may destroy its stream before the next call.
+      abandon_call();
       throw;
     }
-    check(cudaGraphLaunch(replay.graph.get(), stream));
   }
 
   // Copies the outputs into dense tensors, which are all on the GPU or all on the host. Null stands
@@ -257,8 +266,10 @@ class Session {
     require_no_capture(stream);
     abandon_call();
     open_call_ = stream;
-    // The default stream orders its own calls. Another handle may name two streams in turn.
-    if (std::exchange(last_stream_, stream) || stream) {
+    // A stream orders its own calls. Its id is never used again, as its handle may be.
+    unsigned long long id;
+    check(cudaStreamGetId(stream, &id));
+    if (std::exchange(last_stream_, id) != id) {
       check(cudaStreamWaitEvent(stream, finished_.get(), 0));
     }
   }
@@ -285,7 +296,7 @@ class Session {
   Event staged_, finished_;
   MappedMemory reports_;  // A Fault, and then the flags of overflow.
   MappedMemory relay_;
-  cudaStream_t last_stream_ = nullptr;
+  std::optional<unsigned long long> last_stream_;
   // The call in progress.
   std::optional<cudaStream_t> open_call_;
   std::vector<Copy> staging_;

@@ -1,7 +1,5 @@
 // libtvm_cutlass.so. It turns errors into statuses; the work is that of ../model.h, in model.so.
-#pragma GCC visibility push(default)
 #include "tvm_cutlass.h"
-#pragma GCC visibility pop
 
 #include <deque>
 #include <memory>
