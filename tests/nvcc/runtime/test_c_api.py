@@ -211,6 +211,7 @@ def test_a_damaged_folder_is_named_and_other_weights_are_read(api, bundle, tmp_p
     for content, message in {
         save(weights | {"bias": np.zeros(128, "int16")}): r"is I16 \(128,\), not F16 \(128,\)",
         save(weights | {"more": np.zeros(1)}): "more is not a weight",
+        save(weights) + b"?": "do not end with it",
         header(b"{}"): "table is missing",
         header(b"[" * 100_000): "nested",
         header(b'{"table": 3}'): "damaged",
@@ -220,6 +221,7 @@ def test_a_damaged_folder_is_named_and_other_weights_are_read(api, bundle, tmp_p
     for change, message in [
         ({"format_version": 1}, "Compile the model again"),
         ({"inputs": 3}, "damaged"),
+        ({"outputs": fields["outputs"][:1]}, "does not list the model's outputs"),
         ({"dimensions": {}}, "damaged"),
     ]:
         refuses("manifest.json", json.dumps(fields | change).encode(), message)

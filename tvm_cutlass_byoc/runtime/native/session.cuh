@@ -118,6 +118,13 @@ class Session {
     }
     auto outputs = result.as<ffi::Tensor>() ? ffi::Array<ffi::Tensor>{result.cast<ffi::Tensor>()}
                                             : result.cast<ffi::Array<ffi::Tensor>>();
+    auto agrees = [](const ffi::Tensor& output, const TensorSpec& spec) {
+      return output.dtype() == spec.dtype && size_t(output.ndim()) == spec.shape.size();
+    };
+    if (!std::equal(outputs.begin(), outputs.end(), manifest.outputs.begin(),
+                    manifest.outputs.end(), agrees)) {
+      fail(TVM_CUTLASS_BAD_FOLDER, "manifest.json does not list the model's outputs.", kCopyAgain);
+    }
     for (const ffi::Tensor& output : outputs) {
       // The tensor itself is not kept: it would hold its block back from the other shapes.
       DLTensor& kept = replay.outputs.emplace_back(*output.GetDLTensorPtr());

@@ -51,6 +51,7 @@ inline std::vector<const char*> locate_weights(const std::vector<TensorSpec>& we
   file.remove_prefix(length);
 
   std::vector<const char*> starts;
+  size_t total = 0;
   std::set<std::string> known = {"__metadata__"};
   for (const TensorSpec& weight : weights) {
     const Json stored = header[*known.insert(weight.name).first];
@@ -63,11 +64,12 @@ inline std::vector<const char*> locate_weights(const std::vector<TensorSpec>& we
     require(0 <= start && start <= end && end <= int64_t(file.size()) &&
                 size_t(end - start) == bytes_of(weight),
             "it does not hold all of " + weight.name);
-    starts.push_back(file.data() + start);
+    starts.push_back(file.data() + start), total += end - start;
   }
   for (const std::string& name : header.keys()) {
     if (!known.count(name)) refuse(name + " is not a weight of the model");
   }
+  require(total == file.size(), "its tensors do not end with it");
   return starts;
 }
 
