@@ -1,0 +1,313 @@
+// Captures a model's VM call as a CUDA graph, and replays it.
+//
+// A call is `launch` and then `collect`, so that the caller allocates the outputs while the GPU
+// works. The caller holds a lock over both; an event orders calls that come on different streams.
+#pragma once
+
+#include <tvm/ffi/container/array.h>
+#include <tvm/ffi/extra/c_env_api.h>
+#include <tvm/ffi/extra/cuda/device_guard.h>
+#include <tvm/ffi/function.h>
+
+#include <optional>
+#include <utility>
+
+#include "input.h"
+#include "vm_memory.h"
+
+namespace serving {
+
+using Tensors = std::vector<const DLTensor*>;
+
+inline ffi::Any call(const ffi::Function& function, const std::vector<ffi::Any>& arguments) {
+  const std::vector<ffi::AnyView> views(arguments.begin(), arguments.end());
+  ffi::Any result;
+  function.CallPacked(views.data(), views.size(), &result);
+  return result;
+}
+
+inline void require_no_capture(cudaStream_t stream) {
+  cudaStreamCaptureStatus capturing;
+  check(cudaStreamIsCapturing(stream, &capturing));
+  if (capturing != cudaStreamCaptureStatusNone) {
+    fail(TVM_CUTLASS_BAD_ARGUMENT, "A loaded model replays a CUDA graph of its own, and cannot be ",
+         "captured in another. Call it outside the capture.");
+  }
+}
+
+// One shape's graph, and the tensors that it reads and writes. Their memory is the session's.
+struct Replay {
+  int64_t number;  // No other graph of its model has had it.
+  Graph captured;
+  // The root of `captured`. It fills the inputs' buffers, which saves a launch before the graph's.
+  cudaGraphNode_t staging;
+  GraphExec graph;
+  Batch staged{};  // What `staging` does now.
+  Shapes input_shapes;
+  std::vector<char*> input_buffers;
+  std::vector<Range> input_ranges;
+  Shapes output_shapes;
+  std::vector<DLTensor> outputs;
+
+  // Whether the tensors have this graph's shapes, and those on the host are dense.
+  bool takes(const Tensors& tensors) const {
+    for (size_t i = 0; i < input_shapes.size(); ++i) {
+      if (!has_shape(*tensors[i], input_shapes[i])) return false;
+      if (is_on_host(*tensors[i]) && !ffi::IsContiguous(*tensors[i])) return false;
+    }
+    return true;
+  }
+};
+
+// The memory and the streams that the graphs of a build share.
+class Session {
+ public:
+  const Manifest manifest;
+  const DLDevice device;
+
+  Session(const Manifest& read, ffi::Function main, DLDevice device)
+      : manifest(read),
+        device(device),
+        main_(main),
+        pool_(std::make_shared<Pool>(device, manifest.grows)),
+        watches_(watches_of(manifest)) {
+    for (const Watch& watch : watches_) is_watched_ |= bool(watch);
+    redirect_scratch();
+    ffi::CUDADeviceGuard guard(device.device_id);
+    const Shapes largest = manifest.largest_shapes();
+    for (size_t i = 0; i < largest.size(); ++i) {
+      inputs_.emplace_back(manifest.inputs[i], manifest.grows ? 0 : largest[i].Product(), device);
+    }
+    capture_stream_ = create<Stream>(cudaStreamCreateWithFlags, cudaStreamNonBlocking);
+    staged_ = create<Event>(cudaEventCreateWithFlags, cudaEventDisableTiming);
+    finished_ = create<Event>(cudaEventCreateWithFlags, cudaEventDisableTiming);
+    reports_ = allocate_mapped(sizeof(Fault) + 2 * watches_.size() * sizeof(int));
+    relay_ = allocate_mapped(kRelayBytes);
+    std::fill_n(overflow_flags(false), 2 * watches_.size(), 0);
+    ledger_ = allocate(sizeof(Ledger));
+    open_ledger(capture_stream_.get());
+  }
+
+  // Waits for the queued calls. False once CUDA has shut down, or a kernel has faulted.
+  bool drain() const { return cudaEventSynchronize(finished_.get()) == cudaSuccess; }
+
+  // The graph keeps only the addresses of `weights`.
+  Replay capture(const Shapes& shapes, const Sizes& sizes, const ffi::Array<ffi::Any>& weights) {
+    ffi::CUDADeviceGuard guard(device.device_id);
+    std::vector<ffi::Any> arguments;
+    Replay replay;
+    for (size_t i = 0; i < inputs_.size(); ++i) {
+      const ffi::Tensor buffer = inputs_[i].buffer(shapes[i], *pool_);
+      replay.input_buffers.push_back(static_cast<char*>(buffer.data_ptr()));
+      arguments.push_back(buffer);
+    }
+    arguments.insert(arguments.end(), weights.begin(), weights.end());
+
+    ffi::Any result;
+    replay.captured = record([&](cudaStream_t stream) {
+      launch_batch(batch_from({}, 0, reports()), stream);
+      check(cudaEventRecordWithFlags(staged_.get(), stream, cudaEventRecordExternal));
+      result = call(main_, arguments);
+    });
+    size_t roots = 1;
+    check(cudaGraphGetRootNodes(replay.captured.get(), &replay.staging, &roots));
+    replay.graph = create<GraphExec>(cudaGraphInstantiateWithFlags, replay.captured.get(), 0);
+    replay.input_shapes = shapes;
+    for (const TensorSpec& spec : manifest.inputs) {
+      replay.input_ranges.push_back(spec.value_range(sizes));
+    }
+    auto outputs = result.as<ffi::Tensor>() ? ffi::Array<ffi::Tensor>{result.cast<ffi::Tensor>()}
+                                            : result.cast<ffi::Array<ffi::Tensor>>();
+    auto agrees = [](const ffi::Tensor& output, const TensorSpec& spec) {
+      return output.dtype() == spec.dtype && size_t(output.ndim()) == spec.shape.size();
+    };
+    if (!std::equal(outputs.begin(), outputs.end(), manifest.outputs.begin(),
+                    manifest.outputs.end(), agrees)) {
+      fail(TVM_CUTLASS_BAD_FOLDER, "manifest.json does not list the model's outputs.", kCopyAgain);
+    }
+    for (const ffi::Tensor& output : outputs) {
+      // The tensor itself is not kept: it would hold its block back from the other shapes.
+      DLTensor& kept = replay.outputs.emplace_back(*output.GetDLTensorPtr());
+      kept.shape = const_cast<int64_t*>(replay.output_shapes.emplace_back(output.shape()).data());
+      kept.strides = nullptr;
+    }
+    return replay;
+  }
+
+  void launch(Replay& replay, const Tensors& tensors, cudaStream_t stream) {
+    ffi::CUDADeviceGuard guard(device.device_id);
+    begin_call(stream);
+    or_abandon([&] {
+      stage(replay, tensors, stream);
+      check(cudaGraphLaunch(replay.graph.get(), stream));
+    });
+  }
+
+  // A step that fails ends its call at once, since the caller may then destroy its stream.
+  template <typename Step>
+  void or_abandon(Step step) {
+    try {
+      step();
+    } catch (...) {
+      abandon_call();
+      throw;
+    }
+  }
+
+  // Copies the outputs into dense tensors, which are all on the GPU or all on the host. Null stands
+  // for an output that is not wanted. `is_queued` says that the caller will not wait for the GPU.
+  void collect(const Replay& replay, bool is_queued, const Tensors& tensors) {
+    ffi::CUDADeviceGuard guard(device.device_id);
+    cudaStream_t stream = open_call_.value();
+    std::vector<size_t> wanted;
+    for (size_t i = 0; i < replay.outputs.size(); ++i) {
+      if (tensors[i]) wanted.push_back(i);
+    }
+    const bool to_host = is_on_host(*tensors[wanted.at(0)]);
+    // A lone small output comes back as small inputs go.
+    const size_t first_bytes = ffi::GetDataSize(replay.outputs[wanted[0]]);
+    const bool relays = to_host && wanted.size() == 1 && first_bytes <= kRelayBytes;
+    char* const relay = relays ? static_cast<char*>(relay_.get()) : nullptr;
+    std::vector<Copy> copies;
+    for (size_t i : wanted) {
+      const DLTensor &from = replay.outputs[i], &to = *tensors[i];
+      TVM_FFI_ICHECK_EQ(ffi::GetDataSize(from), ffi::GetDataSize(to));
+      Copy copy =
+          describe_copy(from, address_of(from), to_host ? relay : address_of(to), from.dtype);
+      copy.watch = watches_[inputs_.size() + i];
+      // The GPU reads a host's output for overflow in a small part of the time that the host would.
+      if (copy.target || copy.watch) copies.push_back(copy);
+    }
+    if (is_watched_ && copies.empty()) copies.emplace_back();  // Its launch ends the ledger's call.
+    if (!is_queued) std::fill_n(overflow_flags(false), watches_.size(), 0);
+    launch_copies(copies, 0, is_watched_ ? reports(overflow_flags(is_queued)) : reports(), stream);
+    ++call_;
+    for (size_t i : to_host && !relays ? wanted : std::vector<size_t>()) {
+      const DLTensor& from = replay.outputs[i];
+      check(cudaMemcpyAsync(address_of(*tensors[i]), address_of(from), ffi::GetDataSize(from),
+                            cudaMemcpyDeviceToHost, stream));
+    }
+    check(cudaEventRecord(finished_.get(), stream));
+    open_call_.reset();
+    if (!is_queued) check(cudaEventSynchronize(finished_.get()));
+    if (relays) std::memcpy(address_of(*tensors[wanted[0]]), relay, first_bytes);
+    // Waiting for the staging does not idle the GPU: the model is already queued behind it.
+    if (checks_ || uploads_) check(cudaEventSynchronize(staged_.get()));
+    if (fault()->raised) refuse(replay, stream);
+    if (!is_queued) raise_overflow(manifest, overflow_flags(false), "this call");
+  }
+
+  // Waits for the queued calls, and throws if any of them overflowed.
+  void synchronize() {
+    check(cudaEventSynchronize(finished_.get()));
+    raise_overflow(manifest, overflow_flags(true), "a queued call");
+  }
+
+ private:
+  void stage(Replay& replay, const Tensors& tensors, cudaStream_t stream) {
+    staging_.clear();
+    checks_ = uploads_ = false;
+    for (size_t i = 0; i < inputs_.size(); ++i) {
+      staging_.push_back(
+          inputs_[i].stage(*tensors[i], replay.input_buffers[i], replay.input_ranges[i], stream));
+      staging_.back().watch = watches_[i];
+      checks_ |= staging_.back().checked;
+      uploads_ |= is_on_host(*tensors[i]);
+    }
+    *fault() = {};
+    // Changing a graph delays its launch, and an allocator tends to give the same addresses again.
+    if (const Batch batch = batch_from(staging_, 0, reports()); !(batch == replay.staged)) {
+      replace_batch(replay.graph.get(), replay.staging, batch);
+      replay.staged = batch;
+    }
+    launch_copies(staging_, Batch::kSize, reports(), stream);
+  }
+
+  Fault* fault() const { return static_cast<Fault*>(reports_.get()); }
+
+  // Queued calls have flags of their own, so that no other call fails for their inputs.
+  int* overflow_flags(bool is_queued) const {
+    return reinterpret_cast<int*>(fault() + 1) + is_queued * watches_.size();
+  }
+
+  Reports reports(int* flags = nullptr) const {
+    return {fault(), {static_cast<Ledger*>(ledger_.get()), flags ? call_ : 0, flags}};
+  }
+
+  // Waits for `stream`, and starts the ledger afresh at the next call.
+  void open_ledger(cudaStream_t stream) {
+    const Ledger fresh{call_};
+    check(cudaMemcpyAsync(ledger_.get(), &fresh, sizeof(fresh), cudaMemcpyHostToDevice, stream));
+    check(cudaStreamSynchronize(stream));
+  }
+
+  template <typename Work>
+  Graph record(Work work) {
+    cudaStream_t stream = capture_stream_.get();
+    // Relaxed, so that the pool may grow and kernels may load during the capture.
+    check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed));
+    TVMFFIStreamHandle callers_stream = nullptr;
+    TVMFFIEnvSetStream(kDLCUDA, device.device_id, stream, &callers_stream);
+    std::exception_ptr failure;
+    try {
+      Pool::Scope scope(pool_.get());
+      work(stream);
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    TVMFFIEnvSetStream(kDLCUDA, device.device_id, callers_stream, nullptr);
+    cudaGraph_t handle = nullptr;
+    const cudaError_t status = cudaStreamEndCapture(stream, &handle);
+    Graph graph = own<Graph>(handle);
+    if (failure) std::rethrow_exception(failure);
+    check(status);
+    return graph;
+  }
+
+  // A call that was cut short recorded no event, and may yet report a fault.
+  void abandon_call() {
+    if (auto stream = std::exchange(open_call_, std::nullopt)) open_ledger(*stream);
+  }
+
+  void begin_call(cudaStream_t stream) {
+    require_no_capture(stream);
+    abandon_call();
+    open_call_ = stream;
+    // A stream orders its own calls. Its id is never used again, as its handle may be.
+    unsigned long long id;
+    check(cudaStreamGetId(stream, &id));
+    if (std::exchange(last_stream_, id) != id) {
+      check(cudaStreamWaitEvent(stream, finished_.get(), 0));
+    }
+  }
+
+  [[noreturn]] void refuse(const Replay& replay, cudaStream_t stream) const {
+    const Fault found = *fault();
+    const Copy& copy = staging_[found.copy];
+    alignas(8) char value[8];
+    check(cudaMemcpyAsync(value, source_of(copy, found.position), copy.from.bits / 8,
+                          cudaMemcpyDefault, stream));
+    check(cudaStreamSynchronize(stream));
+    inputs_[found.copy].refuse(replay.input_shapes[found.copy], {copy.low, copy.high},
+                               found.position, read(value, copy.from).real);
+  }
+
+  ffi::Function main_;
+  std::shared_ptr<Pool> pool_;
+  std::vector<Watch> watches_;
+  bool is_watched_ = false;
+  DeviceMemory ledger_;
+  uint64_t call_ = 1;
+  std::vector<Input> inputs_;
+  Stream capture_stream_;
+  Event staged_, finished_;
+  MappedMemory reports_;  // A Fault, and then the flags of overflow.
+  MappedMemory relay_;
+  std::optional<unsigned long long> last_stream_;
+  // The call in progress.
+  std::optional<cudaStream_t> open_call_;
+  std::vector<Copy> staging_;
+  bool checks_ = false, uploads_ = false;
+};
+
+}  // namespace serving
