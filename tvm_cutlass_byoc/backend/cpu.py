@@ -43,7 +43,7 @@ def on_cpu(
     # The VM looks its functions up here, since TVM's registry has no lock against a build's writes.
     machine = relax.VirtualMachine(_compiled(mod, params.values()), tvm.cpu())
     prepare = machine[PREPARE]
-    prepared = _on_all_cores(lambda: prepare(*_tensors(weights, params)) or ())
+    prepared = _on_all_cores(lambda: prepare(*_tensors(weights, params, _borrowed)) or ())
     return lambda **arrays: _run(machine, *_tensors(inputs, arrays), *prepared.result())
 
 
@@ -189,6 +189,15 @@ def _run(machine: relax.VirtualMachine, *tensors: tvm_ffi.Tensor) -> list[np.nda
     return arrays
 
 
-def _tensors(variables: Sequence[relax.Var], arrays: Mapping[str, Any]) -> list[tvm_ffi.Tensor]:
-    dense = (np.asarray(arrays[var.name], str(var.ty.dtype), order="C") for var in variables)
-    return list(map(tvm.runtime.tensor, dense))
+def _tensors(
+    variables: Sequence[relax.Var],
+    arrays: Mapping[str, Any],
+    convert: Callable[[np.ndarray], tvm_ffi.Tensor] = tvm.runtime.tensor,
+) -> list[tvm_ffi.Tensor]:
+    return [convert(np.asarray(arrays[x.name], str(x.ty.dtype), order="C")) for x in variables]
+
+
+def _borrowed(array: np.ndarray) -> tvm_ffi.Tensor:
+    """A copy only where DLPack cannot lend the array, or TVM's loops need it better aligned."""
+    can_lend = array.flags.carray and array.dtype == np.float16 and array.ctypes.data % 64 == 0
+    return tvm_ffi.from_dlpack(array) if can_lend else tvm.runtime.tensor(array)

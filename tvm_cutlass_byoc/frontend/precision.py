@@ -8,7 +8,7 @@ The weights and steps that `scales` finds stay in fp32 too, and only their resul
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Set
+from collections.abc import Callable, Mapping, Set
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
@@ -26,6 +26,7 @@ from ..workloads.mask import MASKED, is_mask
 from .scales import PRODUCTS, Scales
 
 DTYPES = (*HALVES, "float32")
+Cast = Callable[[np.ndarray, str], np.ndarray]
 
 _NARROW_OPS = ("matmul", "nn.conv1d", "nn.conv2d", *ops.ATTENTIONS)
 _TOWARDS_A_SCALE = (*PRODUCTS, "astype", "subtract", "multiply", *ops.VIEWS)
@@ -44,6 +45,7 @@ def convert(
     params: dict[str, np.ndarray],
     dtype: str | None,
     wide_weights: Set[str] = frozenset(),
+    cast: Cast = np.ndarray.astype,
 ) -> tuple[tvm.IRModule, dict[str, np.ndarray]]:
     """`mod["main"]` and its weights in `dtype`. With None, they stay as they are.
 
@@ -73,7 +75,7 @@ def convert(
     result["main"] = relax.transform.ConvertToDataflow(1)(tvm.IRModule({"main": main}))["main"]
     # NumPy rounds to 16 bits in software, and lets other threads run meanwhile.
     with ThreadPoolExecutor() as threads:
-        weights = threads.map(_convert_weight, params, params.values(), [dtypes[x] for x in params])
+        weights = threads.map(lambda x: _convert_weight(x, params[x], dtypes[x], cast=cast), params)
         return result, dict(zip(params, weights, strict=True))
 
 
@@ -296,7 +298,9 @@ def _dtype_of(value: relax.Expr) -> str | None:
     return str(value.ty.dtype) if isinstance(value.ty, relax.TensorType) else None
 
 
-def _convert_weight(name: str, value: np.ndarray, dtype: str, may_mask: bool = False) -> np.ndarray:
+def _convert_weight(
+    name: str, value: np.ndarray, dtype: str, may_mask: bool = False, cast: Cast = np.ndarray.astype
+) -> np.ndarray:
     """A mask's fill may be raised to the lowest finite value. Nothing else is clamped."""
     if value.dtype.name not in DTYPES or value.dtype.name == dtype:
         return value
@@ -310,4 +314,4 @@ def _convert_weight(name: str, value: np.ndarray, dtype: str, may_mask: bool = F
                 'Use dtype="bfloat16" or dtype="float32".'
             )
         value = np.where(beyond, np.float32(-limit), value)
-    return value.astype(dtype)
+    return cast(value, dtype)

@@ -61,11 +61,18 @@ def import_call(
     mod, views = to_relax(
         inputs, outputs, trace.output_names, weights=weights, always_tuple=always_tuple
     )
-    mod, params = precision.convert(mod, views, dtype, wide_weights)
+    mod, params = precision.convert(mod, views, dtype, wide_weights, _cast)
     # What conversion did not copy is still the caller's memory.
     params = {name: x.copy() if x is views[name] else x for name, x in params.items()}
     constants = {x.name: constant_of(x).array for x in trace.stored.values() if not x.is_weight}
     return recorded(mod, params, constants)
+
+
+def _cast(array: np.ndarray, dtype: str) -> np.ndarray:
+    """PyTorch rounds to float16 with the CPU's own instruction, and NumPy in software."""
+    if (array.dtype, dtype) == (np.float32, "float16") and array.flags.carray:
+        return torch.from_numpy(array).half().numpy()
+    return array.astype(dtype)
 
 
 def _remedy(call: ModuleCall) -> str:
