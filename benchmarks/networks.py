@@ -1,0 +1,140 @@
+"""Networks of every kind, in fp16 and untuned, against torch.compile at its best.
+
+    python -m benchmarks.networks                     the ten of zoo/networks.py
+    python -m benchmarks.networks --seed 7            ten more, from timm and transformers
+    python -m benchmarks.networks unet timm/resnet50 --profile
+
+The peer has freezing, cuDNN's benchmark mode and a CUDA graph. For images it is built with and
+without channels-last, and the faster one counts.
+"""
+
+import argparse
+import functools
+import json
+import shutil
+import statistics
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+from benchmarks.models import MOST_ERROR
+from benchmarks.reports import guarded, row, run_jobs
+from tvm_cutlass_byoc import compile_model, load
+from tvm_cutlass_byoc.cli.bench import engines, kernels
+from tvm_cutlass_byoc.cli.bench.measure import time_interleaved
+from tvm_cutlass_byoc.frontend import from_torch
+from zoo.networks import NETWORKS, draw, network
+
+LAYOUTS = {"contiguous": torch.contiguous_format, "channels-last": torch.channels_last}
+SPEED = "speed over torch.compile"
+MOST_IN_TVM = 5  # Percent of the time.
+TOP_KERNELS = 25
+
+
+class Keywords(torch.nn.Module):
+    """The engines call a module as one of transformers."""
+
+    def __init__(self, module):
+        super().__init__()
+        self.module = module
+
+    def forward(self, return_dict, **inputs):
+        return self.module(**inputs)
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(
+        description=f"{__doc__}\nnetworks: {', '.join(NETWORKS)}, timm/NAME, transformers/NAME",
+        formatter_class=argparse.RawTextHelpFormatter,
+    )
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--seed", type=int, help="draw ten networks by it")
+    parser.add_argument("--layouts", nargs="*", choices=LAYOUTS, default=list(LAYOUTS))
+    parser.add_argument("--options", type=json.loads, default={}, help="JSON for compile_model")
+    parser.add_argument("--no-peer", action="store_true", help="leave torch.compile out")
+    parser.add_argument("--profile", action="store_true", help="list the costliest kernels")
+    parser.add_argument("--rounds", type=int, default=50)
+    parser.add_argument("--build-only", action="store_true", help="stop there; needs no GPU")
+    parser.add_argument("--work", type=Path, default=Path("out/networks"), help="holds every build")
+    parser.add_argument("--json", type=Path, default=Path("out/networks.json"))
+    parser.add_argument("--timeout", type=float, default=2400, help="seconds to prepare")
+    parser.add_argument("--case-timeout", type=float, default=150, help="seconds for one network")
+    return parser.parse_args()
+
+
+def folder_of(settings, name):
+    return settings.work / name.replace("/", "-")
+
+
+def build(settings, name):
+    folder = folder_of(settings, name)
+    shutil.rmtree(folder, ignore_errors=True)  # A failed build must not leave an old one to time.
+    (module, inputs), start = network(name), time.perf_counter()
+    mod, params = from_torch(module, inputs, dtype="float16")
+    compile_model(mod, params, folder, **{"tune": False, "check": False} | settings.options)
+    yield row("import and compile", time.perf_counter() - start, "s")
+
+
+def peers(settings, module, inputs):
+    has_images = any(x.ndim == 4 for x in inputs.values())
+    for title in settings.layouts if has_images else ["contiguous"]:
+        convert = functools.partial(torch.Tensor.contiguous, memory_format=LAYOUTS[title])
+        laid_out = {name: convert(x) if x.ndim == 4 else x for name, x in inputs.items()}
+        module.to(memory_format=LAYOUTS[title])
+        yield f"torch.compile, {title}", engines.torch_compile(module, laid_out, "float16")
+
+
+def case(settings, name):
+    module, inputs = network(name)
+    module, inputs = Keywords(module), {key: x.cuda() for key, x in inputs.items()}
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        expected, narrow = (
+            engines.torch_eager(module, inputs, dtype)()[0] for dtype in ("float32", "float16")
+        )
+    runs = {} if settings.no_peer else dict(peers(settings, module, inputs))
+    torch.cuda.empty_cache()
+    yield None
+
+    typed = {key: x.half() if x.is_floating_point() else x for key, x in inputs.items()}
+    ours = functools.partial(load(folder_of(settings, name)), **typed)
+    (found,) = torch.utils._pytree.tree_leaves(ours())
+    error, theirs = (
+        float((torch.from_dlpack(x) - expected).norm() / expected.norm()) for x in (found, narrow)
+    )
+    yield row(f"error over PyTorch's {theirs:.1e}", error / theirs, "x", at_most=MOST_ERROR)
+    timed = time_interleaved({**runs, "ours": ours}, settings.rounds)
+    times = {title: each.median_ms for title, each in timed.items()}
+    yield from (row(title, median, "ms") for title, median in times.items())
+    if runs:
+        least = 1.05 if name in NETWORKS else 1
+        yield row(SPEED, min(map(times.get, runs)) / times["ours"], "x", least)
+    yield from guarded(profile(settings, ours))  # Last, since CUPTI slows all later launches.
+
+
+def profile(settings, run):
+    found = sorted(kernels.profile_kernels(run, []), key=lambda k: -k.launches * k.costs_us)
+    costs = [(k.name, k.launches * k.costs_us) for k in found]
+    # Our kernels are templates, and TVM's are plain functions.
+    in_tvm = sum(cost for name, cost in costs if name.isidentifier() and "_kernel" in name)
+    share = 100 * in_tvm / sum(cost for _, cost in costs)
+    yield row("time in TVM's kernels", share, "%", at_most=MOST_IN_TVM)
+    if settings.profile:
+        yield {"name": "costliest kernels", "text": kernels.format_kernels(found[:TOP_KERNELS])}
+
+
+def main():
+    settings = parse_arguments()
+    names = settings.names + ([] if settings.seed is None else draw(settings.seed)) or NETWORKS
+    builds = {f"build {name}": ("build", name) for name in names}
+    cases = {} if settings.build_only else {name: ("case", name) for name in names}
+    report = run_jobs("benchmarks.networks", builds, cases, settings)
+    if speeds := [each["value"] for each in report.rows if each["name"] == SPEED]:
+        mean = row("geometric mean", statistics.geometric_mean(speeds), "x")
+        report.add({"case": f"{len(speeds)} networks", **mean})
+    return report.has_missed()
+
+
+if __name__ == "__main__":
+    sys.exit(main())
