@@ -114,7 +114,9 @@ class EvenBags(torch.overrides.TorchFunctionMode):
         if function is not functional.embedding_bag or args[0].ndim != 2 or keywords["max_norm"]:
             return function(*args, **keywords)
         (indices, table), padding = args, keywords["padding_idx"]
-        holds = indices != (-1 if padding is None else padding % table.shape[0])
+        holds = torch.ones(1, indices.shape[1], dtype=torch.bool)
+        if padding is not None:
+            holds = indices != padding % table.shape[0]
         mode = ("sum", "mean", "max").index(keywords["mode"])
         rows = functional.embedding(indices, table)
         return _reduce_bags(rows, holds, mode, keywords["per_sample_weights"])
