@@ -193,6 +193,9 @@ class _Converter:
             return False
         if node.op == "leaf":
             return node.dtype == "float32" and not is_mask(self.params[node.expr.name])
+        # An epsilon may be too small for 16 bits, but the sum with it is computed in fp32.
+        if node.op == "add" and node in self.exact:
+            args = [arg for arg in args if not 0 < (arg.number or 0) < 1]
         return not self.roundable.isdisjoint(args) and self._can_narrow(node, args)
 
     def _is_unscaled(self, node: Node, args: list[Node], is_data: bool) -> bool:

@@ -5,7 +5,7 @@ from tvm import relax
 from ...graph import HALVES, Graph, Node, ops, rule
 
 # Kernels and `widen` compute these in fp32 whatever their operands' type.
-_WIDE_INSIDE = ("nn.softmax", *ops.SEVERAL_STEPS, *ops.NORMS)
+_WIDE_INSIDE = ("nn.softmax", "nn.avg_pool2d", "mean", "sum", *ops.SEVERAL_STEPS, *ops.NORMS)
 # Layers that divide by the same one of these share their kernels.
 _DIVISORS = (8, 64, 512)
 # Each type, and those that hold all its values.
@@ -50,6 +50,23 @@ def drop_casts_round_op(graph: Graph, node: Node) -> Node | None:
     if x is None or x.dtype != node.dtype:
         return None
     return graph.rebuild(wide, [x, *(graph.cast(arg, x.dtype) for arg in wide.args[1:])])
+
+
+@rule("astype")
+def narrow_before_selecting(graph: Graph, node: Node) -> Node | None:
+    """half(concat(a, b))  ->  concat(half(a), half(b)), and so for a maximum or a minimum
+
+    Rounding keeps the order of values, and their producers then store half the bytes.
+    """
+    wide = node.args[0]
+    if node.dtype not in HALVES or wide.dtype != "float32" or graph.is_shared(wide):
+        return None
+    if wide.op == "concat" and wide.args[0].op == "tuple":
+        parts = [graph.cast(part, node.dtype) for part in wide.args[0].args]
+        return graph.call(relax.op.concat, parts, axis=wide.attrs.axis)
+    if wide.op in ("max", "min") and not graph.is_shared(wide.args[0]):
+        return graph.rebuild(wide, [graph.cast(wide.args[0], node.dtype)])
+    return None
 
 
 @rule(*ops.NORMS)
@@ -121,6 +138,6 @@ def _is_packed(node: Node) -> bool:
     return node.dtype.startswith(("float4", "float6", "int4", "uint4"))
 
 
-RULES = (drop_casts_round_op, narrow_residual)
+RULES = (drop_casts_round_op, narrow_before_selecting, narrow_residual)
 # The late rules read a dense layer with its epilogue, so its reshapes must have moved.
 LATE_RULES = (narrow_product, *RULES, narrow_rows)
