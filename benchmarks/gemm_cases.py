@@ -124,6 +124,13 @@ def resnet_convolutions(batch=32):
         yield Case(name, shapes, body, {"cuDNN": peer}, num_input=1)
 
 
+def odd_sizes(rows=4096):
+    """Inputs and outputs are dense, so any copy that aligns them counts."""
+    for n, k in ((30522, 768), (50257, 768), (1024, 857), (1024, 2730), (2730, 1024)):
+        shapes, peers = [(rows, k), (n, k)], {"cuBLAS": functional.linear}
+        yield Case(f"odd {rows}x{n}x{k}", shapes, dense, peers, num_input=1)
+
+
 def all_cases():
     linear, matmul = {"cuBLAS": functional.linear}, {"cuBLAS": torch.matmul}
     square = [(HUGE, HUGE)] * 2
@@ -143,6 +150,7 @@ def all_cases():
         yield Case(f"unpacked, {rows} rows", [(rows, HUGE), square[0]], dense, linear, num_input=1)
         yield from (packed_weights(rows, bits) for bits in (4, 8))
     yield from resnet_convolutions()
+    yield from odd_sizes()
     yield Case("4096^3", [(4096, 4096)] * 2, dense, linear)
     yield Case("4096^3 with a bias", [(4096, 4096), (4096, 4096), (4096,)], op.linear, linear)
     for rows in DYNAMIC_ROWS:

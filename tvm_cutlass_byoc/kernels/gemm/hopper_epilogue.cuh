@@ -3,7 +3,7 @@
 // A staged epilogue rounds the first output into chunks of shared memory, which TMA writes out. If
 // the chunks hold the warp's whole share, TMA first fills them with a source, such as a residual,
 // during the main loop. A second output in 8 bits has chunks of its own. An unstaged epilogue takes
-// any alignment, one element at a time.
+// any alignment. Its lanes trade 16-bit results, so that each store covers a run of one row.
 #pragma once
 
 #include "kernels/common/tma.cuh"
@@ -34,6 +34,8 @@ struct HopperEpilogue : HopperTree<Config, Tree, Atoms, Width, 1, (Config::kSlot
   static constexpr bool kStagesBytes = Config::kByteSlots > 0;
   using ByteOutput = typename Evaluate::template Output<kStagesBytes>;
   using Byte = typename ByteOutput::Element;
+
+  static constexpr bool kStoresRows = !kStaged && sizeof(Element) == 2;
 
   using Slots = uint8_t[kStaged ? kSlots : 1][kStaged ? 16 * kChunkBytes : 16];
   static constexpr int kWarps = Config::kConsumers * 4, kByteSlotSize = 16 * kChunkColumns;
@@ -137,6 +139,8 @@ struct HopperEpilogue : HopperTree<Config, Tree, Atoms, Width, 1, (Config::kSlot
           }
           cute::tma_store_arrive();
         }
+      } else if constexpr (kStoresRows) {
+        store_rows(rounded, moved(at, atom * 64, first_column));
       }
     }
   }
@@ -177,7 +181,44 @@ struct HopperEpilogue : HopperTree<Config, Tree, Atoms, Width, 1, (Config::kSlot
     }
   }
 
-  // This lane's pair among 8 columns, in its upper or lower row. Writes whatever is not staged.
+  // A store takes as long as the sectors that it touches, however little of each it fills. A lane
+  // has one row of several groups of 8 columns, and trades that for several rows of one group.
+  __device__ void store_rows(Pack<Element, 2> const (&pairs)[kChunkColumns / 4],
+                             Position corner) const {
+    constexpr int kGroups = kChunkColumns / 8;
+    int const group = lane_row() % kGroups;
+    Operand const& output = params.operands.all[Output::kNumber];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      uint32_t words[kGroups];
+#pragma unroll
+      for (int i = 0; i < kGroups; ++i) words[i] = bit_cast<uint32_t>(pairs[i * 2 + half]);
+#pragma unroll
+      for (int bit = 1; bit < kGroups; bit *= 2) {
+#pragma unroll
+        for (int i = 0; i < kGroups; ++i) {
+          if (i & bit) continue;
+          uint32_t &low = words[i], &high = words[i | bit];
+          uint32_t const taken = __shfl_xor_sync(~0u, group & bit ? low : high, bit * 4);
+          low = group & bit ? taken : low, high = group & bit ? high : taken;
+        }
+      }
+      Position const at = moved(corner, lane_row(half) - group, group * 8 + lane_column());
+      Element* to = row_start<Element>(output, at) + at.column;
+      int const rows = at.column < n ? m - at.row : 0;
+      bool const has_second = at.column + 1 < n;
+#pragma unroll
+      for (int i = 0; i < kGroups; ++i, to += output.stride[kRow]) {
+        auto const pair = bit_cast<Pack<Element, 2>>(words[i]);
+        bool const is_word = has_second && reinterpret_cast<uintptr_t>(to) % 4 == 0;
+        if (i < rows && is_word) store_pack(to, pair);
+        if (i < rows && !is_word) to[0] = pair[0];
+        if (i < rows && !is_word && has_second) to[1] = pair[1];
+      }
+    }
+  }
+
+  // This lane's pair among 8 columns, in its upper or lower row. Writes what `store` does not.
   template <class Registers, class Vectors>
   __device__ auto compute(Registers const& sums, Vectors const& vectors, Position corner,
                           uint8_t* slot, int atom, int column, int half) const {
@@ -198,7 +239,8 @@ struct HopperEpilogue : HopperTree<Config, Tree, Atoms, Width, 1, (Config::kSlot
       for (int i = 0; i < 2; ++i) {
         auto const one =
             cuda::std::apply([i](auto... pairs) { return make_tuple(pick(pairs, i)...); }, results);
-        if (is_inside(moved(at, 0, i))) Evaluate::store(params.operands.all, moved(at, 0, i), one);
+        if (is_inside(moved(at, 0, i)))
+          Evaluate::template store<kStoresRows>(params.operands.all, moved(at, 0, i), one);
       }
     }
     return results;
