@@ -11,6 +11,7 @@ without channels-last, and the faster one counts.
 import argparse
 import functools
 import json
+import pickle
 import shutil
 import statistics
 import sys
@@ -24,13 +25,16 @@ from benchmarks.reports import guarded, row, run_jobs
 from tvm_cutlass_byoc import compile_model, load
 from tvm_cutlass_byoc.cli.bench import engines, kernels
 from tvm_cutlass_byoc.cli.bench.measure import time_interleaved
+from tvm_cutlass_byoc.compiling import as_compiled
 from tvm_cutlass_byoc.frontend import from_torch
+from tvm_cutlass_byoc.options import Options
 from zoo.networks import NETWORKS, draw, network
 
 LAYOUTS = {"contiguous": torch.contiguous_format, "channels-last": torch.channels_last}
 SPEED = "speed over torch.compile"
 MOST_IN_TVM = 5  # Percent of the time.
 TOP_KERNELS = 25
+CALLS = "calls.pickle"  # The workloads of a build in order, which name its kernels.
 
 
 class Keywords(torch.nn.Module):
@@ -75,6 +79,10 @@ def build(settings, name):
     mod, params = from_torch(module, inputs, dtype="float16")
     compile_model(mod, params, folder, **{"tune": False, "check": False} | settings.options)
     yield row("import and compile", time.perf_counter() - start, "s")
+    if settings.profile:
+        program = as_compiled(mod, params, Options.parse({"tune": False} | settings.options))
+        calls = [workload for workload, _ in program.launches("main", {})]
+        (folder / CALLS).write_bytes(pickle.dumps(calls))
 
 
 def peers(settings, module, inputs):
@@ -110,11 +118,14 @@ def case(settings, name):
     if runs:
         least = 1.05 if name in NETWORKS else 1
         yield row(SPEED, min(map(times.get, runs)) / times["ours"], "x", least)
-    yield from guarded(profile(settings, ours))  # Last, since CUPTI slows all later launches.
+    yield from guarded(profile(settings, name, ours))  # Last, since CUPTI slows all later launches.
 
 
-def profile(settings, run):
-    found = sorted(kernels.profile_kernels(run, []), key=lambda k: -k.launches * k.costs_us)
+def profile(settings, name, run):
+    calls = (
+        pickle.loads((folder_of(settings, name) / CALLS).read_bytes()) if settings.profile else []
+    )
+    found = sorted(kernels.profile_kernels(run, calls), key=lambda k: -k.launches * k.costs_us)
     costs = [(k.name, k.launches * k.costs_us) for k in found]
     # Our kernels are templates, and TVM's are plain functions.
     in_tvm = sum(cost for name, cost in costs if name.isidentifier() and "_kernel" in name)
