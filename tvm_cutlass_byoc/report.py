@@ -25,9 +25,10 @@ _LARGE = 1024
 SLOW_PRODUCTS = "Products in fp32, on no tensor cores"
 _PRODUCT_PATTERN = 4  # TVM's kOutEWiseFusable.
 _HEAVY = {
-    **{f"nn.conv{rank}d_transpose": "no kernel takes it" for rank in (1, 2, 3)},
-    "nn.conv3d": "no kernel takes three spatial axes",
-    "nn.conv1d": "its layout is tiled, or its filters have a dynamic size",
+    **dict.fromkeys(
+        ("nn.conv1d", "nn.conv3d", *(f"nn.conv{rank}d_transpose" for rank in (1, 2, 3))),
+        "its layout is tiled, or its filters have a dynamic size",
+    ),
     "einsum": "its sizes cannot be read as those of matrix products",
     "nn.batch_norm": "it finds its own statistics, as in training",
     **dict.fromkeys(("nn.group_norm", "nn.instance_norm"), "only a last axis is normalized"),

@@ -10,7 +10,18 @@ from . import profiler
 from .files import replacing_file
 from .graph import Graph
 from .passes import Program, lifting
-from .passes.fuse import batch_norms, folding, gating, joining, masking, merging, pooling, rotary
+from .passes.fuse import (
+    alignment,
+    batch_norms,
+    folding,
+    gating,
+    heads,
+    joining,
+    masking,
+    merging,
+    pooling,
+    rotary,
+)
 from .passes.quantize import float8, integers, packed_weights
 from .passes.simplify import order
 from .passes.unpad import padding
@@ -48,8 +59,11 @@ STAGES = (
     # These two stages read a dense layer as a matmul and a bias, so they come before the fold.
     _on_each_graph(rotary.fuse_rotary),
     _on_each_graph(gating.unpack_gates),
-    # After the rotation is found, which needs to know only Relax's own attention.
+    # These two stages come after the rotation is found, which knows only Relax's own attention.
+    _on_each_graph(heads.reshape_heads),
     _on_each_graph(masking.shrink_masks),
+    # After every stage that makes a product, and before the fold: moments must see no padding.
+    Stage("align_widths", alignment.align_widths),
     _on_each_graph(folding.fold_norms),
     # After the fold, which needs 16-bit weights to centre, and moves the input of a dense layer.
     Stage("quantize", float8.quantize),

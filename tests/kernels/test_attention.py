@@ -8,7 +8,7 @@ from tvm.relax import op
 
 from tests.support.models import kernels_of, run_llvm
 from tvm_cutlass_byoc import explain, partition_for_cutlass
-from zoo.programs import assert_close, program, random_array
+from zoo.programs import assert_close, program, random_array, workloads_of
 
 # The dtype, queries, keys, heads of the keys, head size, shape of the bias, and causal corner.
 CASES = [
@@ -19,6 +19,7 @@ CASES = [
     ("bfloat16", 70, 333, 1, 80, (2, 1, 1, 333), "BottomRight"),
     ("float16", 1, 65, 4, 26, None, None),
     ("float16", 90, 90, 4, 256, None, None),
+    ("float16", 70, 90, 2, 512, (2, 1, 1, 90), "BottomRight"),
     ("float32", 70, 50, 4, 64, (1, 4, 70, 50), None),
     ("float32", 70, 50, 2, 256, None, "TopLeft"),
 ]
@@ -105,3 +106,50 @@ def test_sequences_of_several_lengths_attend_to_themselves(offload, queries, key
     expected = np.concatenate([causal(*part, window) for part in parts if len(part[0])])
     found = offload(program(body, *shapes))(q[None], k[None], v[None], *starts)
     assert_close(found[0], expected, "float16")
+
+
+def test_a_wide_head_gives_zeros_where_it_sees_no_key(offload):
+    shapes = [("batch", "seq", 1, 264)] * 3 + [("batch", 1, 1, "seq")]
+    run = offload(program(op.nn.attention, *shapes, bounds={"batch": (0, 2), "seq": (1, 40)}))
+    x, bias = np.ones((2, 33, 1, 264)), np.zeros((2, 1, 1, 33))
+    bias[1] = -np.inf
+    assert_close(run(x, x, x, bias), x * np.array([1, 0])[:, None, None, None], "float16")
+    assert run(x[:0], x[:0], x[:0], bias[:0]).shape == (0, 33, 1, 264)
+
+
+def test_a_bias_of_rows_and_columns_is_never_built(offload):
+    def body(q, k, v, by_row, by_column):
+        rows, columns = (
+            op.matmul(op.permute_dims(q, (0, 2, 1, 3)), x) for x in (by_row, by_column)
+        )
+        bias = op.expand_dims(rows, 4) + op.expand_dims(columns, 3)
+        return op.nn.attention(q, k, v, op.reshape(bias, (q.ty.shape[0], 4, 70, 5 * 13)))
+
+    shapes = [(70, 4, 40), (65, 2, 40), (65, 2, 40)]
+    mod = program(
+        body, *(("batch", *x) for x in shapes), (40, 5), (40, 13), bounds={"batch": (0, 2)}
+    )
+    assert [w.head_sizes for w in workloads_of(mod) if "attention" in w.label] == [(64, 40)]
+    random = np.random.default_rng(0)
+    arrays = [random_array(random, (2, *shape), "float16") for shape in shapes]
+    tables = [random_array(random, (40, count), "float16", 0.1) for count in (5, 13)]
+    q, k, v = (np.repeat(x, 4 // x.shape[2], axis=2).swapaxes(1, 2) for x in arrays)
+    bias = ((q @ tables[0])[..., None] + (q @ tables[1])[..., None, :]).reshape(2, 4, 70, 65)
+    weights = special.softmax(q @ k.swapaxes(2, 3) * 40**-0.5 + bias, -1)
+    run = offload(mod)
+    assert_close(run(*arrays, *tables), (weights @ v).swapaxes(1, 2), "float16")
+    assert run(*(x[:0] for x in arrays), *tables).shape == (0, 70, 4, 40)
+
+
+def test_a_factor_for_each_head_fuses(offload):
+    factors = np.array([0.5, -2, 0])[:, None, None]
+
+    def body(q, k, v):
+        scores = op.matmul(q, op.permute_dims(k, (0, 1, 3, 2))) * relax.const(factors, "float16")
+        return op.matmul(op.nn.softmax(scores), v)
+
+    mod, random = program(body, *[(2, 3, 49, 32)] * 3), np.random.default_rng(0)
+    assert [w.label for w in workloads_of(mod) if w.flops] == ["attention"]
+    q, k, v = (random_array(random, (2, 3, 49, 32), "float16", 0.5) for _ in range(3))
+    expected = special.softmax(q @ k.swapaxes(2, 3) * factors, -1) @ v
+    assert_close(offload(mod)(q, k, v), expected, "float16")

@@ -1,13 +1,11 @@
 """16-bit ops that are left to TVM compute in fp32, as the kernels do."""
 
-import math
 
-import numpy as np
 import tvm
 from tvm import relax
 
-from ..graph import HALVES, Graph, Node, map_functions, map_regions, ops, relax_ir, rule, sizes
-from ..passes.simplify.attention import SWAP_HEADS
+from ..graph import HALVES, Graph, Node, map_functions, map_regions, ops, relax_ir, rule
+from ..passes.simplify.attention import SWAP_HEADS, scores_and_values, softmax_or_zeros
 from . import edges
 
 _IN_FP32 = (
@@ -71,60 +69,10 @@ def expand_attention(graph: Graph, node: Node) -> Node | None:
     """
     if node.attrs.window_size is not None and not ops.window_of(node):
         return None
-    op, call = relax.op, graph.call
     dtype = "float64" if node.dtype == "float64" else "float32"
     scores, v = scores_and_values(graph, node, dtype, dtype)
-    peak = call(op.max, scores, axis=3, keepdims=True)
-    peak = call(op.maximum, peak, graph.const(np.finfo(dtype).min, dtype))
-    weights = call(op.exp, call(op.subtract, scores, peak))
-    # The peak adds one to the sum, so only a masked row's sum is raised.
-    total = call(op.maximum, call(op.sum, weights, axis=3, keepdims=True), graph.const(1, dtype))
-    mixed = call(op.matmul, call(op.divide, weights, total), v)
+    mixed = graph.call(relax.op.matmul, softmax_or_zeros(graph, scores), v)
     return graph.cast(graph.permute(mixed, SWAP_HEADS), node.dtype)
-
-
-def scores_and_values(graph: Graph, node: Node, operands: str, dtype: str) -> tuple[Node, Node]:
-    """An attention's masked scores, summed in `dtype`, and its values, with heads before tokens."""
-    op, call = relax.op, graph.call
-    heads, depth = node.args[0].shape[2:]
-    q, k, v = (_per_query_head(graph, graph.cast(x, operands), heads) for x in node.args[:3])
-    scores = call(op.matmul, q, graph.permute(k, (0, 1, 3, 2)), out_dtype=dtype)
-    if node.attrs.scale is None:
-        root = call(op.sqrt, graph.cast(graph.extent(depth, "int64"), dtype))
-        scores = call(op.divide, scores, root)
-    else:
-        scores = call(op.multiply, scores, graph.const(node.attrs.scale.value, dtype))
-    for bias in node.args[3:]:
-        scores = call(op.add, scores, graph.cast(bias, dtype))
-    if node.attrs.causal_mask is not None:
-        visible = _causal_mask(graph, node, scores.shape[2], scores.shape[3])
-        scores = call(op.where, visible, scores, graph.const(-math.inf, dtype))
-    return scores, v
-
-
-def _per_query_head(graph: Graph, x: Node, heads: sizes.Extent) -> Node:
-    """[B, S, N, H] as [B, heads, S, H]: grouped queries share a key and a value."""
-    x = graph.permute(x, SWAP_HEADS)
-    batch, groups, *rest = x.shape
-    if groups == heads:
-        return x
-    repeats = sizes.from_expr(sizes.to_expr(heads) // sizes.to_expr(groups))
-    x = graph.reshape(x, (batch, groups, 1, *rest))
-    x = graph.broadcast(x, (batch, groups, repeats, *rest))
-    return graph.reshape(x, (batch, heads, *rest))
-
-
-def _causal_mask(graph: Graph, node: Node, queries: sizes.Extent, keys: sizes.Extent) -> Node:
-    rows, columns = graph.arange(queries, "int64"), graph.arange(keys, "int64")
-    if node.attrs.causal_mask == "BottomRight":
-        lead = graph.call(relax.op.subtract, *(graph.extent(n, "int64") for n in (keys, queries)))
-        rows = graph.call(relax.op.add, rows, graph.call(relax.op.abs, lead))
-    lag = graph.call(relax.op.subtract, graph.reshape(rows, (queries, 1)), columns)
-    visible = graph.call(relax.op.greater_equal, lag, graph.const(0, "int64"))
-    if size := ops.window_of(node):
-        is_near = graph.call(relax.op.less, lag, graph.const(size, "int64"))
-        return graph.call(relax.op.logical_and, visible, is_near)
-    return visible
 
 
 _RULES = (sum_in_fp32, compute_in_fp32, expand_attention)

@@ -56,6 +56,12 @@ CALLS = {
             X[:, ::2] @ W[:4],
         ),
         (
+            "nn.conv1d_transpose",
+            [np.stack([W[:4], W[1:]])],
+            sliding("data_layout", kernel_layout="WIO", groups=1, strides=[2], output_padding=[0]),
+            np.stack([X @ W[:4], X @ W[1:]], 2).reshape(2, 6, 4),
+        ),
+        (
             "nn.max_pool1d",
             [],
             sliding("layout", pool_size=[3], ceil_mode=0),

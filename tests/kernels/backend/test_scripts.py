@@ -247,8 +247,8 @@ def test_ops_that_only_tvm_spells(machine, name):
 
 
 def test_what_is_heavy_and_stays_with_tvm_is_named():
-    cube = programs.program(op.nn.conv3d, (1, 2, 4, 4, 4), (2, 2, 3, 3, 3))
-    assert "three spatial axes" in explain(partition_for_cutlass(cube)).declined[0]
+    cube = programs.program(op.nn.conv3d, (1, 2, 4, 4, 4), ("count", 2, 3, 3, 3))
+    assert "a dynamic size" in explain(partition_for_cutlass(cube)).declined[0]
     lowered = relax.transform.LegalizeOps()(programs.program(op.matmul, (4, 8), (8, 8)))
     assert "before LegalizeOps" in explain(partition_for_cutlass(lowered)).declined[0]
     assert "has not been through" in explain(cube).unfused[0]

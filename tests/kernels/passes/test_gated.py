@@ -7,7 +7,6 @@ from torch.nn import functional
 
 from tests.support import models
 from tvm_cutlass_byoc.frontend import from_torch
-from tvm_cutlass_byoc.report import report_on
 
 WIDTH = 136
 GATES = {
@@ -65,6 +64,6 @@ def test_each_spelling_is_one_gemm(gate):
     assert [name.startswith("dense_gated_rms") for name in kernels] == [True, False] * 2
 
 
-def test_a_width_that_cannot_be_paired_stays_right_and_says_why():
+def test_an_odd_width_is_padded_and_paired():
     module = check(models.serve_on_cpu, "two weights", torch.nn.RMSNorm, inner=204)
-    assert "its width is no multiple of 8" in str(report_on(models.compiled(*module)))
+    assert [w.n.coefficient for w in models.workloads_in(*module) if w.is_paired] == [2 * 208] * 2

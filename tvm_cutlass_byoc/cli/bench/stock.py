@@ -9,7 +9,7 @@ from ...backend import library, widening
 from ...backend.patches import import_tensor_cores
 from ...graph import HALVES, Graph, Node, map_functions, map_regions, ops, rule
 from ...passes.lifting import with_weights_lifted
-from ...passes.simplify.attention import SWAP_HEADS
+from ...passes.simplify.attention import SWAP_HEADS, scores_and_values
 from ...passes.simplify.order import rewrite
 
 
@@ -34,7 +34,7 @@ def _attention(graph: Graph, node: Node) -> Node | None:
     if node.attrs.window_size is not None:
         return None
     wide = "float32" if node.dtype in HALVES else node.dtype
-    scores, values = widening.scores_and_values(graph, node, node.dtype, wide)
+    scores, values = scores_and_values(graph, node, node.dtype, wide)
     weights = graph.cast(graph.call(op.nn.softmax, scores), node.dtype)
     mixed = graph.call(op.matmul, weights, values, out_dtype=wide)
     return graph.permute(graph.cast(mixed, node.dtype), SWAP_HEADS)

@@ -36,7 +36,6 @@ def _conv(node: SourceOp, x: Value, weight: Value, bias: Value | None = None) ->
 
 
 def _conv_transpose(node: SourceOp, x: Value, weight: Value, bias: Value | None = None) -> Value:
-    """Its padding crops the result, and `output_padding` lengthens that again."""
     get, mode, rank = node.attrs.get, _auto_pad(node), len(x.shape) - 2
     extras, counts = get("output_padding", [0] * rank), get("output_shape", [None] * rank)[-rank:]
     kernel = []
@@ -50,7 +49,8 @@ def _conv_transpose(node: SourceOp, x: Value, weight: Value, bias: Value | None 
                 raise ValueError("with an output_shape, its input's size must be static")
             before = max(total + int(mode != b"SAME_UPPER"), 0) // 2
             window = window._replace(before=before, after=total - before)
-        kernel.append(window._replace(after=window.after - extra))
+        kernel.append(window)
+    kernel = windows.transposed_windows(kernel, extras)
     return windows.transposed_convolution(x, weight, bias, kernel, get("group", 1))
 
 

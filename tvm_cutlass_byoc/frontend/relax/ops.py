@@ -11,6 +11,7 @@ from ...graph import Graph, Node, map_regions, relax_ir
 from ..tracing import layers, layout, windows
 from ..tracing.dimensions import SameSize, SizeSymbol
 from ..tracing.einsum import einsum
+from ..tracing.elementwise import cast
 from ..tracing.source import MALFORMED
 from ..tracing.to_relax import to_relax
 from ..tracing.values import Tensor, Value
@@ -61,6 +62,18 @@ def _conv1d(attrs: Any, x: Value, filters: Value) -> Sequence[Value]:
     return [layout.rearranged(y, "NCW", attrs.out_layout)]
 
 
+def _transposed_convolution(attrs: Any, x: Value, filters: Value) -> Sequence[Value]:
+    rank, dtype = len(attrs.strides), str(attrs.out_dtype or "") or x.dtype
+    sides = "DHW"[-rank:]
+    x = layout.rearranged(cast(x, dtype), attrs.data_layout, f"NC{sides}")
+    filters = layout.rearranged(cast(filters, dtype), attrs.kernel_layout, f"IO{sides}")
+    fields = attrs.strides, attrs.padding[:rank], attrs.padding[rank:], attrs.dilation
+    kernel = windows.sliding(filters.shape[2:], *([*map(int, each)] for each in fields))
+    kernel = windows.transposed_windows(kernel, [*map(int, attrs.output_padding)])
+    y = windows.transposed_convolution(x, filters, None, kernel, int(attrs.groups))
+    return [layout.rearranged(y, f"NC{sides}", attrs.out_layout)]
+
+
 def _batch_norm(
     attrs: Any, x: Value, gain: Value, shift: Value, *moments: Value
 ) -> Sequence[Value]:
@@ -74,4 +87,5 @@ CONVERTERS: dict[str, Callable[..., Sequence[Value]]] = {
     "einsum": lambda attrs, *operands: [einsum(str(attrs.subscripts), operands)],
     "nn.batch_norm": _batch_norm,
     "nn.conv1d": _conv1d,
+    **{f"nn.conv{rank}d_transpose": _transposed_convolution for rank in (1, 2, 3)},
 }

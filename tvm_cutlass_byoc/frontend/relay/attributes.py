@@ -12,6 +12,7 @@ _INERT = {
     # These attributes repeat what the operands say.
     **dict.fromkeys(("nn.dense", "nn.matmul"), ("units",)),
     **{f"nn.conv{n}d": ("channels", "kernel_size") for n in (1, 2, 3)},
+    **{f"nn.conv{n}d_transpose": ("channels", "kernel_size") for n in (1, 2, 3)},
     "arange": ("start", "stop", "step"),
     "gather_nd": ("index_rank",),
     "broadcast_to": ("dtype",),

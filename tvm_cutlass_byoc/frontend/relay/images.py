@@ -47,6 +47,15 @@ def _convolution(node: SourceOp, x: Value, weight: Value) -> Value:
     return windows.convolution(cast(x, dtype), cast(weight, dtype), None, kernel, groups)
 
 
+def _transposed_convolution(node: SourceOp, x: Value, weight: Value) -> Value:
+    rank, dtype = len(x.shape) - 2, node.attrs.text("out_dtype") or x.dtype
+    weight = layout.rearranged(weight, node.attrs.text("kernel_layout"), f"IO{_SIDES[rank + 2]}")
+    extras = (list(node.attrs.boxed("output_padding") or [0]) * rank)[:rank]
+    kernel = windows.transposed_windows(_windows(node, weight.shape[2:]), extras)
+    operands = cast(x, dtype), cast(weight, dtype), None
+    return windows.transposed_convolution(*operands, kernel, node.attrs.integer("groups"))
+
+
 def _max_pool(node: SourceOp, x: Value) -> Value:
     kernel = _windows(node, node.attrs.boxed("pool_size"))
     return windows.max_pool(x, kernel, bool(node.attrs.integer("ceil_mode")))
@@ -97,6 +106,10 @@ _BY_RANK |= {"nn.adaptive_avg_pool{}d": _adaptive_pool, "image.resize{}d": _resi
 
 CONVERTERS: dict[str, Converter] = {
     **{f"nn.conv{n}d": _channels_first("data_layout", _convolution) for n in (1, 2, 3)},
+    **{
+        f"nn.conv{n}d_transpose": _channels_first("data_layout", _transposed_convolution)
+        for n in (1, 2, 3)
+    },
     **{op.format(n): _channels_first("layout", f) for op, f in _BY_RANK.items() for n in (1, 2, 3)},
     "nn.global_avg_pool2d": _channels_first("layout", ignoring_node(windows.global_pool, "mean")),
     "nn.global_max_pool2d": _channels_first("layout", ignoring_node(windows.global_pool, "max")),

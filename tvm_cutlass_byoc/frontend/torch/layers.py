@@ -114,8 +114,7 @@ def _convolution(
     kernel = _windows(len(weight.shape) - 2, weight.shape[2:], stride, widths, dilation)
     kernel = [window.keeping(1) for window in kernel] if padding == "same" else kernel
     if transposed:
-        pairs = zip(kernel, _per_axis(len(kernel), output_padding), strict=True)
-        kernel = [window._replace(after=window.after - more) for window, more in pairs]
+        kernel = windows.transposed_windows(kernel, _per_axis(len(kernel), output_padding))
     slide = windows.transposed_convolution if transposed else windows.convolution
     operands = site.tensor(weight), bias and site.tensor(bias)
     return _batched(slide, site.tensor(x), kernel, *operands, kernel, groups)

@@ -64,19 +64,31 @@ def transposed_convolution(
     x: Value, weight: Value, bias: Value | None, windows: Sequence[Window], groups: int
 ) -> Value:
     """A convolution of the input, spread out with zeros, by the flipped kernel."""
-    zero = constant(0, x.dtype)
+    require_equal(x.shape[1], weight.shape[0])
+    zero, dense, crops = constant(0, x.dtype), [], []
     for axis, window in enumerate(windows, 2):
         spread = layout.pad(
             layout.expand_dims(x, [axis + 1]), axis + 1, (0, window.stride - 1), zero
         )
-        x = layout.reshape(spread, (*x.shape[:axis], -1, *x.shape[axis + 1 :]))
+        longer = plain(x.shape[axis] * window.stride)
+        x = layout.reshape(spread, (*x.shape[:axis], longer, *x.shape[axis + 1 :]))
+        weight = layout.flip(weight, axis)
         widths = window.span - 1 - window.before, window.span - window.stride - window.after
-        x, weight = layout.pad(x, axis, widths, zero), layout.flip(weight, axis)
+        dense.append(Window(window.size, 1, *(maximum(n, 0) for n in widths), window.dilation))
+        crops.append([minimum(n, 0) for n in widths])
     inputs, outputs, *kernel = weight.shape
     weight = layout.reshape(weight, (groups, inputs // groups, outputs, -1))
     weight = layout.reshape(layout.transpose(weight, (0, 2, 1, 3)), (groups * outputs, -1, *kernel))
-    dense = [Window(window.size, dilation=window.dilation) for window in windows]
-    return convolution(x, weight, bias, dense, groups)
+    y = convolution(x, weight, bias, dense, groups)
+    for axis, crop in enumerate(crops, 2):
+        y = layout.pad(y, axis, crop, zero)
+    return y
+
+
+def transposed_windows(windows: Sequence[Window], output_padding: Sequence[int]) -> list[Window]:
+    """The padding crops a transposed result, which `output_padding` lengthens again."""
+    pairs = zip(windows, output_padding, strict=True)
+    return [window._replace(after=window.after - more) for window, more in pairs]
 
 
 def max_pool(x: Value, windows: Sequence[Window], rounds_up: bool) -> Value:

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import tvm
 from tvm import relax
 
@@ -76,6 +77,20 @@ def simplify_attention(graph: Graph, node: Node) -> Node | None:
     return _attention(graph, q, k, v, bias, scale * q_scale * k_scale, causal)
 
 
+@rule("strided_slice")
+def slice_before_copying(graph: Graph, node: Node) -> Node | None:
+    """reshape(permute(qkv), [3, b * heads, s, d])[0]  ->  reshape(permute(qkv)[0])
+
+    That reshape needs a copy, which the reshape back to four axes then makes needless.
+    """
+    merged, axes = node.args[0], [each.number for each in node.args[1].args]
+    if merged.op != "reshape" or axes != [0] or merged.args[0].op != "permute_dims":
+        return None
+    if merged.shape[0] != merged.args[0].shape[0]:
+        return None
+    return graph.reshape(graph.rebuild(node, [merged.args[0], *node.args[1:]]), node.shape)
+
+
 def note_unfused(graph: Graph) -> None:
     """Says why a product of a softmax is still no attention."""
     for node in graph.nodes():
@@ -86,6 +101,61 @@ def note_unfused(graph: Graph) -> None:
             graph.decline("attention", softmax, "its types, its shapes or its mask fit no kernel")
         elif softmax:
             graph.decline("attention", softmax, "its scores are no scaled and masked product")
+
+
+def scores_and_values(graph: Graph, node: Node, operands: str, dtype: str) -> tuple[Node, Node]:
+    """An attention's masked scores, summed in `dtype`, and its values, with heads before tokens."""
+    op, call = relax.op, graph.call
+    heads, depth = node.args[0].shape[2:]
+    q, k, v = (_per_query_head(graph, graph.cast(x, operands), heads) for x in node.args[:3])
+    scores = call(op.matmul, q, graph.permute(k, (0, 1, 3, 2)), out_dtype=dtype)
+    if node.attrs.scale is None:
+        root = call(op.sqrt, graph.cast(graph.extent(depth, "int64"), dtype))
+        scores = call(op.divide, scores, root)
+    else:
+        scores = call(op.multiply, scores, graph.const(node.attrs.scale.value, dtype))
+    for bias in node.args[3:]:
+        scores = call(op.add, scores, graph.cast(bias, dtype))
+    if node.attrs.causal_mask is not None:
+        visible = _causal_mask(graph, node, scores.shape[2], scores.shape[3])
+        scores = call(op.where, visible, scores, graph.const(-math.inf, dtype))
+    return scores, v
+
+
+def softmax_or_zeros(graph: Graph, scores: Node) -> Node:
+    """A softmax over the keys, which gives zeros for a query that sees none."""
+    op, call, dtype = relax.op, graph.call, scores.dtype
+    finite = call(op.maximum, scores, graph.const(np.finfo(dtype).min, dtype))
+    peak = call(op.max, finite, axis=3, keepdims=True)
+    weights = call(op.exp, call(op.subtract, scores, peak))
+    # The peak adds one to the sum, so only a masked row's sum is raised.
+    total = call(op.maximum, call(op.sum, weights, axis=3, keepdims=True), graph.const(1, dtype))
+    return call(op.divide, weights, total)
+
+
+def _per_query_head(graph: Graph, x: Node, heads: sizes.Extent) -> Node:
+    """[B, S, N, H] as [B, heads, S, H]: grouped queries share a key and a value."""
+    x = graph.permute(x, SWAP_HEADS)
+    batch, groups, *rest = x.shape
+    if groups == heads:
+        return x
+    repeats = sizes.from_expr(sizes.to_expr(heads) // sizes.to_expr(groups))
+    x = graph.reshape(x, (batch, groups, 1, *rest))
+    x = graph.broadcast(x, (batch, groups, repeats, *rest))
+    return graph.reshape(x, (batch, heads, *rest))
+
+
+def _causal_mask(graph: Graph, node: Node, queries: sizes.Extent, keys: sizes.Extent) -> Node:
+    rows, columns = graph.arange(queries, "int64"), graph.arange(keys, "int64")
+    if node.attrs.causal_mask == "BottomRight":
+        lead = graph.call(relax.op.subtract, *(graph.extent(n, "int64") for n in (keys, queries)))
+        rows = graph.call(relax.op.add, rows, graph.call(relax.op.abs, lead))
+    lag = graph.call(relax.op.subtract, graph.reshape(rows, (queries, 1)), columns)
+    visible = graph.call(relax.op.greater_equal, lag, graph.const(0, "int64"))
+    if size := ops.window_of(node):
+        is_near = graph.call(relax.op.less, lag, graph.const(size, "int64"))
+        return graph.call(relax.op.logical_and, visible, is_near)
+    return visible
 
 
 def _attention(
@@ -153,4 +223,4 @@ def _in_dtype(graph: Graph, x: Node, dtype: str) -> Node | None:
     return graph.cast(x, dtype) if source is not None and source.dtype == dtype else None
 
 
-RULES = (recognize_attention, simplify_attention)
+RULES = (slice_before_copying, recognize_attention, simplify_attention)

@@ -10,65 +10,14 @@ from typing import Any
 
 from tvm import relax
 
-from ...graph import HALVES, Graph, Node, ops, rule, sizes
+from ...graph import Graph, Node, ops, sizes
 
 _REDUCTIONS = ("mean", "sum", "max", "min")
-_LONGEST_EPILOGUE = 8
-_ALIGNED = 8  # Channels of 16 bits, for TMA and for cp.async.
-_NARROW = 32  # With fewer channels, Hopper's kernel takes a whole row of a window as one pixel.
 _nhwc_conv2d = functools.partial(relax.op.nn.conv2d, data_layout="NHWC")
 
 
 def move_channels_last(graph: Graph) -> None:
     graph.apply((), _ChannelsLast(graph).rebuild)
-
-
-def align_channels(graph: Graph) -> None:
-    """Pads an image that has few or unaligned channels, such as a photograph, with zeros."""
-
-    def rebuild(old: Node, args: list[Node]) -> Node:
-        node = graph.rebuild(old, args)
-        if node.op != "nn.conv2d" or node.dtype not in HALVES or node.attrs.groups > 1:
-            return node
-        channels, settings = args[0].shape[-1], _settings(node)
-        is_last = (node.attrs.data_layout, node.attrs.kernel_layout) == ("NHWC", "OHWI")
-        if not (is_last and isinstance(channels, int) and channels % _ALIGNED):
-            return node
-        top, left, bottom, right = settings["padding"]
-        sides = [left, right] if channels < _NARROW else [0, 0]
-        settings["padding"] = [top, left - sides[0], bottom, right - sides[1]]
-        image, filters = (
-            graph.call(relax.op.nn.pad, x, pad_width=(0, 0, 0, 0, *widths, 0, -channels % _ALIGNED))
-            for x, widths in zip(args, (sides, (0, 0)), strict=True)
-        )
-        return graph.call(_nhwc_conv2d, image, filters, kernel_layout="OHWI", **settings)
-
-    graph.apply((), rebuild)
-
-
-@rule(*ops.ELEMENTWISE)
-def keep_unit_height(graph: Graph, node: Node) -> Node | None:
-    """relu(reshape(conv2d(x, w)))  ->  reshape(relu(conv2d(x, w))), for a 1-D convolution"""
-
-    def as_image(shape: sizes.Extents) -> sizes.Extents:
-        batch, width, channels = sizes.pad(shape, 3)
-        return batch, 1, width, channels
-
-    def is_squeezed(x: Node) -> bool:
-        is_alone = x.op == "reshape" and x.shape == node.shape and not graph.is_shared(x)
-        return is_alone and x.args[0].shape == as_image(x.shape) and _is_epilogue(x.args[0])
-
-    if node.rank != 3 or not any(map(is_squeezed, node.args)):
-        return None
-    args = [graph.reshape(x, as_image(x.shape)) if x.rank > 1 else x for x in node.args]
-    return graph.reshape(graph.rebuild(node, args), node.shape)
-
-
-def _is_epilogue(node: Node, steps: int = _LONGEST_EPILOGUE) -> bool:
-    follows = steps > 0 and node.op in ops.ELEMENTWISE
-    return node.op in ops.SLIDING_OPS or (
-        follows and any(_is_epilogue(x, steps - 1) for x in node.args)
-    )
 
 
 class _ChannelsLast:

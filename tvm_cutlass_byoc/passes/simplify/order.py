@@ -16,7 +16,10 @@ from . import (
     linear,
     norms,
     patches,
+    phases,
     views,
+    volumes,
+    windows,
 )
 
 # In force during every pass, so that the others see few spellings and need not clean up.
@@ -41,6 +44,16 @@ def name_functions(graph: Graph) -> None:
     graph.apply((*TIDY, *activations.RULES, *norms.RULES, *patches.RULES))
 
 
+def name_convolutions(graph: Graph) -> None:
+    """Make transposed, upsampled and 3-D convolutions plain ones. Their results have their channels
+    last under a permute, which the next pass must find before any tidying moves it.
+
+    before: conv2d(upsample(x), w); conv3d(x, w)
+    after:  permute(depth_to_space(conv2d(permute(x), phases of w))); permute(conv2d(planes, w))
+    """
+    graph.apply((phases.split_into_phases, *volumes.RULES))
+
+
 def move_channels_last(graph: Graph) -> None:
     """Give convolutions and pools their channels last. Norms over those then have a name too.
 
@@ -49,9 +62,8 @@ def move_channels_last(graph: Graph) -> None:
     """
     if any(node.op in ops.SLIDING_OPS for node in graph.nodes()):
         layouts.move_channels_last(graph)
-        layouts.align_channels(graph)
         graph.apply((*TIDY, *norms.RULES))
-        graph.apply((*TIDY, layouts.keep_unit_height))
+        graph.apply((*TIDY, windows.join_epilogue))
 
 
 def drop_casts(graph: Graph) -> None:
@@ -108,6 +120,7 @@ def merge_layers(graph: Graph) -> None:
 PASSES = (
     tidy,
     name_functions,
+    name_convolutions,
     move_channels_last,
     drop_casts,
     fuse_attention,

@@ -18,9 +18,10 @@ def patches_as_matmul(graph: Graph, node: Node) -> Node | None:
     (batch, filters, down, across), (_, channels, tall, wide) = node.shape, weight.shape
     if tuple(attrs.strides) != (tall, wide) or tuple(attrs.dilation) != (1, 1):
         return None
-    # With aligned channels, a convolution's own kernel reads the patches in place.
+    # With aligned channels, a convolution's own kernel reads the patches in place. A filter of
+    # 1x1 becomes a dense layer once its channels are last.
     is_aligned = isinstance(channels, int) and channels % 8 == 0
-    if is_aligned or image.shape[2:] != (down * tall, across * wide):
+    if is_aligned or (tall, wide) == (1, 1) or image.shape[2:] != (down * tall, across * wide):
         return None
     depth = channels * tall * wide
     patches = graph.reshape(image, (batch, channels, down, tall, across, wide))

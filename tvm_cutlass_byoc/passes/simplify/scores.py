@@ -78,6 +78,11 @@ def read_scores(graph: Graph, node: Node, steps: int = MAX_STEPS) -> Scores | No
         are_masks = all(term.fill is None or term.fill <= MASKED for term in terms)
         return Scores(scores.product, scores.scale * factor, terms) if are_masks else None
 
+    for x, factor in ops.either_order(node) if node.op == "multiply" else ():
+        is_by_query = factor.is_fixed and factor.shape[-1:] == (1,)
+        if is_by_query and (scores := read(x)) and scores.product.shape == node.shape:
+            return None if scores.terms else _with_scaled_queries(graph, scores, factor)
+
     readings = []
     if node.op == "add":
         readings = [(x, Term(node.shape, bias)) for x, bias in ops.either_order(node)]
@@ -89,6 +94,13 @@ def read_scores(graph: Graph, node: Node, steps: int = MAX_STEPS) -> Scores | No
         if scores := read(inner):
             return replace(scores, terms=(*scores.terms, term))
     return None
+
+
+def _with_scaled_queries(graph: Graph, scores: Scores, factor: Node) -> Scores:
+    """A learnt factor for each head, as cosine attention has, moves onto Q."""
+    q, k = scores.product.args
+    scaled = graph.call(relax.op.multiply, graph.cast(q, factor.dtype), factor)
+    return replace(scores, product=graph.rebuild(scores.product, [graph.cast(scaled, q.dtype), k]))
 
 
 def with_swallowing_fills(terms: Sequence[Term], dtype: str) -> list[Term] | None:
