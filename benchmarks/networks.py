@@ -81,7 +81,9 @@ def build(settings, name):
     yield row("import and compile", time.perf_counter() - start, "s")
     if settings.profile:
         program = as_compiled(mod, params, Options.parse({"tune": False} | settings.options))
-        calls = [workload for workload, _ in program.launches("main", {})]
+        # The profile tells a GEMM's side kernels by their names.
+        counts = ((w, 1 if w.flops else c.launch_count(w)) for w, c in program.launches("main", {}))
+        calls = [workload for workload, count in counts for _ in range(count)]
         (folder / CALLS).write_bytes(pickle.dumps(calls))
 
 
@@ -118,18 +120,19 @@ def case(settings, name):
     if runs:
         least = 1.05 if name in NETWORKS else 1
         yield row(SPEED, min(map(times.get, runs)) / times["ours"], "x", least)
-    yield from guarded(profile(settings, name, ours))  # Last, since CUPTI slows all later launches.
+    yield from guarded(
+        profile(settings, name, ours, times["ours"])
+    )  # Last, since CUPTI slows all later launches.
 
 
-def profile(settings, name, run):
+def profile(settings, name, run, call_ms):
     calls = (
         pickle.loads((folder_of(settings, name) / CALLS).read_bytes()) if settings.profile else []
     )
     found = sorted(kernels.profile_kernels(run, calls), key=lambda k: -k.launches * k.costs_us)
-    costs = [(k.name, k.launches * k.costs_us) for k in found]
     # Our kernels are templates, and TVM's are plain functions.
-    in_tvm = sum(cost for name, cost in costs if name.isidentifier() and "_kernel" in name)
-    share = 100 * in_tvm / sum(cost for _, cost in costs)
+    in_tvm = (k for k in found if k.name.isidentifier() and "_kernel" in k.name)
+    share = 100 * sum(k.launches * k.costs_us for k in in_tvm) / (1e3 * call_ms)
     yield row("time in TVM's kernels", share, "%", at_most=MOST_IN_TVM)
     if settings.profile:
         yield {"name": "costliest kernels", "text": kernels.format_kernels(found[:TOP_KERNELS])}

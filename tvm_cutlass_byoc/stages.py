@@ -13,6 +13,7 @@ from .passes import Program, lifting
 from .passes.fuse import (
     alignment,
     batch_norms,
+    excitation,
     folding,
     gating,
     heads,
@@ -71,6 +72,8 @@ STAGES = (
     _on_each_graph(integers.simplify_requantizing),
     # After the fold and fp8, which then need to know nothing of pairs.
     _on_each_graph(gating.pair_gates),
+    # After every stage that needs a dense layer's matrix to be a weight.
+    _on_each_graph(excitation.scale_weights_by_gates),
     _on_each_graph(merging.note_unmerged_layers),
     Stage("partition", Program.partition),
     # After partitioning, so that each workload says how it wants its weights stored.

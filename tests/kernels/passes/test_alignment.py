@@ -59,6 +59,29 @@ def test_a_batch_norm_leaves_its_activations_in_16_bits():
     assert {view.dtype for view in outputs} == {"float16"}
 
 
+def test_a_large_image_has_whole_steps_of_channels(serve):
+    torch.manual_seed(0)
+    layers = nn.Conv2d(40, 33, 3, padding=1), nn.ReLU(), nn.Conv2d(33, 8, (1, 3))
+    model, image = nn.Sequential(*layers), torch.randn(2, 40, 33, 35).half()
+    module = from_torch(model, (image.float(),), dtype="float16")
+    assert [w.channels for w in models.workloads_in(*module) if w.flops] == [64, 64]
+    (found,) = serve(*module)(input=image.numpy())
+    assert_close(np.asarray(found, float), model(image.float()).detach().numpy(), "float16")
+
+
+def test_a_gate_scales_the_weights_and_not_the_image(offload):
+    def body(x, gate, w):
+        return op.linear(x * op.sigmoid(gate), w)
+
+    shapes, random = [(12, 13, 24), (1, 1, 24)], np.random.default_rng(0)
+    mod = program(body, *(("batch", *x) for x in shapes), (16, 24), bounds={"batch": (0, 3)})
+    assert [w.label for w in workloads_of(mod) if w.flops] == ["batch_matmul"]
+    x, gate = (random_array(random, (3, *shape), "float16") for shape in shapes)
+    run, w = offload(mod), random_array(random, (16, 24), "float16")
+    assert_close(run(x, gate, w), x / (1 + np.exp(-gate)) @ w.T, "float16")
+    assert run(x[:0], gate[:0], w).shape == (0, 12, 13, 16)
+
+
 def test_dense_inputs_and_outputs_of_random_sizes(offload):
     random = np.random.default_rng(0)
     sizes = [(300, 257, 857), (130, 2730, 64), (1, 50, 8), (70, 1, 16)]

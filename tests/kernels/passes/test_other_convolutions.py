@@ -137,7 +137,7 @@ def test_no_product_meets_a_stretched_image():
     model, (image, _) = layers()
     module = from_torch(model.plane, (image,), dtype="float16")
     products = [(w.n.coefficient, w.k.coefficient) for w in models.workloads_in(*module) if w.flops]
-    assert products == [(16, 2 * 2 * 16), (4 * 8, 2 * 2 * 16), (4 * 8, 2 * 2 * 8)]
+    assert products == [(16, 2 * 4 * 16), (4 * 8, 2 * 2 * 16), (4 * 8, 2 * 2 * 8)]
 
 
 def test_an_empty_batch(offload):

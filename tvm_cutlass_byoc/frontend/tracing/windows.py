@@ -74,7 +74,8 @@ def transposed_convolution(
         x = layout.reshape(spread, (*x.shape[:axis], longer, *x.shape[axis + 1 :]))
         weight = layout.flip(weight, axis)
         widths = window.span - 1 - window.before, window.span - window.stride - window.after
-        dense.append(Window(window.size, 1, *(maximum(n, 0) for n in widths), window.dilation))
+        before, after = (maximum(n, 0) for n in widths)
+        dense.append(window._replace(stride=1, before=before, after=after))
         crops.append([minimum(n, 0) for n in widths])
     inputs, outputs, *kernel = weight.shape
     weight = layout.reshape(weight, (groups, inputs // groups, outputs, -1))

@@ -12,16 +12,17 @@ from tvm.relax import op
 
 from ...graph import Graph
 from ..simplify.windows import Convolution
+from .stems import STEP
 
-_STEP = 64  # Hopper's kernel takes one group, or groups that are whole steps of this many channels.
 _MOST_CHANNELS = 192  # In a wider group, the zeros cost more than the faster kernel gains.
 
 
 def with_wide_groups(graph: Graph, layer: Convolution) -> Convolution:
     groups, channels = layer.groups, layer.channels
     counts = [n for n in range(1, groups + 1) if groups % n == 0 and n * channels <= _MOST_CHANNELS]
-    whole = (n for n in counts if n == groups or n * channels % _STEP == 0)
-    count = next(whole, max((n for n in counts if n * channels <= _STEP), default=1))
+    # Hopper's kernel takes one group, or groups that are whole steps.
+    whole = (n for n in counts if n == groups or n * channels % STEP == 0)
+    count = next(whole, max((n for n in counts if n * channels <= STEP), default=1))
     if count == 1:
         return layer
     _, tall, wide, _ = layer.filters.shape

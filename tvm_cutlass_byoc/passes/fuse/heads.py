@@ -9,7 +9,7 @@ from ...patterns.attention import layout_of
 from ...workloads.attention import MAX_HEAD_SIZE
 from ..simplify.attention import SWAP_HEADS, scores_and_values, softmax_or_zeros
 from ..simplify.order import TIDY
-from .stems import ALIGNED
+from .stems import STEP
 
 
 def reshape_heads(graph: Graph) -> None:
@@ -49,7 +49,8 @@ def _with_bias_in_heads(graph: Graph, node: Node) -> Node | None:
         return None
     layout, (rows, columns) = layout_of(node), (sizes.parts(x.shape[-1])[0] for x in terms)
     head = sizes.parts(q.shape[-1])[0]
-    scale, extra = layout.scale or head**-0.5, -(head + rows + columns) % ALIGNED
+    # TMA is slow to fill a step up with zeros, so the copy does that.
+    scale, extra = layout.scale or head**-0.5, -(head + rows + columns) % STEP
     if head + rows + columns > MAX_HEAD_SIZE or not 2**-10 < scale < 2**10:
         return None
     places = np.divmod(np.arange(rows * columns), columns)

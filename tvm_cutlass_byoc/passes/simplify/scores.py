@@ -78,10 +78,10 @@ def read_scores(graph: Graph, node: Node, steps: int = MAX_STEPS) -> Scores | No
         are_masks = all(term.fill is None or term.fill <= MASKED for term in terms)
         return Scores(scores.product, scores.scale * factor, terms) if are_masks else None
 
-    for x, factor in ops.either_order(node) if node.op == "multiply" else ():
-        is_by_query = factor.is_fixed and factor.shape[-1:] == (1,)
+    for x, learnt in ops.either_order(node) if node.op == "multiply" else ():
+        is_by_query = learnt.is_fixed and learnt.shape[-1:] == (1,)
         if is_by_query and (scores := read(x)) and scores.product.shape == node.shape:
-            return None if scores.terms else _with_scaled_queries(graph, scores, factor)
+            return None if scores.terms else _with_scaled_queries(graph, scores, learnt)
 
     readings = []
     if node.op == "add":
