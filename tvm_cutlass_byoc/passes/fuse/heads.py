@@ -49,8 +49,8 @@ def _with_bias_in_heads(graph: Graph, node: Node) -> Node | None:
         return None
     layout, (rows, columns) = layout_of(node), (sizes.parts(x.shape[-1])[0] for x in terms)
     head = sizes.parts(q.shape[-1])[0]
-    # TMA is slow to fill a step up with zeros, so the copy does that.
-    scale, extra = layout.scale or head**-0.5, -(head + rows + columns) % STEP
+    scale = head**-0.5 if layout.scale is None else layout.scale
+    extra = -(head + rows + columns) % STEP  # TMA is slow to fill a step up with zeros.
     if head + rows + columns > MAX_HEAD_SIZE or not 2**-10 < scale < 2**10:
         return None
     places = np.divmod(np.arange(rows * columns), columns)

@@ -18,6 +18,8 @@ from ...graph import HALVES, Extents, Graph, Node, ops, rule, sizes
 from ...workloads import Sliding
 from .windows import Convolution, in_place_of, padded
 
+_MOST_GROWTH = 8  # The filters of all phases may be this many times the size of the old ones.
+
 
 @dataclass(frozen=True)
 class _Stretch:
@@ -68,7 +70,8 @@ def split_into_phases(graph: Graph, node: Node) -> Node | None:
     phases = list(map(_Phases.of, layer.windows, stretches))
     windows = tuple(each.window for each in phases)
     before, after = (math.prod(x.size for x in each) for each in (layer.windows, windows))
-    if image is layer.image or after > before:
+    count = math.prod(each.factor for each in stretches)
+    if count == 1 or after > before or count * after > _MOST_GROWTH * before:
         return None
     filters = _phase_filters(graph, layer.filters, phases)
     result = replace(layer, image=image, filters=filters, windows=windows).build(graph)
