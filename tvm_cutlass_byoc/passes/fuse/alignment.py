@@ -28,7 +28,8 @@ from .stems import ALIGNED, STEP, is_large, is_stem, with_aligned_image
 _REDUCTIONS = ("sum", "mean", "max", "min")
 # An operand is copied if each of its values meets this many others, times its present alignment.
 _FEWEST_USES = 64
-_SHORTEST = 32  # A shorter sum takes as little time as the launch of a copy.
+# A product with a shorter sum and fewer terms takes as little time as the launch of a copy.
+_LONG_SUM, _MANY_TERMS = 128, 1 << 25
 _FEWEST_READS = 7  # An image is copied to whole steps if this many taps read each pixel.
 
 
@@ -188,7 +189,9 @@ class _VectorPadding(_Padding):
         copied = [product.shape[-1]] * (not (wide or a.is_fixed)) + [rows] * (not b.is_fixed)
         fewest = _FEWEST_USES * math.gcd(depth, ALIGNED)
         uses = (self._graph.upper_bound(count) or fewest for count in copied)
-        return self._may_copy and depth >= _SHORTEST and all(count >= fewest for count in uses)
+        terms = self._graph.upper_bound(sizes.product(product.shape) * depth) or _MANY_TERMS
+        is_slow = depth >= _LONG_SUM or terms >= _MANY_TERMS
+        return self._may_copy and is_slow and all(count >= fewest for count in uses)
 
 
 def _width(x: Node) -> int:
