@@ -64,6 +64,8 @@ STAGES = (
     # Before the join, since some fused kernels take packed tokens and some do not.
     Stage("drop_padding", padding.drop_padding),
     Stage("join_calls", joining.join_calls),
+    # After the padding is dropped, which follows hidden tokens through plain ops, and adds gathers.
+    Stage("sweep", Program.sweep),
     # Last, so that the chain that is timed is the one that runs.
     Stage("choose_kernels", profiler.choose_kernels),
 )

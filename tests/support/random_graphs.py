@@ -21,7 +21,8 @@ WIDTH = HEADS * HEAD
 class NumpyOps:
     """The ops that steps use, under Relax's names."""
 
-    erf, sigmoid, softmax = map(staticmethod, (special.erf, special.expit, special.softmax))
+    erf, sigmoid = map(staticmethod, (special.erf, special.expit))
+    softmax, log_softmax = map(staticmethod, (special.softmax, special.log_softmax))
 
     def __getattr__(self, name):
         return getattr(np, name)
@@ -36,9 +37,17 @@ class NumpyOps:
     def columns(self, x, start, end):
         return x[..., start:end]
 
-    def layer_norm(self, x, gain, shift, epsilon):
-        centred = x - x.mean(-1, keepdims=True)
-        return centred / np.sqrt(x.var(-1, keepdims=True) + epsilon) * gain + shift
+    def layer_norm(self, x, gain, shift, epsilon, axes=(-1,)):
+        return self.rms_norm(x - x.mean(axes, keepdims=True), gain, epsilon, axes) + shift
+
+    def rms_norm(self, x, gain, epsilon, axes=(-1,)):
+        return x / np.sqrt(np.square(x).mean(axes, keepdims=True) + epsilon) * gain
+
+    def astype(self, x, dtype):
+        return x.astype(dtype).astype(float)
+
+    def padded(self, x, widths, mode="constant", value=0.0):
+        return np.pad(x, widths, mode, **({"constant_values": value} if value else {}))
 
 
 class Tensor:
@@ -80,8 +89,14 @@ class RelaxOps:
     def columns(self, x, start, end):
         return self.strided_slice(x, [-1], [start], [end])
 
-    def layer_norm(self, x, gain, shift, epsilon):
-        return self.__getattr__("layer_norm")(x, gain, shift, [-1], epsilon=epsilon)
+    def layer_norm(self, x, gain, shift, epsilon, axes=(-1,)):
+        return self.__getattr__("layer_norm")(x, gain, shift, axes, epsilon=epsilon)
+
+    def rms_norm(self, x, gain, epsilon, axes=(-1,)):
+        return self.__getattr__("rms_norm")(x, gain, axes, epsilon=epsilon)
+
+    def padded(self, x, widths, mode="constant", value=0.0):
+        return Tensor(op.nn.pad(x.var, [n for pair in widths for n in pair], mode, value))
 
 
 @dataclass

@@ -9,9 +9,9 @@ from tvm import relax
 from ..graph import relax_ir
 from ..passes import Program
 from ..passes.lifting import PREPARE
+from ..passes.program import TRANSFORM_PARAMS
 from .cpu import evaluate
 
-TRANSFORM_PARAMS = "_transform_params"  # TVM ends the name of a function on weights so.
 Tensors = Mapping[relax.Var, tvm.runtime.Tensor]
 
 

@@ -13,14 +13,14 @@ from ..errors import CutlassError
 from ..kernels import Plan
 from ..options import Options
 from ..profiler.search import plan_all
-from ..workloads import Norm, Workload
+from ..workloads import Reduction, Workload
 from .kernels import compile_kernels, has_kernels
 from .lowering import without_gemv
 from .partitions import CONFIG, is_stale, workload_of
 from .patches import guard_default_pipeline
 
-# TVM's options that replace a norm's own epsilon, as TVM spells them: whether each is LayerNorm's.
-_EPSILONS = {"rms_eps": False, "layer_nrom_eps": True}
+# TVM's options that replace a norm's own epsilon, as TVM spells them.
+_EPSILONS = {"rms_eps": "rms_norm", "layer_nrom_eps": "layer_norm"}
 
 
 def generate(
@@ -55,10 +55,10 @@ def _epsilon(name: str, value: Any) -> float:
     return float(number)
 
 
-def _workload(function: relax.Function, epsilons: Mapping[bool, float]) -> Workload:
+def _workload(function: relax.Function, epsilons: Mapping[str, float]) -> Workload:
     workload = workload_of(_symbol(function), function)
-    if isinstance(workload, Norm):
-        return replace(workload, epsilon=epsilons.get(workload.subtracts_mean, workload.epsilon))
+    if isinstance(workload, Reduction):
+        return replace(workload, epsilon=epsilons.get(workload.op, workload.epsilon))
     return workload
 
 

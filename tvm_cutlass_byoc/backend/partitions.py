@@ -106,11 +106,13 @@ def _read_body(function: relax.Function) -> Workload:
     if any(node.op == "matmul" and node.args[1].op != "leaf" for node in nodes):
         returned = _with_packed_weights(graph, returned)
     anchors = [node for node in post_order([returned]) if is_anchor(node.op)]
-    if len(anchors) != 1:
-        raise Declined("it does not hold exactly one matmul, convolution, attention or norm")
+    if len(anchors) > 1:
+        raise Declined("it holds more than one matmul, convolution, attention or norm")
     results = list(returned.args) if returned.op == "tuple" else [returned]
     scratch = results.pop().shape[0] if WORKSPACE in function.attrs else 0
-    workload = read_region(anchors[0], arguments, results, *relax_ir.bounds(function))
+    workload = read_region(
+        next(iter(anchors), None), arguments, results, *relax_ir.bounds(function)
+    )
     weights, early = ([*map(int, function.attrs.get(key, ()))] for key in (WEIGHTS, READ_EARLY))
     assert isinstance(scratch, int)
     return workload.with_weights(weights, early).with_workspace(scratch)

@@ -1,5 +1,6 @@
 """An elementwise tree as the struct that kernels/common/tree.cuh evaluates."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -42,13 +43,17 @@ def tree_struct(
     )
 
 
-def _source_types(sources: Sequence[Source], number: int) -> Iterator[str]:
+def _source_types(sources: Sequence[Source], first: int) -> Iterator[str]:
+    numbers = itertools.count(first)
+
+    def plain(view: View) -> str:
+        return f"{Source(view).kind}<{DTYPES[view.dtype].cuda}, {next(numbers)}>"
+
     for source in sources:
-        arguments = [DTYPES[source.view.dtype].cuda, str(number)]
-        if source.indices:
-            arguments += [DTYPES[source.indices.dtype].cuda, str(source.wraps).lower()]
-        yield f"{source.kind}<{', '.join(arguments)}>"
-        number += len(source.views)
+        parts = [plain(source.view)]
+        for index in source.indices:
+            parts.append(f"Index<{index.axis}, {str(index.wraps).lower()}, {plain(index.view)}>")
+        yield f"Gathered<{', '.join(parts)}>" if source.indices else parts[0]
 
 
 def _is_narrow_float(dtype: str) -> bool:

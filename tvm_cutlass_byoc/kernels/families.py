@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..options import Options
-from ..workloads import Declined, QuantizedGemm, Workload
+from ..workloads import Concatenation, Declined, Norm, QuantizedGemm, Workload
 from .attention.configs import HopperAttention, TiledAttention
 from .attention.projected import HopperProjectedAttention
 from .config import Config
@@ -14,8 +14,8 @@ from .convolution.configs import StripDepthwise
 from .gemm.hopper import HopperGemm
 from .gemm.quantized import AmpereQuantizedGemm
 from .gemm.tiled import AmpereGemm, AnyGemm
-from .norm.configs import RowNorm
 from .parts import RunParts
+from .reduction.configs import RowNorm, StreamingReduction
 from .rotary.configs import HopperRotaryGemm, WarpRotary
 
 # The last family that serves a workload takes any size and alignment.
@@ -27,6 +27,7 @@ FAMILIES: tuple[type[Config], ...] = (
     HopperAttention,
     TiledAttention,
     RowNorm,
+    StreamingReduction,
     StripDepthwise,
     WarpRotary,
     HopperProjectedAttention,
@@ -38,6 +39,10 @@ FAMILIES: tuple[type[Config], ...] = (
 def families_for(workload: Workload) -> list[type[Config]]:
     if isinstance(workload, QuantizedGemm):  # No other GEMM's main loop can read its B.
         return [AmpereQuantizedGemm]
+    if isinstance(workload, Norm):  # It may skip padded tokens, which no other reduction does.
+        return [RowNorm]
+    if isinstance(workload, Concatenation):
+        return [RunParts]
     return [family for family in FAMILIES if isinstance(workload, family.serves)]
 
 

@@ -14,9 +14,11 @@ from ..options import Options
 from ..patterns.partitioner import Body
 from ..runtime.manifest import Recipe
 from ..workloads import Workload
+from .fuse.pads import spell_pads
 
 # An attribute of a function: each fusion that was not made in it, and why.
 DECLINED = "cutlass.declined"
+TRANSFORM_PARAMS = "_transform_params"  # TVM ends the name of a function on weights so.
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,14 @@ class Program:
     def partition(self) -> None:
         for graph in self.graphs():
             self.bodies[graph] = patterns.partition(graph, self.packs or self.may_pack)
+
+    def sweep(self) -> None:
+        """Work on weights runs once, and is not worth the time that its kernels take to compile."""
+        for name, function in self.functions.items():
+            if name not in self.preparers.values() and not name.endswith(TRANSFORM_PARAMS):
+                for graph in (graph for graph in function.graphs if not graph.is_mutable):
+                    spell_pads(graph)
+                    patterns.sweep(graph, self.bodies[graph])
 
     def replace_kernels(
         self, change: Callable[[Graph, Node], Node], graphs: Iterable[Graph] | None = None

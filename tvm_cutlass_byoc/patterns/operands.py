@@ -1,7 +1,7 @@
 """Reads the nodes of a region as sizes, strided views and elementwise trees."""
 
-from collections.abc import Callable, Mapping, Sequence, Set
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from itertools import islice
 
 import tvm
 from tvm import relax
@@ -10,10 +10,13 @@ from tvm_ffi import StructuralKey
 from ..graph import Extent, Node, reachable, sizes
 from ..graph.ops import axes_of
 from ..graph.relax_ir import RESHAPES
-from ..workloads import Buffer, Declined, Size, Source, Step, Symbol, Tree, View
+from ..workloads import Buffer, Declined, Size, Step, Symbol, Tree, View
 from ..workloads.dtypes import DTYPES, is_exact_cast
 from ..workloads.elementwise import OPS
-from ..workloads.sizes import ONE, ZERO, Shape
+from ..workloads.sizes import ONE, ZERO, Shape, product
+from .access import Access, Move, Moves
+
+_MOST_STEPS = 512  # A tree repeats the ops under a lookup for each way in which it reads them.
 
 
 class Operands:
@@ -55,22 +58,45 @@ class Operands:
         """The results, and all that lies between them and the arguments."""
         return reachable(results, lambda node: (x for x in node.args if not self.is_argument(x)))
 
-    def view(self, node: Node) -> View:
-        chain = []
-        while not self.is_argument(node):
-            if node.op == "item" and node.args[0].op != "split":
-                raise Declined("an operand is a field of a tuple")
-            if not (is_view(node) or is_free_cast(node)):
-                raise Declined(f"an operand comes from {node.op}")
-            chain.append(node)
+    def number_of(self, node: Node) -> int:
+        if not self.is_argument(node):
+            is_field = node.op == "item" and node.args[0].op != "split"
+            origin = "is a field of a tuple" if is_field else f"comes from {node.op}"
+            raise Declined(f"an operand {origin}")
+        return self._numbers[node]
+
+    def symbol_number(self, name: str) -> int:
+        if name not in (names := [*map(_name, self._factors)]):
+            raise Declined(f"no argument gives the size {name}")
+        return names.index(name)
+
+    def seen_through(self, node: Node) -> tuple[Node, Moves]:
+        """What lies under a chain of views and free casts, and the moves that lead from it."""
+        moves: list[Move] = []
+        while not self.is_argument(node) and (is_view(node) or is_free_cast(node)):
+            if node.op in RESHAPES:
+                moves.append(Move(View.reshape, (self.shape(node),)))
+            elif node.op in VIEWS:
+                moves.append(Move(VIEWS[node.op], (self, node)))
             node = node.args[0]
-        view = View.whole(self._numbers[node], self.dtype(node), self.shape(node))
-        for step in reversed(chain):
-            if step.op == "item":
-                view = _read_piece(step, view)
-            elif step.op in VIEWS:
-                view = VIEWS[step.op](self, step, view)
-        return view
+        return node, tuple(reversed(moves))
+
+    def view(self, node: Node) -> View:
+        base, moves = self.seen_through(node)
+        whole = View.whole(self.number_of(base), self.dtype(base), self.shape(base))
+        return Access(whole).moved(moves).view
+
+    def pieces(self, concat: Node) -> dict[Move, Node]:
+        """Each piece that is not empty, by the slice of the result that it fills."""
+        axis, pieces = concat.attrs.axis % concat.rank, {}
+        start: Size | None = ZERO
+        for piece in (piece for piece in concat.args[0].args if piece.shape[axis] != 0):
+            if start is None:
+                raise Declined("a piece starts at a sum of dynamic sizes")
+            length = self.size(piece.shape[axis])
+            pieces[Move(View.slice, (axis, start, length))] = piece
+            start = start.plus(length)
+        return pieces
 
 
 def _extents(node: Node) -> tuple[Extent, ...]:
@@ -82,7 +108,7 @@ def _name(factor: StructuralKey) -> str:
     return str(factor.key.name) if isinstance(factor.key, relax.Var) else f"({factor.key})"
 
 
-def _read_slice(operands: Operands, node: Node, data: View) -> View:
+def _read_slice(data: View, operands: Operands, node: Node) -> View:
     axes, starts, _, *rest = ([each.expr for each in arg.args] for arg in node.args[1:])
     shape = operands.shape(node)
     for axis, *bounds in zip(map(int, axes), starts, *rest, strict=True):
@@ -101,7 +127,7 @@ def _is_inside(start: Size, extent: Size) -> bool:
     return start == ZERO or (is_comparable and 0 <= start.coefficient < extent.coefficient)
 
 
-def _read_piece(item: Node, data: View) -> View:
+def _read_piece(data: View, _: Operands, item: Node) -> View:
     split, index = item.args[0], item.expr.index
     axis, cuts = split.attrs.axis, split.attrs.indices_or_sections
     lengths = [sizes.from_expr(piece.shape.values[axis]) for piece in split.expr.ty.fields]
@@ -112,17 +138,19 @@ def _read_piece(item: Node, data: View) -> View:
     return data.slice(axis, Size(sum(static[:index])), Size(static[index]))
 
 
-# The ops that a kernel does for free, by reading its operand with other strides.
-VIEWS: dict[str, Callable[[Operands, Node, View], View]] = {
-    **dict.fromkeys(RESHAPES, lambda operands, node, data: data.reshape(operands.shape(node))),
-    "permute_dims": lambda _, node, data: data.permute(axes_of(node)),
-    "broadcast_to": lambda operands, node, data: data.broadcast(operands.shape(node)),
+# With reshapes, the ops that a kernel does for free, by reading its operand with other strides.
+VIEWS: dict[str, Callable[[View, Operands, Node], View]] = {
+    "permute_dims": lambda data, _, node: data.permute(axes_of(node)),
+    "broadcast_to": lambda data, operands, node: data.broadcast(operands.shape(node)),
     "strided_slice": _read_slice,
+    "item": _read_piece,
 }
 
 
 def is_view(node: Node) -> bool:
-    return node.op in (*VIEWS, "split") or (node.op == "item" and node.args[0].op == "split")
+    if node.op == "item":
+        return node.args[0].op == "split"
+    return node.op in (*RESHAPES, *VIEWS, "split")
 
 
 def is_free_cast(node: Node) -> bool:
@@ -143,15 +171,19 @@ def is_elementwise(node: Node) -> bool:
     return node.op == "astype" or OPS[node.op].takes_integers or DTYPES[node.dtype].is_float
 
 
-def is_row_lookup(node: Node) -> bool:
-    """Whether this is an embedding: rows of a matrix, chosen by integers."""
+def is_lookup(node: Node) -> bool:
+    """Whether a tree can read through this `take`."""
     return (
         node.op == "take"
-        and node.args[0].rank == 2
-        and node.attrs.axis in (0, -2)
+        and node.attrs.axis is not None
         and node.attrs.mode in ("fast", "clip", "wrap")
         and node.args[1].dtype in ("int32", "int64")
     )
+
+
+def is_row_lookup(node: Node) -> bool:
+    """Whether this is an embedding: rows of a matrix, chosen by integers."""
+    return is_lookup(node) and node.args[0].rank == 2 and node.attrs.axis in (0, -2)
 
 
 class TreeBuilder:
@@ -160,59 +192,91 @@ class TreeBuilder:
     def __init__(self, operands: Operands, shape: Shape) -> None:
         self._operands, self._shape = operands, shape
         self._steps: list[Step] = []
-        self._sources: list[Source] = []
-        self.steps_of: dict[Node, int] = {}
+        self._sources: list[Access] = []
+        self._known: dict[tuple[Node, Moves], int] = {}
+        self.steps_of: dict[Node, int] = {}  # The steps that stand for the anchor.
+        self.anchor_moves: dict[Moves, None] = {}  # Each way in which the anchor is read.
         self.stored: dict[Node, View] = {}  # Values that the kernel writes, and the tree may read.
 
     def add(self, step: Step) -> int:
+        if len(self._steps) == _MOST_STEPS:
+            raise Declined("its tree is too large")
         self._steps.append(step)
         return len(self._steps) - 1
 
-    def read(self, node: Node) -> int:
-        if node not in self.steps_of:
-            self.steps_of[node] = self.add(self._step(node))
-        return self.steps_of[node]
+    def read(self, node: Node, moves: Moves = ()) -> int:
+        """The step that gives the node's value, once its elements have been moved."""
+        if node in self.steps_of:
+            self.anchor_moves[moves] = None
+            return self.steps_of[node]
+        if (node, moves) not in self._known:
+            self._known[node, moves] = self._read(node, moves)
+        return self._known[node, moves]
 
-    def _step(self, node: Node) -> Step:
+    def _read(self, node: Node, moves: Moves) -> int:
         operands, dtype = self._operands, self._operands.dtype(node)
-        is_inner = not operands.is_argument(node)
         if is_literal(node):
-            return Step("constant", dtype, value=node.number)
-        if is_inner and is_elementwise(node):
-            arguments = [self._argument(arg, dtype) for arg in node.args]
+            return self.add(Step("constant", dtype, value=node.number))
+        if node in self.stored or operands.is_argument(node):
+            return self._source(self.stored.get(node) or operands.view(node), moves, dtype)
+        if is_elementwise(node):
+            arguments = [self._argument(node, arg, moves) for arg in node.args]
             for attribute in OPS[node.op].attributes if node.op in OPS else ():
                 constant = Step("constant", dtype, value=getattr(node.attrs, attribute))
                 arguments.append(self.add(constant))
-            return Step(node.op, dtype, tuple(arguments))
-        if is_inner and is_row_lookup(node):
-            table, indices = map(operands.view, node.args)
-            if table.shape[1] != self._shape[-1] or table.strides[1] != ONE:
-                raise Declined("a table's rows are not contiguous")
-            indices = indices.with_unit_axis(len(indices.shape)).broadcast(self._shape)
-            table = table.with_unit_axis(0).with_unit_axis(0)
-            source = Source(table, indices, wraps=node.attrs.mode == "wrap")
-        else:
-            source = Source((self.stored.get(node) or operands.view(node)).broadcast(self._shape))
-        self._sources.append(source)
-        return Step("source", dtype, value=len(self._sources) - 1)
+            return self.add(Step(node.op, dtype, tuple(arguments)))
+        if is_lookup(node):
+            table, indices = node.args
+            lookup = node.attrs.axis % table.rank, operands.view(indices), node.attrs.mode == "wrap"
+            return self.read(table, (Move(Access.take, lookup), *moves))
+        if node.op == "concat" and moves and (piece := operands.pieces(node).get(moves[0])):
+            return self.read(piece, moves[1:])
+        if not is_view(node):
+            raise Declined(f"an operand comes from {node.op}")
+        base, views = operands.seen_through(node)
+        if operands.is_argument(base):
+            return self._source(operands.view(base), views + moves, dtype)
+        below = node.args[0].args[0] if node.op == "item" else node.args[0]
+        return self.read(below, (views[-1], *moves))
 
-    def _argument(self, node: Node, dtype: str) -> int:
-        if node.is_tensor:
-            return self.read(node)
-        return self.add(Step("constant", dtype, value=node.number))
+    def _argument(self, node: Node, arg: Node, moves: Moves) -> int:
+        if not arg.is_tensor:
+            return self.add(Step("constant", node.dtype, value=arg.number))
+        if moves and arg.shape != node.shape:
+            moves = (Move(View.broadcast, (self._operands.shape(node),)), *moves)
+        return self.read(arg, moves)
+
+    def _source(self, view: View, moves: Moves, dtype: str) -> int:
+        self._sources.append(self.reach(Access(view), moves))
+        return self.add(Step("source", dtype, value=len(self._sources) - 1))
+
+    def reach(self, access: Access, moves: Moves) -> Access:
+        """Last reshapes are left out: they keep the order of elements, and may need a copy."""
+        kept = list(moves)
+        while kept and kept[-1].change is View.reshape:
+            kept.pop()
+        moved = access.moved(kept)
+        if moves and product(moved.view.shape) == product(self._shape) != ZERO:
+            return moved
+        return moved.moved([*moves[len(kept) :], Move(View.broadcast, (self._shape,))])
+
+    @property
+    def loose_views(self) -> list[View]:
+        """The sources' views, each in some shape with as many elements as the tree's."""
+        return [view for source in self._sources for view in source.views]
 
     @property
     def views(self) -> list[View]:
-        """The views that follow the shape: for a lookup, its indices."""
-        return [source.indices or source.view for source in self._sources]
+        """The sources' views in the tree's shape, for an anchor that is read where it stands."""
+        if any(self.anchor_moves):
+            raise Declined("its epilogue moves its values")
+        return [v if v.shape == self._shape else v.reshape(self._shape) for v in self.loose_views]
 
-    def build(self, results: list[int], views: list[View]) -> Tree:
-        """The tree, with `views` in place of those of `self.views`."""
-        sources = [
-            replace(source, indices=view) if source.indices else Source(view)
-            for source, view in zip(self._sources, views, strict=True)
-        ]
-        return Tree(tuple(self._steps), tuple(sources), tuple(results))
+    def build(self, results: list[int], views: Iterable[View]) -> Tree:
+        """The tree, with these views of four axes in place of its own."""
+        given = iter(views)
+        sources = (each.with_views(islice(given, len(each.views))) for each in self._sources)
+        return Tree(tuple(self._steps), tuple(x.as_source() for x in sources), tuple(results))
 
 
 def outputs_of(operands: Operands, results: Sequence[Node], shape: Shape) -> list[View]:

@@ -7,8 +7,7 @@ TVM's `FuseOpsByPattern` cannot do this: it matches fixed patterns, not trees of
 turns a tree's scalars into arguments that a code generator cannot read.
 """
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from tvm import relax
 
@@ -36,7 +35,7 @@ def partition(graph: Graph, packs: bool = False) -> dict[Workload, Body]:
                 reason = str(declined)
                 continue
             workload = workload.with_workspace()
-            bodies.setdefault(workload, functools.partial(_replay, region, arguments))
+            bodies.setdefault(workload, body_of(region, arguments, bodies))
             finder.claimed |= region.owned
             results = add_kernel(graph, workload, arguments, [n.expr.ty for n in region.results])
             replacements |= zip(region.results, results, strict=True)
@@ -47,12 +46,22 @@ def partition(graph: Graph, packs: bool = False) -> dict[Workload, Body]:
     return bodies
 
 
-def _replay(region: Region, old: Sequence[Node], graph: Graph, args: Sequence[Node]) -> list[Node]:
-    graph.adopt(region.results)
-    new = dict(zip(old, args, strict=True))
-    for node in region.nodes:
-        new[node] = graph.rebuild(node, [new.get(arg, arg) for arg in node.args])
-    return [new[result] for result in region.results]
+def body_of(region: Region, old: Sequence[Node], bodies: Mapping[Workload, Body]) -> Body:
+    """A kernel within the region, as a concat's piece may be, gives way to its own body."""
+
+    def body(graph: Graph, args: Sequence[Node]) -> list[Node]:
+        graph.adopt(region.results)
+        new = dict(zip(old, args, strict=True))
+        for node in region.nodes:
+            operands = [new.get(arg, arg) for arg in node.args]
+            if node.op != "kernel":
+                new[node] = graph.rebuild(node, operands)
+                continue
+            results = bodies[node.attrs](graph, operands)
+            new[node] = results[0] if node.is_tensor else graph.call(relax.Tuple, results)
+        return [new[result] for result in region.results]
+
+    return body
 
 
 def add_kernel(

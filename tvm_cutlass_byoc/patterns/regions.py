@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterable, Iterator, Set
 from dataclasses import dataclass
 
 from ..graph import Graph, Node, reachable
-from ..graph.ops import under
+from ..graph.ops import NORMS, under
 from ..graph.relax_ir import RESHAPES
 from ..workloads.dtypes import FLOAT8
 from .operands import is_elementwise, is_free_cast, is_literal, is_row_lookup, is_view
+from .reductions import is_short_norm
 from .table import PATTERNS, is_anchor
 
 # Far past any activation; it bounds the size of the generated code.
@@ -68,7 +69,9 @@ class RegionFinder:
         self._users = graph.users()
         self._nodes = sorted(graph.nodes(), key=lambda node: not node.is_fixed)
         self._position = {node: index for index, node in enumerate(self._nodes)}
-        self.anchors = [node for node in self._nodes if is_anchor(node.op)]
+        # The sweep takes any other norm, with the reshapes that lie between it and its epilogue.
+        anchors = (node for node in self._nodes if is_anchor(node.op))
+        self.anchors = [node for node in anchors if node.op not in NORMS or is_short_norm(node)]
         layers = (self._position[node] for node in self.anchors if is_anchor(node.op, "attention"))
         self._last_packed_layer = max(layers, default=None) if packs else None
         self.claimed: set[Node] = set()

@@ -10,10 +10,12 @@ from ..graph.relax_ir import RESHAPES
 from ..workloads import Signature, Workload
 from ..workloads.dtypes import BYTES, FLOAT8
 from .attention import read_attention
+from .concats import read_swept
 from .convolution import read_convolution, read_pool
 from .matmul import read_matmul, read_quantized_matmul
 from .operands import Operands
-from .rows import read_norm, read_rotary
+from .reductions import read_reduction
+from .rows import read_rotary
 
 
 def _reads_by_pixel(node: Node, operands: Sequence[Node]) -> bool:
@@ -46,7 +48,7 @@ PATTERNS = {
     "nn.conv2d": Pattern(read_convolution, epilogue_takes=_reads_by_pixel),
     **dict.fromkeys(POOLS, Pattern(read_pool, epilogue_takes=_reads_by_pixel)),
     **dict.fromkeys((*ATTENTIONS, VAR_LEN_ATTENTION), _ATTENTION),
-    **dict.fromkeys(NORMS, Pattern(read_norm, has_prologue=True)),
+    **dict.fromkeys(NORMS, Pattern(read_reduction, has_prologue=True)),
     # The first matmul on the same rows finds the moments.
     "moments": Pattern(None, expand=own_ops.expand_moments),
     "paired_matmul": replace(_MATMUL, expand=own_ops.expand_paired_matmul),
@@ -68,7 +70,7 @@ def expansions() -> list[Rule]:
 
 
 def read_region(
-    anchor: Node,
+    anchor: Node | None,
     arguments: Sequence[Node],
     results: Sequence[Node],
     lows: Mapping[str, int],
@@ -82,6 +84,8 @@ def read_region(
         signature.locate(symbol)
     # Outputs are contiguous, so a reshape of one changes nothing that a kernel sees.
     computed = [under(result, *RESHAPES) for result in results]
+    if anchor is None:
+        return replace(read_swept(operands, computed), signature=signature)
     read = PATTERNS[anchor.op].read
     assert read is not None
     return replace(read(operands, anchor, computed), signature=signature)

@@ -2,14 +2,15 @@
 
 from .attention import Attention
 from .base import Buffer, Signature, Symbol, Workload
+from .concatenation import Concatenation
 from .convolution import Convolution, Depthwise, Sliding
 from .fused import Fused
 from .gemm import Gemm, Moments
 from .mask import Lookup, Mask, Window
-from .norm import Norm
 from .projected import ProjectedAttention
 from .quantized import QuantizedGemm
+from .reduction import Norm, Reduction
 from .rotary import Rotary, RotaryProjection, Rotation
 from .sizes import Size
-from .trees import Source, Step, Tree
+from .trees import Index, Source, Step, Tree
 from .views import Declined, View

@@ -200,7 +200,7 @@ class Workload(ABC):
     def describe(self) -> str:
         names = [symbol.name for symbol in self.signature.symbols]
         sizes = [f"{axis}={size.spell(names)}" for axis, size in self.dimensions().items()]
-        return " ".join([self.label, self.inputs[0].dtype, *sizes])
+        return " ".join([self.label, self.operands[0].dtype, *sizes])
 
     def reference(self, arrays: Sequence[np.ndarray], values: Sequence[int]) -> None:
         """Fill the output buffers, as a kernel would."""

@@ -1,4 +1,4 @@
-"""Elementwise trees: a GEMM's epilogue, and what comes before and after a norm."""
+"""Elementwise trees: a GEMM's epilogue, and what comes before and after a reduction."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,16 +14,30 @@ _ARITHMETIC = {"add", "subtract", "multiply"}
 
 
 @dataclass(frozen=True)
-class Source:
-    """A tensor that a tree reads. With `indices`, each row comes from that row of a table."""
+class Index:
+    """Integers that give a table's coordinate along one axis, in place of the tree's own."""
 
     view: View
-    indices: View | None = None
+    axis: int
     wraps: bool = False  # An index outside the table wraps round; otherwise it is clamped.
+
+
+@dataclass(frozen=True)
+class Source:
+    """A tensor that a tree reads. With `indices` it is a table, with its own size on their axes."""
+
+    view: View
+    indices: tuple[Index, ...] = ()
 
     @property
     def views(self) -> tuple[View, ...]:
-        return (self.view, self.indices) if self.indices else (self.view,)
+        return (self.view, *(index.view for index in self.indices))
+
+    @property
+    def vectors(self) -> list[View]:
+        """The views of which a thread loads several columns at once."""
+        is_by_row = all(index.view.strides[COLUMN] == ZERO for index in self.indices)
+        return [view for view in self.views[not is_by_row :] if view.strides[COLUMN] == ONE]
 
     @property
     def kind(self) -> str:
@@ -39,8 +53,13 @@ class Source:
     def of(self, arrays: Sequence[np.ndarray], values: Sequence[int]) -> np.ndarray:
         data = self.view.of(arrays, values)
         if self.indices:
-            rows = self.indices.of(arrays, values)[..., 0]
-            data = np.take(data[0, 0], rows, axis=0, mode="wrap" if self.wraps else "clip")
+            places = list(np.indices(data.shape, sparse=True))
+            for index in self.indices:
+                given, size = index.view.of(arrays, values), data.shape[index.axis]
+                chosen = given[tuple(slice(None if each else 1) for each in given.strides)]
+                chosen = chosen.astype(np.int64)
+                places[index.axis] = chosen % size if index.wraps else chosen.clip(0, size - 1)
+            data = np.broadcast_to(data[tuple(places)], given.shape)
         return widened(data, self.view.dtype)
 
 

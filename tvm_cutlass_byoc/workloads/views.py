@@ -1,5 +1,6 @@
 """Strided views, which let a kernel read a reshaped, permuted or sliced tensor in place."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -37,6 +38,11 @@ class View:
     def permute(self, axes: Sequence[int]) -> "View":
         shape, strides = (tuple(of[axis] for axis in axes) for of in (self.shape, self.strides))
         return replace(self, shape=shape, strides=strides)
+
+    def select(self, axes: Sequence[int | None]) -> "View":
+        """These of its axes, with a unit axis for each None."""
+        last = len(self.shape)
+        return self.with_unit_axis(last).permute([last if a is None else a for a in axes])
 
     def with_unit_axis(self, axis: int) -> "View":
         shape = (*self.shape[:axis], ONE, *self.shape[axis:])
@@ -115,6 +121,25 @@ def to_four_axes(views: Sequence[View], shared_by_rows: int | None = None) -> li
             shape=(*(size for size, _ in axes), view.shape[-1]),
             strides=(*(strides[index] for _, strides in axes), view.strides[-1]),
         )
+        for index, view in enumerate(views)
+    ]
+
+
+def to_common_axes(views: Sequence[View]) -> list[View]:
+    """Views with equally many elements, in the shape of fewest axes that all can take."""
+    if len({view.shape for view in views}) > 1:
+        runs = ([size for size, _ in _merge_axes([view], len(view.shape))] for view in views)
+        cuts = {product(sizes[axis:]) for sizes in runs for axis in range(len(sizes) + 1)}
+        ordered = sorted(cuts, key=lambda cut: (len(cut.symbols), cut.coefficient), reverse=True)
+        pairs = list(itertools.pairwise(ordered))
+        shape = tuple(filter(None, (large.divided_by(small) for large, small in pairs)))
+        if len(shape) < len(pairs):
+            raise Declined("its operands cut their axes in different places")
+        views = [view.reshape(shape) for view in views]
+    axes = _merge_axes(views, len(views[0].shape))
+    shape = tuple(size for size, _ in axes)
+    return [
+        replace(view, shape=shape, strides=tuple(strides[index] for _, strides in axes))
         for index, view in enumerate(views)
     ]
 

@@ -14,8 +14,8 @@ import sympy
 
 from . import dimensions, indexing, layers, layout, ranges
 from .dimensions import Dim, is_static, plain
-from .elementwise import apply, cast, clip, combined, in_fp32, where
-from .values import Value, constant
+from .elementwise import apply, cast, clip, combined, in_fp32, where, widened
+from .values import Value, constant, made_by
 
 _LARGEST_DENOMINATOR = 1024  # The limit is for a scale that applies to a size with no range.
 
@@ -102,7 +102,9 @@ def unless(condition: Value, places: Value) -> Value:
 
 def rows(x: Value, axis: int, places: Value) -> Value:
     """The elements at whole places, or at the nearest edge."""
-    return indexing.take(x, cast(places, "int64"), axis, "clip")
+    # A cast to fp32 follows the lookup, or the layer before would store its result in fp32.
+    narrow = [each for each in made_by(x, "astype") if widened(each).dtype == x.dtype]
+    return cast(indexing.take(*narrow or [x], cast(places, "int64"), axis, "clip"), x.dtype)
 
 
 @in_fp32

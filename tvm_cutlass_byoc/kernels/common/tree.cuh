@@ -88,15 +88,54 @@ using PerRow = Scattered<T, Number, Kind::kPerRow>;
 template <class T, int Number>
 using Strided = Scattered<T, Number, Kind::kStrided>;
 
-// Rows of a table, chosen by the next operand. No index reads outside the table.
-template <class T, int Number, class Index, bool Wraps>
-struct Gathered : Contiguous<T, Number, Kind::kGathered> {
+// Gives a table's coordinate along one axis. No index reads outside the table.
+template <int Along, bool Wraps, class Values>
+struct Index : Values {
+  __device__ static void move(Position& at, Operand const& table, int64_t index) {
+    int64_t const size = table.size[Along];
+    if (Wraps && (index < 0 || index >= size)) index = (index % size + size) % size;
+    (Along == kOuter   ? at.outer
+     : Along == kInner ? at.inner
+     : Along == kRow   ? at.row
+                       : at.column) = max(min(index, size - 1), int64_t(0));
+  }
+  static bool allows(Operand const* operands, int table, int columns) {
+    return operands[table].size[Along] > 0 && Values::allows(operands, columns);
+  }
+};
+
+// A table that is read through indices: an embedding's rows, or the pixels that a resizing mixes.
+template <class Table, class... Indices>
+struct Gathered : Table {
+  static constexpr Kind kKind = Kind::kGathered;
+  static constexpr bool kIsByRow = ((Indices::kKind == Kind::kPerRow) && ...);
+
+  static bool allows(Operand const* operands, int columns) {
+    return (!kIsByRow || Table::allows(operands, columns)) &&
+           (Indices::allows(operands, Table::kNumber, columns) && ...);
+  }
   template <int N>
-  __device__ static Pack<T, N> load(Operand const* operands, Position at) {
-    int64_t const rows = operands[Number].size[kRow];
-    int64_t row = *row_start<Index>(operands[Number + 1], at);
-    if (row < 0 || row >= rows) row = Wraps ? (row % rows + rows) % rows : row < 0 ? 0 : rows - 1;
-    return Full<T, Number>::template load<N>(operands, {0, 0, int(row), at.column});
+  __device__ static auto load(Operand const* operands, Position at) {
+    constexpr int kCount = kIsByRow ? 1 : N;
+    return load_through<N>(operands, at, Indices::template load<kCount>(operands, at)...);
+  }
+
+ private:
+  template <int N, class... Loaded>
+  __device__ static auto load_through(Operand const* operands, Position at, Loaded... indices) {
+    auto const place = [&](int column) {
+      Position inside = moved(at, 0, column);
+      (Indices::move(inside, operands[Table::kNumber], indices[column]), ...);
+      return inside;
+    };
+    if constexpr (kIsByRow) {
+      return Table::template load<N>(operands, place(0));
+    } else {
+      Pack<typename Table::Element, N> values;
+#pragma unroll
+      for (int i = 0; i < N; ++i) values[i] = Table::template load<1>(operands, place(i))[0];
+      return values;
+    }
   }
 };
 

@@ -11,6 +11,7 @@ from typing import Any
 from tvm import relax
 
 from ...graph import HALVES, Graph, Node, ops, rule, sizes
+from .norms import is_all
 
 _REDUCTIONS = ("mean", "sum", "max", "min")
 _LONGEST_EPILOGUE = 8
@@ -83,6 +84,8 @@ class _ChannelsLast:
             self._nhwc[node] = args[0]
         elif node.op in _REDUCTIONS and args[0] in self._nhwc:
             return self._reduced(node)
+        elif node.op == "nn.layer_norm" and (normed := self._group_norm(node)):
+            return normed
         elif (nhwc := self._nhwc_of(node)) is not None:
             return self._restored(nhwc)
         elif node.op == "nn.conv2d" and node.attrs.data_layout == node.attrs.out_layout == "NHWC":
@@ -120,12 +123,13 @@ class _ChannelsLast:
                 layout="NHWC",
                 **settings,
             )
+        if node.op == "reshape" and rank > 2 and not node.is_fixed:
+            image, (batch, channels, *sides) = self._image_under(node), node.shape
+            if image and image.shape[:2] == (batch, channels):
+                return graph.reshape(self._nhwc[image], (batch, *sides, channels))
         operands = args[0].args if node.op == "concat" else args
         if node.is_fixed or not any(each in self._nhwc for each in operands):
             return None
-        if node.op == "reshape" and rank > 2 and node.shape[:2] == args[0].shape[:2]:
-            batch, channels, *sides = node.shape
-            return graph.reshape(self._nhwc[args[0]], (batch, *sides, channels))
         if node.op in ops.ELEMENTWISE and any(x in self._nhwc and x.rank == rank for x in args):
             return graph.rebuild(node, [self._last(each, rank) for each in args])
         if node.op == "concat":
@@ -134,7 +138,39 @@ class _ChannelsLast:
         if node.op == "take" and args[0] in self._nhwc and args[1].rank == 1:
             axis, mode = _to_first(rank)[node.attrs.axis % rank], node.attrs.mode
             return graph.call(relax.op.take, self._nhwc[args[0]], args[1], axis=axis, mode=mode)
+        if node.op in ("nn.softmax", "nn.log_softmax") and rank > 3 and node.attrs.axis % rank == 1:
+            return graph.call(
+                getattr(relax.op.nn, node.op.removeprefix("nn.")), self._nhwc[args[0]]
+            )
+        if node.op == "strided_slice" and rank > 3:
+            axes = [sizes.to_expr(_to_first(rank)[each.number]) for each in args[1].args]
+            return graph.rebuild(
+                node, [self._nhwc[args[0]], graph.add(relax.Tuple(axes)), *args[2:]]
+            )
         return None
+
+    def _image_under(self, node: Node) -> Node | None:
+        """The tensor with an NHWC form of which this one is a reshape."""
+        while node not in self._nhwc and node.op == "reshape":
+            node = node.args[0]
+        return node if node in self._nhwc else None
+
+    def _group_norm(self, node: Node) -> Node | None:
+        """norm(reshape(x, [n, groups, -1]))  ->  norm([n, pixels, groups, width], axes=[1, 3])"""
+        graph, (x, gain, shift), attrs = self._graph, node.args, node.attrs
+        image = self._image_under(x)
+        if not (image and x.rank == 3 and ops.is_last_axis(attrs.axes, 3) and attrs.center):
+            return None
+        (batch, groups, _), nhwc = x.shape, self._nhwc[image]
+        width = sizes.quotient(image.shape[1], groups)
+        is_plain = attrs.scale and is_all(gain, 1) and is_all(shift, 0)
+        if not (is_plain and image.shape[0] == batch and isinstance(width, int)):
+            return None
+        pixels = sizes.product(image.shape[2:])
+        grouped = graph.reshape(nhwc, (batch, pixels, groups, width))
+        affine = (graph.full(value, (pixels, width), node.dtype) for value in (1, 0))
+        normed = graph.call(relax.op.nn.layer_norm, grouped, *affine, [1, 3], attrs.epsilon)
+        return graph.reshape(self._restored(graph.reshape(normed, nhwc.shape)), node.shape)
 
     def _reduced(self, node: Node) -> Node:
         graph, (x,) = self._graph, node.args

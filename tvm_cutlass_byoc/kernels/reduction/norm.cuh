@@ -1,9 +1,10 @@
-// LayerNorm and RMSNorm. A row stays in registers from its prologue to its epilogue, and its
-// variance is taken about its mean, so large values cost no digits.
+// A reduction over rows that stay in registers from the prologue to the epilogue, such as a norm or
+// a softmax. A variance is taken about the mean, so large values cost no digits.
 #pragma once
 
 #include "kernels/common/launch.cuh"
 #include "kernels/common/tree.cuh"
+#include "kernels/reduction/statistics.cuh"
 
 namespace tvm_cutlass {
 
@@ -12,8 +13,9 @@ struct Norm {
   static constexpr int kWidth = Config::kWidth, kVector = Config::kVector;
   static constexpr int kRowThreads = Config::kRowThreads, kRows = Config::kRows;
   static constexpr int kThreads = kRowThreads * kRows, kBlocksPerSm = 1;
-  static constexpr int kRowWarps = kRowThreads / 32;
+  static constexpr int kRowWarps = ceil_div(kRowThreads, 32);
   static constexpr int kPacks = ceil_div(kWidth, (kRowThreads * kVector));
+  using State = typename Config::Statistic;
   using Before = Evaluator<Prologue>;
   using After = Evaluator<Epilogue>;
   using Shared = float[2][kRows][kRowWarps];
@@ -25,17 +27,45 @@ struct Norm {
     int const* packing;
   };
 
-  __device__ static float row_mean(float sum, float (&partials)[kRowWarps]) {
+  template <class Fold>
+  __device__ static float over_threads(float total, float (&partials)[kRowWarps]) {
 #pragma unroll
-    for (int distance = 16; distance > 0; distance /= 2) sum += __shfl_xor_sync(~0u, sum, distance);
+    for (int distance = kRowThreads / kRowWarps / 2; distance > 0; distance /= 2)
+      total = Fold::of(total, __shfl_xor_sync(~0u, total, distance));
     if constexpr (kRowWarps > 1) {
-      partials[threadIdx.x % kRowThreads / 32] = sum;
+      partials[threadIdx.x % kRowThreads / 32] = total;
       __syncthreads();
-      sum = 0;
+      total = Fold::kIdentity;
 #pragma unroll
-      for (float partial : partials) sum += partial;
+      for (float partial : partials) total = Fold::of(total, partial);
     }
-    return sum / kWidth;
+    return total;
+  }
+
+  // Gives what takes a value to its anchor. `over_row(fold, pass, term)` folds a term of each value
+  // of the row, and that term may change the value.
+  template <class OverRow>
+  __device__ static auto reduce(OverRow over_row, float epsilon) {
+    auto const itself = [](float value) { return value; };
+    if constexpr (std::is_same_v<State, LayerNorm> || std::is_same_v<State, RmsNorm>) {
+      float mean = 0;
+      if constexpr (std::is_same_v<State, LayerNorm>) mean = over_row(Add{}, 0, itself) / kWidth;
+      RmsNorm centred{over_row(Add{}, 1, [=](float& x) { return x -= mean, x * x; })};
+      centred.finish(kWidth, epsilon);
+      return centred;
+    } else if constexpr (std::is_same_v<State, Softmax>) {
+      float const peak = over_row(Larger{}, 0, itself);
+      float const scale = 1 / over_row(Add{}, 1, [=](float& x) { return x = quick_exp(x - peak); });
+      return [=](float x) { return x * scale; };
+    } else if constexpr (std::is_same_v<State, LogSoftmax>) {
+      float const peak = over_row(Larger{}, 0, itself);
+      float const shift = logf(over_row(Add{}, 1, [=](float& x) { return quick_exp(x -= peak); }));
+      return [=](float x) { return x - shift; };
+    } else {
+      State total{over_row(typename State::Fold{}, 0, itself)};
+      total.finish(kWidth, epsilon);
+      return total;
+    }
   }
 
   __device__ static void run(Params const& params, Shared& shared) {
@@ -72,27 +102,24 @@ struct Norm {
       auto const loaded = Before::template load<kVector>(operands, at(pack));
       values[pack] = get<0>(Before::apply(Pack<float, kVector>{}, loaded));
     }
-    auto const sum_of = [&](auto term) {
-      float sum = 0;
+    auto const over_row = [&](auto fold, int pass, auto term) {
+      using Fold = decltype(fold);
+      float total = Fold::kIdentity;
 #pragma unroll
       for (int pack = 0; pack < kPacks; ++pack) {
-        float part = 0;
+        float part = Fold::kIdentity;
 #pragma unroll
-        for (float& value : values[pack].values) part += term(value);
-        sum += is_inside(pack) ? part : 0;
+        for (float& value : values[pack].values) part = Fold::of(part, term(value));
+        total = Fold::of(total, is_inside(pack) ? part : Fold::kIdentity);
       }
-      return sum;
+      return over_threads<Fold>(total, shared[pass][slot]);
     };
-    float mean = 0;
-    if (Config::kSubtractsMean)
-      mean = row_mean(sum_of([](float value) { return value; }), shared[0][slot]);
-    float const squares = sum_of([mean](float& value) { return value -= mean, value * value; });
-    float const scale = rsqrtf(row_mean(squares, shared[1][slot]) + params.epsilon);
+    auto const anchor = reduce(over_row, params.epsilon);
 
 #pragma unroll
     for (int pack = 0; pack < kPacks; ++pack) {
 #pragma unroll
-      for (float& value : values[pack].values) value *= scale;
+      for (float& value : values[pack].values) value = anchor(value);
       if (has_row && is_inside(pack))
         After::store(operands, at(pack), After::apply(values[pack], epilogue_sources[pack]));
     }

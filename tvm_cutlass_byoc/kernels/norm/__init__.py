@@ -1,1 +1,0 @@
-"""LayerNorm and RMSNorm."""

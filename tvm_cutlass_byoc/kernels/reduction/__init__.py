@@ -1,0 +1,1 @@
+"""A tree, a reduction and a tree: norms, softmax, sums, and trees with no reduction."""

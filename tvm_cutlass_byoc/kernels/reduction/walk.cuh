@@ -1,0 +1,81 @@
+// How the threads of a grid share out a batch of matrices.
+//
+// A *line* is a row, or a vector of columns from top to bottom. A *team* of `lanes` by `depth`
+// threads takes `lanes` neighbouring lines, and one of the `splits` spans of their length. A block
+// holds as many teams as fit. All of these are arguments, so one kernel serves every shape.
+#pragma once
+
+#include <cutlass/fast_math.h>
+
+#include "kernels/common/launch.cuh"
+
+namespace tvm_cutlass {
+
+constexpr int kWalkThreads = 256;
+
+struct Lines {
+  int64_t outer, inner;
+  int count, length;  // Of one matrix.
+};
+
+// One thread's part of a walk.
+struct Place {
+  int outer, inner, batch, line, split;
+  int lane, step;  // Across its team, and along it.
+  int begin, end;  // Its team's span, which is empty for a thread with no line.
+  bool has_team, has_line;
+};
+
+struct Walk {
+  cutlass::FastDivmod lanes, depth, tiles, splits, inner;
+  int lines, length, span, teams_a_block;
+  int64_t teams;
+
+  Walk(Lines const& all, int lanes, int depth, int span)
+      : lanes(lanes),
+        depth(depth),
+        tiles(ceil_div(all.count, lanes)),
+        splits(std::max<int64_t>(ceil_div(int64_t(all.length), span), 1)),
+        inner(all.inner),
+        lines(all.count),
+        length(all.length),
+        span(span),
+        teams_a_block(kWalkThreads / (lanes * depth)),
+        teams(all.outer * all.inner * tiles.divisor * splits.divisor) {}
+
+  int64_t blocks() const { return ceil_div(teams, teams_a_block); }
+  bool fits_an_int() const { return teams <= INT_MAX - kWalkThreads; }
+
+  __device__ Place place() const {
+    Place at;
+    int tile;
+    int const slot = depth.divmod(at.step, lanes.divmod(at.lane, threadIdx.x));
+    int const team = blockIdx.x * teams_a_block + slot;
+    at.batch = splits.divmod(at.split, tiles.divmod(tile, team));
+    at.outer = inner.divmod(at.inner, at.batch);
+    at.line = tile * lanes.divisor + at.lane;
+    at.has_team = slot < teams_a_block && team < teams;
+    at.has_line = at.has_team && at.line < lines;
+    at.begin = at.split * span;
+    at.end = at.begin + (at.has_line ? min(span, length - at.begin) : 0);
+    return at;
+  }
+
+  // Calls `use(index, load(index), is_inside)` along a thread's part of its span, with `Unroll`
+  // loads in flight. A load past the end repeats the last.
+  template <int Unroll, class Load, class Use>
+  __device__ void along(Place const& at, Load load, Use use) const {
+    int const stride = depth.divisor;
+#pragma unroll 1
+    for (int first = at.begin + at.step; first < at.end; first += Unroll * stride) {
+      decltype(load(0)) loaded[Unroll];
+#pragma unroll
+      for (int i = 0; i < Unroll; ++i) loaded[i] = load(min(first + i * stride, at.end - 1));
+#pragma unroll
+      for (int i = 0; i < Unroll; ++i)
+        use(first + i * stride, loaded[i], i == 0 || first + i * stride < at.end);
+    }
+  }
+};
+
+}  // namespace tvm_cutlass
