@@ -108,6 +108,7 @@ class StreamingReduction(Config[Reduction]):
         return c["launch"] * launches + longest(moved, c["trip"] * math.ceil(rounds) * is_serial)
 
     def members(self, reduction: Reduction) -> Members:
+        reads_twice = reduction.op != MAP and reduction.keeps_shape
         return {
             "Statistic": _statistic(reduction),
             "kIsDown": reduction.axis == ROW,
@@ -117,8 +118,8 @@ class StreamingReduction(Config[Reduction]):
             "kShapeOperand": reduction.number_of(reduction.spanning_view),
             "kVector": self.vector,
             "kUnroll": self._unroll(reduction),
-            # A statistic for each column, and the sources of two trees, need more registers.
-            "kBlocksPerSm": 2 if reduction.op != MAP and reduction.keeps_shape else 3,
+            # The sources of two trees need more registers, and so do many addresses.
+            "kBlocksPerSm": 2 if reads_twice or len(reduction.inputs) > 8 else 3,
         }
 
     @property
