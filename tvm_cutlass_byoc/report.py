@@ -30,7 +30,7 @@ _HEAVY = {
     "nn.conv1d": "its layout is tiled, or its filters have a dynamic size",
     "einsum": "its sizes cannot be read as those of matrix products",
     "nn.batch_norm": "it finds its own statistics, as in training",
-    **dict.fromkeys(("nn.group_norm", "nn.instance_norm"), "only a last axis is normalized"),
+    **dict.fromkeys(("nn.group_norm", "nn.instance_norm"), "it is not of whole images"),
 }
 
 

@@ -58,6 +58,21 @@ def windows(ops, x, y):
     return ops.reshape(tiles, (24, 12, 8)) + y
 
 
+def shifted_windows(ops, x, bias):
+    """Pads, rolls and cuts an image into windows, as Swin does."""
+    x = ops.padded(x, [(0, 0), (0, 1), (0, 3), (0, 0)])
+    for axis, size in (1, 8), (2, 12):
+        x = ops.concat([ops.part(x, axis, 2, size), ops.part(x, axis, 0, 2)], axis)
+    tiles = ops.permute_dims(ops.reshape(x, (-1, 2, 4, 3, 4, 24)), [0, 1, 3, 2, 4, 5])
+    return ops.reshape(tiles, (-1, 16, 24)) + bias
+
+
+def depth_to_space(ops, x, skip):
+    tiles = ops.permute_dims(ops.reshape(x, (-1, 4, 5, 2, 2, 8)), [0, 1, 3, 2, 4, 5])
+    cropped = ops.part(ops.part(ops.reshape(tiles, (-1, 8, 10, 8)), 1, 1, 8), 2, 1, 10)
+    return ops.concat([skip, cropped], -1)
+
+
 SHAPES = {"image": (2, 3000, 40), "planes": ("n", 7, 9, 24), "long": (3, 70_001), "any": ("n", "m")}
 IMAGE, PLANES, LONG, ANY = SHAPES.values()
 # Each case's launches, its function and its inputs.
@@ -101,7 +116,9 @@ CASES = {
     ),
     "dynamic map": ("tanh_residual", lambda ops, x, y: ops.tanh(x) + y, ANY, ANY),
     "transpose": ("copy", lambda ops, x: ops.permute_dims(x, [0, 2, 1]), IMAGE),
-    "windows": ("add", windows, (24, 12, 8), (24, 12, 8)),
+    "windows": ("take_add", windows, (24, 12, 8), (24, 12, 8)),
+    "shifted windows": ("take_where_bias", shifted_windows, PLANES, (24,)),
+    "depth to space": ("copy take", depth_to_space, ("n", 4, 5, 32), PLANES),
     "bilinear": ("take_multiply_add", bilinear, PLANES),
     "stem": (
         "take_where",

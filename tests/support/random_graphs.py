@@ -1,7 +1,7 @@
 """Seeded random graphs, each built twice: in Relax, and in float64 by NumPy alone.
 
-A step maps a (batch, tokens, width) tensor to another. Most steps spell a pattern that is fused, or
-miss it narrowly.
+A step of `Steps` maps a (batch, tokens, width) tensor to another. Most spell a pattern that is
+fused, or miss it narrowly. A step of `Moves` reduces or moves a tensor of any shape, for the sweep.
 """
 
 import math
@@ -12,7 +12,7 @@ from scipy import special
 from tvm import relax
 from tvm.relax import op
 
-from zoo.programs import program
+from zoo.programs import program, random_array
 
 BATCH, TOKENS, HEADS, HEAD = 2, 16, 2, 16
 WIDTH = HEADS * HEAD
@@ -34,8 +34,14 @@ class NumpyOps:
         array = np.asarray(value).astype(dtype or self.dtype)
         return array if dtype else array.astype(float)
 
+    def sides(self, x):
+        return x.shape[1:]
+
     def columns(self, x, start, end):
         return x[..., start:end]
+
+    def part(self, x, axis, start, end):
+        return x.take(range(start, end), axis)
 
     def layer_norm(self, x, gain, shift, epsilon, axes=(-1,)):
         return self.rms_norm(x - x.mean(axes, keepdims=True), gain, epsilon, axes) + shift
@@ -86,8 +92,14 @@ class RelaxOps:
     def const(self, value, dtype=None):
         return Tensor(relax.const(np.asarray(value), dtype or self.dtype))
 
+    def sides(self, x):
+        return tuple(int(size) for size in [*x.var.ty.shape.values][1:])
+
     def columns(self, x, start, end):
         return self.strided_slice(x, [-1], [start], [end])
+
+    def part(self, x, axis, start, end):
+        return self.strided_slice(x, [axis], [start], [end])
 
     def layer_norm(self, x, gain, shift, epsilon, axes=(-1,)):
         return self.__getattr__("layer_norm")(x, gain, shift, axes, epsilon=epsilon)
@@ -231,3 +243,112 @@ def random_case(seed, dtype):
     mod = program(body, *shapes, dtype=dtype, bounds=bounds, num_input=2)
     params = {f"x{number}": weight for number, weight in enumerate(weights, start=2)}
     return mod, params, {"x0": x, "x1": keeps}, expected
+
+
+@dataclass
+class Moves:
+    """Each step keeps the batch first, and the values near 1."""
+
+    ops: object
+    random: np.random.Generator
+
+    pick = Steps.pick
+
+    def axis(self, x):
+        """An axis, and its size."""
+        axis = int(self.random.integers(len(sides := self.ops.sides(x))))
+        return axis + 1, sides[axis]
+
+    def constant(self, *shape):
+        return self.ops.const(self.random.standard_normal(shape) / math.sqrt(shape[0]))
+
+    def elementwise(self, x):
+        ops, shape = self.ops, [self.pick(1, size) for size in self.ops.sides(x)]
+        other = self.constant(1, *shape)
+        return self.pick(lambda: x + other, lambda: ops.tanh(x * other), lambda: ops.abs(x) - x)()
+
+    def permute(self, x):
+        order = self.random.permutation(len(self.ops.sides(x))) + 1
+        return self.ops.permute_dims(x, [0, *map(int, order)])
+
+    def reshape(self, x):
+        (axis, size), sides = self.axis(x), list(self.ops.sides(x))
+        if len(sides) < 5 and (factors := [n for n in range(2, size) if size % n == 0]):
+            sides[axis - 1 : axis] = (factor := self.pick(*factors)), size // factor
+        elif axis > 1:
+            sides[axis - 2 : axis] = [sides[axis - 2] * size]
+        return self.ops.reshape(x, (-1, *sides))
+
+    def part(self, x):
+        axis, size = self.axis(x)
+        return self.ops.part(x, axis, self.pick(0, size // 3), size - self.pick(0, size // 4))
+
+    def take(self, x):
+        axis, size = self.axis(x)
+        indices = self.random.integers(-2, size + 2, self.pick(size, size + 3))
+        return self.ops.take(
+            x, self.ops.const(indices, "int64"), axis, mode=self.pick("clip", "wrap")
+        )
+
+    def pad(self, x):
+        widths = [self.pick((0, 0), (0, 0), (1, 2), (0, 8)) for _ in self.ops.sides(x)]
+        return self.ops.padded(x, [(0, 0), *widths], value=self.pick(0.0, -1.0))
+
+    def concat(self, x):
+        axis, size = self.axis(x)
+        if size > 1 and self.pick(True, False):
+            pieces = [self.ops.part(x, axis, 1, size), self.ops.part(x, axis, 0, 1)]
+        else:
+            steps = self.elementwise, self.normalize, self.dense, self.dense, lambda x: x
+            pieces = [self.pick(*steps)(x) for _ in range(2)]
+        return self.ops.concat(pieces, axis)
+
+    def dense(self, x):
+        width = self.ops.sides(x)[-1]
+        return self.ops.matmul(x, self.constant(width, width))
+
+    def reduce(self, x):
+        ops, axes = self.ops, tuple(sorted({self.axis(x)[0], self.axis(x)[0]}))
+        function, keeps = self.pick(ops.mean, ops.max, ops.min), len(axes) == len(ops.sides(x))
+        return self.pick(
+            lambda: function(x, axes, keepdims=keeps),
+            lambda: x - function(x, axes, keepdims=True),
+            lambda: ops.tanh(x) * ops.sigmoid(ops.sum(x * ops.const(2**-4), axes, keepdims=True)),
+        )()
+
+    def normalize(self, x):
+        ops, (axis, size) = self.ops, self.axis(x)
+        if axis < len(ops.sides(x)) or self.pick(True, False):
+            return self.pick(ops.softmax, ops.log_softmax)(ops.tanh(x), axis)
+        return ops.layer_norm(x, self.constant(size), self.constant(size), 0.5)
+
+    def graph(self, x):
+        steps = self.elementwise, self.permute, self.reshape, self.part, self.take, self.pad
+        steps += self.permute, self.reshape, self.concat, self.dense, self.reduce, self.normalize
+        values = [x]
+        for _ in range(7):
+            values.append(self.pick(*steps)(values[-1]))
+        return (values[-1], *self.pick([self.pick(*values[1:])], []))
+
+
+def swept_case(seeds, dtype):
+    """A module with a graph for each seed, and what gives a batch its inputs and outputs."""
+    shapes = [((6, 4, 8), (3, 5, 7), (12, 16), (2, 6, 4, 24), (77,))[seed % 5] for seed in seeds]
+
+    def graphs(ops, tensors):
+        pairs = zip(seeds, tensors, strict=True)
+        return [y for seed, x in pairs for y in Moves(ops, np.random.default_rng(seed)).graph(x)]
+
+    def body(*variables):
+        return tuple(y.var for y in graphs(RelaxOps(dtype), map(Tensor, variables)))
+
+    def call(batch):
+        random = np.random.default_rng(batch)
+        batches = (3 if seed % 2 else batch for seed in seeds)
+        arrays = [
+            random_array(random, (n, *x), dtype) for n, x in zip(batches, shapes, strict=True)
+        ]
+        return arrays, graphs(NumpyOps(dtype), arrays)
+
+    pairs = zip(seeds, shapes, strict=True)
+    return program(body, *((3 if n % 2 else "batch", *x) for n, x in pairs), dtype=dtype), call

@@ -127,6 +127,8 @@ def _keys(graph: Graph, x: Node, nan_is_lowest: bool) -> tuple[Node, float]:
     """
     dtype = "float32" if x.dtype in HALVES else "float64"
     infinity = float(np.nextafter(np.finfo(dtype).max, 0, dtype=dtype))
+    if x.dtype == "float32":  # A script may be widened twice, and these keys must then stay finite.
+        infinity /= 2
     wide = graph.cast(x, dtype)
     finite = graph.call(_op.clip, wide, -infinity, infinity)
     winner = graph.const(-math.inf if nan_is_lowest else math.inf, dtype)

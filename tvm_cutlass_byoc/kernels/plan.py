@@ -58,12 +58,25 @@ class Plan:
         return [launch for plan, part in parts for launch in plan.launches(part, values)]
 
     def to_text(self) -> str:
-        """For a partition's attribute. Partitions are never fused."""
-        configs = [config.to_json() for config in self.configs]
-        return json.dumps({"configs": configs, "limits": self.limits, **self.options.to_dict()})
+        """For a partition's attribute."""
+        fields = {
+            "configs": [config.to_json() for config in self.configs],
+            "limits": self.limits,
+            "timed": [(values, config.to_json()) for values, config in self.timed],
+            "conditionals": [config.to_json() for config in self.conditionals],
+            "parts": [part.to_text() for part in self.parts],
+        }
+        return json.dumps(fields | self.options.to_dict())
 
     @classmethod
     def from_text(cls, text: str) -> "Plan":
+        """An earlier release stored only the configs and their limits."""
         fields = json.loads(text)
         configs, limits = map(config_from_json, fields.pop("configs")), fields.pop("limits")
-        return cls(tuple(configs), tuple(map(tuple, limits)), Options.parse(fields).numerics())
+        timed = [(tuple(values), config_from_json(c)) for values, c in fields.pop("timed", ())]
+        conditionals = tuple(map(config_from_json, fields.pop("conditionals", ())))
+        parts = tuple(map(cls.from_text, fields.pop("parts", ())))
+        options = Options.parse(fields).numerics()
+        return cls(
+            tuple(configs), tuple(map(tuple, limits)), options, tuple(timed), conditionals, parts
+        )

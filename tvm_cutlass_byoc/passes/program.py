@@ -15,6 +15,7 @@ from ..patterns.partitioner import Body
 from ..runtime.manifest import Recipe
 from ..workloads import Workload
 from .fuse.pads import spell_pads
+from .fuse.shuffles import look_up_rows
 
 # An attribute of a function: each fusion that was not made in it, and why.
 DECLINED = "cutlass.declined"
@@ -59,6 +60,7 @@ class Program:
             if name not in self.preparers.values() and not name.endswith(TRANSFORM_PARAMS):
                 for graph in (graph for graph in function.graphs if not graph.is_mutable):
                     spell_pads(graph)
+                    look_up_rows(graph)
                     patterns.sweep(graph, self.bodies[graph])
 
     def replace_kernels(

@@ -96,8 +96,8 @@ def read_reduction(
     trees = before.build([value], views[:first]), after.build(steps, views[first:last])
     is_short = axis == COLUMN and not width.symbols and 0 < width.coefficient <= MAX_WIDTH
     kind = Norm if keeps_shape and is_short else Reduction
-    settings = getattr(node.attrs, "epsilon", 0.0), node.op.removeprefix("nn."), axis, keeps_shape
-    return kind(Signature(()), tuple(views[last:]), *trees, *settings, group)
+    epsilon, op = getattr(node.attrs, "epsilon", 0.0), node.op.removeprefix("nn.")
+    return kind(Signature(()), tuple(views[last:]), *trees, epsilon, op, axis, keeps_shape, group)
 
 
 def _epilogue(

@@ -101,7 +101,7 @@ class _Sweeper:
 
         Views and widening casts cost nothing, so they are repeated for each region that reads them.
         """
-        nodes, owned = [], {root} if is_owned else set()
+        nodes, owned = list[Node](), {root} if is_owned else set()
         pending, seen = [-self._position[root]], {root}
         while pending and len(nodes) < MAX_TREE_OPS:
             node = self._nodes[-heapq.heappop(pending)]

@@ -101,6 +101,11 @@ class Workload(ABC):
         """The outputs, before they are rounded to their types."""
 
     @property
+    def dtype(self) -> str:
+        """The type that people know it by."""
+        return self.inputs[0].dtype
+
+    @property
     def scalar(self) -> float:
         """The one number that the kernel takes at run time."""
         return 0.0
@@ -200,7 +205,7 @@ class Workload(ABC):
     def describe(self) -> str:
         names = [symbol.name for symbol in self.signature.symbols]
         sizes = [f"{axis}={size.spell(names)}" for axis, size in self.dimensions().items()]
-        return " ".join([self.label, self.operands[0].dtype, *sizes])
+        return " ".join([self.label, self.dtype, *sizes])
 
     def reference(self, arrays: Sequence[np.ndarray], values: Sequence[int]) -> None:
         """Fill the output buffers, as a kernel would."""

@@ -33,6 +33,10 @@ class Concatenation(Workload):
         return product(self.outputs[0].shape)
 
     @property
+    def dtype(self) -> str:
+        return self.outputs[0].dtype
+
+    @property
     def flops(self) -> int:
         return sum(part.flops for part in self.parts)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .base import Workload
+from .dtypes import DTYPES
 from .sizes import ONE, Shape, Size, product
 from .trees import Tree, split_by_row
 from .views import COLUMN, ROW, View
@@ -96,6 +97,11 @@ class Reduction(Workload):
     @property
     def work(self) -> Size:
         return product(self.shape)
+
+    @property
+    def dtype(self) -> str:
+        floats = (view.dtype for view in self.operands if DTYPES[view.dtype].is_float)
+        return next(floats, self.outputs[0].dtype)
 
     @property
     def scalar(self) -> float:

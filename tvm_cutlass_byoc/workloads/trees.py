@@ -53,7 +53,7 @@ class Source:
     def of(self, arrays: Sequence[np.ndarray], values: Sequence[int]) -> np.ndarray:
         data = self.view.of(arrays, values)
         if self.indices:
-            places = list(np.indices(data.shape, sparse=True))
+            places: list[np.ndarray] = list(np.indices(data.shape, sparse=True))
             for index in self.indices:
                 given, size = index.view.of(arrays, values), data.shape[index.axis]
                 chosen = given[tuple(slice(None if each else 1) for each in given.strides)]

@@ -14,6 +14,7 @@ from ..tracing.einsum import einsum
 from ..tracing.source import MALFORMED
 from ..tracing.to_relax import to_relax
 from ..tracing.values import Tensor, Value
+from . import images
 
 
 def with_known_ops(function: relax.Function) -> relax.Function:
@@ -31,6 +32,7 @@ def _respell(graph: Graph) -> None:
 
 def _traced(graph: Graph, node: Node) -> Node | None:
     operands = [x for arg in node.args for x in (arg.args if arg.op == "tuple" else [arg])]
+    shapes = [operands.pop().expr.values] if isinstance(operands[-1].expr, relax.ShapeExpr) else []
     if not all(x.is_tensor for x in operands):
         return None
     symbol = functools.cache(lambda size: SizeSymbol.create("size", 0, None))
@@ -41,7 +43,8 @@ def _traced(graph: Graph, node: Node) -> Node | None:
         for number, x in enumerate(operands)
     }
     try:
-        results = CONVERTERS[node.op](node.attrs, *inputs.values())
+        counts = ([*map(int, shape)] for shape in shapes)
+        results = CONVERTERS[node.op](node.attrs, *inputs.values(), *counts)
         traced, _ = to_relax(inputs, results, [], always_tuple=True)
     except (*MALFORMED, SameSize, CutlassError):
         return None  # TVM keeps the op, and `explain` says so.
@@ -75,3 +78,4 @@ CONVERTERS: dict[str, Callable[..., Sequence[Value]]] = {
     "nn.batch_norm": _batch_norm,
     "nn.conv1d": _conv1d,
 }
+CONVERTERS |= images.CONVERTERS

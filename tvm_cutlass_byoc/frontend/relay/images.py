@@ -4,19 +4,11 @@ import functools
 from collections.abc import Callable, Sequence
 
 from ..tracing import layers, layout, resizing, windows
-from ..tracing.dimensions import plain
-from ..tracing.elementwise import apply, cast
+from ..tracing.elementwise import cast
 from ..tracing.source import Converter, SourceOp, ignoring_node
 from ..tracing.values import Value
 
 _SIDES = {3: "W", 4: "HW", 5: "DHW"}  # By a tensor's rank.
-# How a place becomes an index, and what TVM adds to it first.
-_ROUNDINGS: dict[str, tuple[str, Value | float]] = {
-    "floor": ("floor", 1e-5),
-    "ceil": ("ceil", -1e-5),
-    "round_prefer_floor": ("ceil", -0.5),
-}
-_ROUNDINGS |= dict.fromkeys(("round", "round_prefer_ceil"), ("floor", 0.5))
 
 
 def _channels_first(key: str, function: Callable[..., Value]) -> Converter:
@@ -64,23 +56,8 @@ def _adaptive_pool(node: SourceOp, x: Value) -> Value:
 
 def _resize(node: SourceOp, x: Value) -> Value:
     text = node.attrs.text
-    coordinates, is_nearest = text("coordinate_transformation_mode"), text("method") != "linear"
-    if is_nearest and text("method") != "nearest_neighbor":
-        raise ValueError("only nearest and linear resizing are supported")
-    aligns_corners = coordinates == "align_corners"
-    rounding = text("rounding_method") or ("round" if aligns_corners else "floor")
-    y = x if is_nearest else cast(x, "float32")
-    for axis, count in enumerate(node.attrs.boxed("size"), 2):
-        step = resizing.step(x.shape[axis], count, aligns_corners)
-        places = resizing.places(coordinates, count, functools.partial(apply, "multiply", step))
-        if not is_nearest:
-            y = resizing.interpolate(y, axis, places, resizing.LINEAR)
-            continue
-        op, shift = _ROUNDINGS[rounding]
-        if (coordinates, rounding, plain(count % x.shape[axis])) == ("asymmetric", "floor", 0):
-            shift = apply("multiply", step, 0.5)  # TVM divides integers here, which is exact.
-        y = resizing.rows(y, axis, apply(op, apply("add", places, shift)))
-    return cast(y, text("out_dtype") or x.dtype)
+    modes = map(text, ("method", "coordinate_transformation_mode", "rounding_method"))
+    return resizing.as_topi(x, node.attrs.boxed("size"), *modes, dtype=text("out_dtype"))
 
 
 def _group_norm(is_instance: bool, node: SourceOp, x: Value, gain: Value, bias: Value) -> Value:

@@ -79,6 +79,21 @@ def _group_norm(
     return layers.group_norm(x, groups, weight, bias, eps)
 
 
+def _instance_norm(
+    site: Site,
+    x: Value,
+    weight: Value | None,
+    bias: Value | None,
+    mean: Value | None,
+    variance: Value | None,
+    use_input_stats: bool,
+    eps: float,
+) -> Value:
+    if use_input_stats:
+        return layers.group_norm(x, x.shape[1], weight, bias, eps)
+    return layers.batch_norm(x, (weight, bias, mean, variance), 1, eps)
+
+
 def _batch_norm(
     site: Site,
     x: Value,
@@ -196,6 +211,7 @@ CONVERTERS: dict[str, Converter] = {
     "layer_norm": _layer_norm,
     "rms_norm": _rms_norm,
     "group_norm": _group_norm,
+    "instance_norm": _instance_norm,
     **each("batch_norm _native_batch_norm_legit_no_training", _batch_norm),
     **each("conv1d conv2d conv3d convolution", _convolution),
     **{f"max_pool{rank}d": functools.partial(_max_pool, rank) for rank in (1, 2, 3)},

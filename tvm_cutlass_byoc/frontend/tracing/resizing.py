@@ -5,6 +5,7 @@ falls on depends on how it was rounded, so each frontend computes places in its 
 The same steps give constants for static sizes, and ops for dynamic ones.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -18,6 +19,13 @@ from .elementwise import apply, cast, clip, combined, in_fp32, where, widened
 from .values import Value, constant, made_by
 
 _LARGEST_DENOMINATOR = 1024  # The limit is for a scale that applies to a size with no range.
+# How a place becomes an index, and what TVM adds to it first.
+_ROUNDINGS: dict[str, tuple[str, Value | float]] = {
+    "floor": ("floor", 1e-5),
+    "ceil": ("ceil", -1e-5),
+    "round_prefer_floor": ("ceil", -0.5),
+}
+_ROUNDINGS |= dict.fromkeys(("round", "round_prefer_ceil"), ("floor", 0.5))
 
 
 class Filter(NamedTuple):
@@ -103,8 +111,8 @@ def unless(condition: Value, places: Value) -> Value:
 def rows(x: Value, axis: int, places: Value) -> Value:
     """The elements at whole places, or at the nearest edge."""
     # A cast to fp32 follows the lookup, or the layer before would store its result in fp32.
-    narrow = [each for each in made_by(x, "astype") if widened(each).dtype == x.dtype]
-    return cast(indexing.take(*narrow or [x], cast(places, "int64"), axis, "clip"), x.dtype)
+    narrow = next((each for each in made_by(x, "astype") if widened(each).dtype == x.dtype), x)
+    return cast(indexing.take(narrow, cast(places, "int64"), axis, "clip"), x.dtype)
 
 
 @in_fp32
@@ -127,6 +135,35 @@ def interpolate(
     pairs = zip(indices, shares, strict=True)
     terms = (apply("multiply", rows(x, axis, index), share) for index, share in pairs)
     return combined("add", *terms)
+
+
+def as_topi(
+    x: Value,
+    counts: Sequence[Dim],
+    method: str,
+    coordinates: str,
+    rounding: str,
+    *,
+    dtype: str = "",
+    to_even: bool = False,
+) -> Value:
+    """Resizes the axes after the channels, as TVM does. `to_even` is for the rounding "round"."""
+    if method not in ("nearest_neighbor", "linear"):
+        raise ValueError("only nearest and linear resizing are supported")
+    aligns_corners = coordinates == "align_corners"
+    rounding = rounding or ("round" if aligns_corners else "floor")
+    y = cast(x, "float32") if method == "linear" and x.dtype != "float64" else x
+    for axis, count in enumerate(counts, 2):
+        gap = step(x.shape[axis], count, aligns_corners)
+        at = places(coordinates, count, functools.partial(apply, "multiply", gap))
+        if method == "linear":
+            y = interpolate(y, axis, at, LINEAR)
+            continue
+        op, shift = ("round", 0) if to_even and rounding == "round" else _ROUNDINGS[rounding]
+        if (coordinates, rounding, plain(count % x.shape[axis])) == ("asymmetric", "floor", 0):
+            shift = apply("multiply", gap, 0.5)  # TVM divides integers here, which is exact.
+        y = rows(y, axis, apply(op, apply("add", at, shift)))
+    return cast(y, dtype or x.dtype)
 
 
 def pad(x: Value, axis: int, widths: Sequence[Dim], mode: str, value: Value) -> Value:

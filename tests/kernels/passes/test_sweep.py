@@ -1,0 +1,151 @@
+"""Whole networks through the sweep: nothing large is left to TVM, and the values are PyTorch's."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from tvm import relax
+from tvm.relax import op
+
+from tests.support import models
+from tvm_cutlass_byoc import explain, partition_for_cutlass, tune_cutlass_kernels
+from tvm_cutlass_byoc.backend.partitions import CONFIG, partitions, read_workload
+from tvm_cutlass_byoc.frontend import from_torch
+from tvm_cutlass_byoc.kernels import Plan
+from tvm_cutlass_byoc.patterns import sweeping
+from tvm_cutlass_byoc.workloads import stored
+from zoo import programs
+
+
+@pytest.fixture
+def sweeps_small_tensors(monkeypatch):
+    monkeypatch.setattr(sweeping, "SMALL", 0)
+
+
+class Mixed(nn.Module):
+    """Branches that meet in a concat, a group norm, squeeze-and-excite and a resizing."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.norm = nn.Conv2d(16, 32, 3, padding=1), nn.GroupNorm(8, 32)
+        self.branches = nn.ModuleList(
+            [nn.Conv2d(32, 24, 1), nn.Conv2d(32, 40, 3, padding=1), nn.MaxPool2d(3, 1, 1)]
+        )
+        self.excite, self.head = nn.Conv2d(96, 96, 1), nn.Conv2d(96, 16, 1)
+
+    def forward(self, x):
+        x = F.silu(self.norm(self.stem(x)))
+        x = torch.cat([branch(x) for branch in self.branches], 1)
+        x = x * self.excite(x.mean((2, 3), keepdim=True)).sigmoid()
+        x = self.head(F.interpolate(x, scale_factor=2, mode="bilinear"))
+        return F.instance_norm(x).softmax(1)
+
+
+@pytest.fixture(scope="module")
+def mixed():
+    torch.manual_seed(0)
+    model, x = Mixed().eval().requires_grad_(False), torch.randn(3, 16, 19, 21)
+    models.perturb(model)
+    shapes = {"x": ((1, 4), 16, 19, 21)}
+    return from_torch(model, {"x": x}, dtype="float16", shapes=shapes), x, model(x)
+
+
+def test_images_stay_channels_last_and_no_concat_copies(mixed):
+    kernels = models.kernels_of(*mixed[0])
+    assert kernels == models.kernels_of_a_script(*mixed[0])
+    assert kernels == [
+        *("copy", "conv2d_bias", "group_layer_norm", "dense_bias", "conv2d_bias", "max_pool"),
+        *("column_mean", "dense_bias_sigmoid", "take_multiply_add", "dense_bias"),
+        *("column_layer_norm", "softmax", "copy"),
+    ]
+
+
+def test_a_network_keeps_its_values(serve, mixed):
+    module, x, expected = mixed
+    assert models.relative_error(serve(*module)(x=x.numpy())[0], expected.numpy()) < 3e-3
+
+
+def test_a_scripts_partitions_run_on_any_target(mixed):
+    module, x, expected = mixed
+    plain = partition_for_cutlass(*module, annotate_codegen=False)
+    (found,) = models.run_llvm(plain, {"x": x.numpy()})
+    assert models.relative_error(found, expected.numpy()) < 5e-3
+
+
+def test_a_partition_is_read_from_its_body_too():
+    def body(x, y):
+        return op.mean(op.tanh(x), 1), op.concat([op.exp(x), y], 2)
+
+    mod = partition_for_cutlass(programs.program(body, (4, 300, 24), (4, 300, 8)))
+    assert len(partitions(mod)) == 2
+    for _, function in partitions(mod):
+        assert read_workload(function.without_attr("cutlass.workload")) == read_workload(function)
+
+
+def test_relaxs_own_ops_mean_what_tvm_computes(offload, sweeps_small_tensors):
+    def body(x, vector):
+        last = op.permute_dims(x, [0, 2, 3, 1])
+        modes = ("linear", "half_pixel"), ("linear", "align_corners")
+        modes += (("nearest_neighbor", "asymmetric"),)
+        return (
+            op.nn.group_norm(x, vector, vector, 2, 1, [2, 3]),
+            op.nn.group_norm(last, vector, vector, 4, 3, [1, 2]),
+            op.nn.instance_norm(x, vector, vector, 1, [2, 3]),
+            op.nn.adaptive_avg_pool2d(last, (1, 1), "NHWC"),
+            *(op.image.resize2d(x, (10, 9), None, "NCHW", *mode) for mode in modes),
+            op.stack([x, op.negative(x)], 2),
+            op.repeat(x, 3, 2),
+            op.tile(x, [2, 1]),
+        )
+
+    mod = programs.program(body, (2, 8, 5, 6), (8,), dtype="float32")
+    arrays = [np.random.default_rng(0).standard_normal(shape) for shape in ((2, 8, 5, 6), 8)]
+    assert set(explain(partition_for_cutlass(mod)).other_ops) <= {"reshape"}
+    expected = models.run_llvm(mod, dict(zip(("x0", "x1"), arrays, strict=True)))
+    for found, values in zip(offload(mod)(*arrays), expected, strict=True):
+        programs.assert_close(found, values, "float32")
+
+
+def test_an_infinite_maximum_that_tvm_finds_survives_a_second_partitioning():
+    mod = programs.program(lambda x: op.max(x, 1), (2, 2), dtype="float32")
+    (found,) = models.run_llvm(partition_for_cutlass(mod), {"x0": [[-np.inf] * 2, [np.inf, 0]]})
+    assert found.tolist() == [-np.inf, np.inf]
+
+
+def test_a_tuned_concat_keeps_the_plans_of_its_parts():
+    def body(x, weight):
+        return op.concat([x, op.matmul(x, weight)], 1)
+
+    mod = partition_for_cutlass(programs.program(body, (512, 64), (64, 64)))
+    ((_, function),) = partitions(tune_cutlass_kernels(mod, 90, tune=False)[0])
+    assert len(Plan.from_text(str(function.attrs[CONFIG])).parts) == 2
+
+
+def test_a_norm_of_the_first_format_is_read():
+    def body(ids, table, gain):
+        return op.nn.rms_norm(op.take(table, ids, 0), gain, -1)
+
+    (norm,) = programs.workloads_of(programs.program(body, (3, "int64"), (9, 16), (16,)))
+    _, old = json.loads(stored.to_text(norm))
+    for name in "op", "axis", "keeps_shape", "group", "branches":
+        del old[name]
+    for source in (*old["prologue"]["sources"], *old["epilogue"]["sources"]):
+        source |= {"indices": next((x["view"] for x in source["indices"]), None), "wraps": False}
+    assert stored.from_text(json.dumps([1, old | {"subtracts_mean": False}])) == norm
+
+
+def test_small_tensors_and_indices_stay_with_tvm():
+    def body(x, ids):
+        return op.tanh(op.sum(x, 0)), ids + relax.const(1, "int64")
+
+    mod = programs.program(body, (16, 64), (1 << 20, "int64"))
+    assert all(name.startswith("tvm:") for name in models.kernels_of(mod, {}))
+
+
+def test_a_refusal_has_its_reason():
+    mod = programs.program(lambda x: op.sum(x, [0, 2]), (64, 64, 64))
+    (reason,) = explain(partition_for_cutlass(mod)).unfused
+    assert reason.endswith("the axes that it reduces do not merge into one")
