@@ -57,6 +57,13 @@ class KernelTimer:
         """What is wrong with each config that does not agree with the plainest kernel."""
         static = workload.at(values)
         outputs = {view.buffer: static.signature.buffers[view.buffer] for view in static.written}
+
+        def run(config: Config, addresses: Sequence[int]) -> None:
+            """Outputs start as zeros, since a kernel may write only a slice of one."""
+            for number, buffer in outputs.items():
+                self._call("fill", addresses[number], _count(buffer), buffer.dtype, 0.0, False)
+            self._call("run", self._steps(workload, static, config, addresses))
+
         faults: dict[Config, str] = {}
         found: list[int] = []
         for config in configs:
@@ -68,15 +75,13 @@ class KernelTimer:
                     self._operand(static, n) if static.parts else self._buffer(b, 1.5, rounds=True)
                     for n, b in enumerate(static.signature.buffers)
                 ]
-                self._call("run", self._steps(workload, static, plainest, expected))
+                run(plainest, expected)
                 found = [
                     self._buffer(outputs[n]) if n in outputs else at
                     for n, at in enumerate(expected)
                 ]
             try:
-                for number, buffer in outputs.items():
-                    self._call("fill", found[number], _count(buffer), buffer.dtype, 100.0, False)
-                self._call("run", self._steps(workload, static, config, found))
+                run(config, found)
                 if wrong := sum(
                     self._call(
                         "mismatches", found[number], expected[number], _count(buffer), buffer.dtype
