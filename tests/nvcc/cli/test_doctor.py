@@ -60,7 +60,7 @@ def test_the_probes_build_every_family(tmp_path):
     mod, _, weights = probes._model(probes.probes_for(90))
     compile_model(mod, weights, tmp_path / "model", 90, tune=False, tmp_dir=tmp_path)
     sources = {path.name: path.read_text() for path in tmp_path.glob("*.cu")}
-    templates = {re.search(r"return (\w+)<", source)[1] for source in sources.values()}
+    templates = {re.search(r"return (?:\w+::)?(\w+)<", source)[1] for source in sources.values()}
     assert templates >= {"HopperGemm", "AmpereGemm", "AnyGemm", "ProjectedAttention"}
     assert templates >= {"HopperAttention", "ScalarAttention", "Norm", "RotaryGemm"}
     assert templates >= {"QuantizedGemm", "Depthwise"}

@@ -30,7 +30,7 @@ class RowNorm(Config[Norm]):
     serves = Norm
     stored_name = "NormConfig"
     version = 2
-    kernel = "Norm", "kernels/reduction/norm.cuh"
+    kernel = "reduction::Norm", "kernels/reduction/norm.cuh"
     fitted: ClassVar = {"launch": 3000, "value": 14, "warp": 120, "barrier": 60}
 
     @classmethod
@@ -77,7 +77,7 @@ class StreamingReduction(Config[Reduction]):
     serves = Reduction
     stored_name = "StreamingReduction"
     version = 1
-    kernel = "Reduction", "kernels/reduction/streaming.cuh"
+    kernel = "reduction::Streaming", "kernels/reduction/streaming.cuh"
     # Cycles: of a launch, of a byte on one multiprocessor, and of a trip to memory.
     fitted: ClassVar = {"launch": 3000, "byte": 0.08, "trip": 1200}
 
@@ -152,7 +152,7 @@ class StreamingReduction(Config[Reduction]):
 
 
 def _statistic(reduction: Reduction) -> str:
-    return reduction.op.title().replace("_", "")
+    return "reduction::" + reduction.op.title().replace("_", "")
 
 
 def _wide_sources(reduction: Reduction) -> tuple[Source, ...]:

@@ -6,7 +6,7 @@
 #include "kernels/common/tree.cuh"
 #include "kernels/reduction/statistics.cuh"
 
-namespace tvm_cutlass {
+namespace tvm_cutlass::reduction {
 
 template <class Config, class Prologue, class Epilogue>
 struct Norm {
@@ -141,4 +141,4 @@ struct Norm {
   }
 };
 
-}  // namespace tvm_cutlass
+}  // namespace tvm_cutlass::reduction

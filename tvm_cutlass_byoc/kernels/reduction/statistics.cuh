@@ -11,7 +11,7 @@
 
 #include "kernels/common/math.cuh"
 
-namespace tvm_cutlass {
+namespace tvm_cutlass::reduction {
 
 struct Add {
   static constexpr float kIdentity = 0;
@@ -51,11 +51,14 @@ struct RmsNorm {
 
   __device__ void add(float value, bool counts) { squares += counts ? value * value : 0; }
   __device__ void merge(RmsNorm const& other) { squares += other.squares; }
-  __device__ void finish(float count, float epsilon) { squares = rsqrtf(squares / count + epsilon); }
+  __device__ void finish(float count, float epsilon) {
+    squares = rsqrtf(squares / count + epsilon);
+  }
   __device__ float operator()(float value) const { return value * squares; }
 };
 
-// Welford's update and Chan's merge keep the squares about the mean, so a large mean costs no digits.
+// Welford's update and Chan's merge keep the squares about the mean, so a large mean costs no
+// digits.
 struct LayerNorm {
   float count = 0, mean = 0;
   RmsNorm centred;
@@ -107,4 +110,4 @@ using LogSoftmax = Exponentials<true>;
 // Stands for the statistic of a tree with no reduction.
 struct Map {};
 
-}  // namespace tvm_cutlass
+}  // namespace tvm_cutlass::reduction

@@ -11,10 +11,10 @@
 #include "kernels/reduction/statistics.cuh"
 #include "kernels/reduction/teams.cuh"
 
-namespace tvm_cutlass {
+namespace tvm_cutlass::reduction {
 
 template <class Config, class Prologue, class Epilogue>
-struct Reduction {
+struct Streaming {
   using State = typename Config::Statistic;
   using Before = Evaluator<Prologue>;
   using After = Evaluator<Epilogue>;
@@ -26,8 +26,8 @@ struct Reduction {
   static constexpr int kStates = kIsDown ? kVector : 1;  // The statistics of one line.
   static constexpr int kThreads = kWalkThreads, kBlocksPerSm = Config::kBlocksPerSm;
   static constexpr bool kPrefersL1 = true;  // Loads in flight each hold a line of it.
-  using Shared = std::conditional_t<kReduces && kIsDown, State[kVector][kThreads],
-                                    State[kThreads / 32]>;
+  using Shared =
+      std::conditional_t<kReduces && kIsDown, State[kVector][kThreads], State[kThreads / 32]>;
   using Values = Pack<float, kVector>;
 
   enum class Phase { kWhole, kPartial, kMerge, kApply };
@@ -46,7 +46,8 @@ struct Reduction {
   }
 
   __device__ static void run(Params const& params, Shared& shared) {
-    Operand const* operands = &params.operands.all[kBranches > 1 ? blockIdx.y * kBranchOperands : 0];
+    Operand const* operands =
+        &params.operands.all[kBranches > 1 ? blockIdx.y * kBranchOperands : 0];
     Place const at = params.walk.place();
     grid_dependency_wait();
     if constexpr (kReduces) {
@@ -149,7 +150,7 @@ struct Reduction {
     Lines const lines{size[kOuter], size[kInner], kIsDown ? vectors : rows,
                       kIsDown ? rows : vectors};
     int capacity;
-    TVM_CUTLASS_TRY(Launcher<Reduction>::capacity(capacity));
+    TVM_CUTLASS_TRY(Launcher<Streaming>::capacity(capacity));
 
     float const count = kIsDown ? float(rows) * kGroup : float(size[kColumn]);
     State* const totals = static_cast<State*>(call.workspace);
@@ -157,10 +158,14 @@ struct Reduction {
     auto const run = [&](Phase phase, Walk const& walk) {
       if (!walk.fits_an_int()) return kDeclined;
       State* const partials = phase == Phase::kWhole ? nullptr : totals + states;
-      Params const params{
-          Operands<Config::kOperands>(call), walk, phase, totals, partials, count,
-          float(call.scalar)};
-      return Launcher<Reduction>::launch(dim3(walk.blocks(), kBranches), call.stream, params);
+      Params const params{Operands<Config::kOperands>(call),
+                          walk,
+                          phase,
+                          totals,
+                          partials,
+                          count,
+                          float(call.scalar)};
+      return Launcher<Streaming>::launch(dim3(walk.blocks(), kBranches), call.stream, params);
     };
 
     int const lanes = lanes_for(lines, call.runtime_setting);
@@ -207,4 +212,4 @@ struct Reduction {
   }
 };
 
-}  // namespace tvm_cutlass
+}  // namespace tvm_cutlass::reduction

@@ -5,7 +5,7 @@
 #include "kernels/common/numeric.cuh"
 #include "kernels/reduction/walk.cuh"
 
-namespace tvm_cutlass {
+namespace tvm_cutlass::reduction {
 
 // A team on a row is a power of two of neighbouring threads.
 template <class State, int Vector>
@@ -68,4 +68,4 @@ __device__ void merge_down_columns(State (&states)[Vector], Walk const& walk, Pl
     if (at.has_team) states[i] = column((at.lane * Vector + i) / group * group);
 }
 
-}  // namespace tvm_cutlass
+}  // namespace tvm_cutlass::reduction

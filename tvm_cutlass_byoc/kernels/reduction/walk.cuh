@@ -9,7 +9,7 @@
 
 #include "kernels/common/launch.cuh"
 
-namespace tvm_cutlass {
+namespace tvm_cutlass::reduction {
 
 constexpr int kWalkThreads = 256;
 
@@ -78,4 +78,4 @@ struct Walk {
   }
 };
 
-}  // namespace tvm_cutlass
+}  // namespace tvm_cutlass::reduction
