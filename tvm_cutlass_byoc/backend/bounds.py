@@ -12,7 +12,7 @@ import tvm
 from tvm import relax, tirx
 from tvm.relax import op
 
-from ..graph import Extent, Graph, Node, is_offloaded, map_regions, relax_ir
+from ..graph import Extent, Graph, Node, is_offloaded, map_regions, relax_ir, rule
 
 _ALONG_AN_AXIS = ("gather_elements", "scatter_elements")
 _BY_TUPLE = ("index_tensor", "index_put")
@@ -30,6 +30,14 @@ def within_bounds(mod: tvm.IRModule) -> tvm.IRModule:
     return mod
 
 
+@rule("take")
+def clamp_take(graph: Graph, node: Node) -> Node | None:
+    """A partition's body clamps too, as its kernel does, since any target may compile it."""
+    if node.attrs.mode != "fast":
+        return None
+    return graph.call(op.take, *node.args, node.attrs.axis, mode="clip")
+
+
 def _is_indexing(value: relax.Expr) -> bool:
     name = relax_ir.op_name(value)
     is_unchecked = name == "take" and value.attrs.mode == "fast"
@@ -38,11 +46,9 @@ def _is_indexing(value: relax.Expr) -> bool:
 
 def _clamp_indices(graph: Graph) -> None:
     def rebuild(node: Node, args: list[Node]) -> Node:
-        if not _is_indexing(node.expr):
+        if node.op == "take" or not _is_indexing(node.expr):
             return graph.rebuild(node, args)
         x, indices, *rest = args
-        if node.op == "take":
-            return graph.call(op.take, x, indices, node.attrs.axis, mode="clip")
         if node.op in _ALONG_AN_AXIS:
             indices = _clamped(graph, indices, [x.shape[node.attrs.axis]])
         elif node.op in _BY_TUPLE:
@@ -54,7 +60,7 @@ def _clamp_indices(graph: Graph) -> None:
             indices = _clamped(graph, indices, extents[:count])
         return graph.rebuild(node, [x, indices, *rest])
 
-    graph.apply((), rebuild)
+    graph.apply((clamp_take,), rebuild)
 
 
 def _items(graph: Graph, node: Node) -> list[Node]:

@@ -15,7 +15,7 @@ from ..passes.program import DECLINED, Program
 from ..patterns.partitioner import Body, results_of
 from ..patterns.table import expansions
 from ..workloads import Workload
-from .bounds import within_bounds
+from .bounds import clamp_take, within_bounds
 from .partitions import (
     CONFIG,
     READ_EARLY,
@@ -93,7 +93,7 @@ def _outline(caller: Graph, kernel: Node, body: Body) -> relax.Function:
     """A kernel's ops as a function, which keeps its caller's bounds on the dynamic dimensions."""
     graph, signature = Graph(), kernel.attrs.signature
     parameters = [relax.Var(f"p{number}", arg.expr.ty) for number, arg in enumerate(kernel.args)]
-    with graph.under_rules(expansions()):
+    with graph.under_rules([*expansions(), clamp_take]):
         roots = body(graph, list(map(graph.add, parameters)))
     results = [relax.Var("result", each.expr.ty) for each in results_of(caller, kernel)]
     bindings = list(write_bindings(post_order(roots), roots, results))

@@ -38,12 +38,16 @@ LIFTS = [
     (lambda x, a, b: op.matmul(x, op.nn.relu(op.matmul(a, b))), "kernel", [(4, 4)]),
     (
         lambda x, a, b: x + op.strided_slice(a * b, [0], [0], [N], assume_inbound=True),
-        "strided_slice add",
+        "kernel",
         [(4, 4)],
     ),
-    (lambda x, a, b: op.sum(x) + op.broadcast_to(a, (9, 4, 4)), "sum add broadcast_to", [(4, 4)]),
-    (lambda x, a, b: relax.Tuple([x * op.split(a, 4)[1], op.exp(b)]), "multiply", [(1, 4), (4, 4)]),
-    (lambda x, a, b: op.exp(x), "exp", []),
+    (
+        lambda x, a, b: op.sum(x) + op.broadcast_to(a, (9, 4, 4)),
+        "kernel item add broadcast_to",
+        [(4, 4)],
+    ),
+    (lambda x, a, b: relax.Tuple([x * op.split(a, 4)[1], op.exp(b)]), "kernel", [(1, 4), (4, 4)]),
+    (lambda x, a, b: op.exp(x), "kernel", []),
 ]
 
 

@@ -111,12 +111,12 @@ def test_a_partition_that_cannot_be_read_again_names_the_order(tuned):
 
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
-    [("[1,", "[2,", "later release"), ("float16", "f();", "holds the text")],
+    [("[2,", "[3,", "later release"), ("float16", "f();", "holds the text")],
 )
 def test_a_stored_workload_is_data(tuned, old, new, cause):
     ((name, function),) = partitions(tvm.ir.load_json(tvm.ir.save_json(tuned)))
     text = str(function.attrs["cutlass.workload"])
-    assert json.loads(text)[0] == 1
+    assert json.loads(text)[0] == 2
     assert workload_of("", function).label == "dense_relu"
     with pytest.raises(CutlassError, match=cause):
         workload_of(

@@ -39,7 +39,7 @@ class RowNorm(Config[Norm]):
         for threads in (2**power for power in range(2 if norm.width < _NARROW else 5, 11)):
             if ceil_div(norm.width, threads) <= _MOST_VALUES:
                 yield cls(threads, max(128 // threads, 1), vector)
-            if threads * vector >= norm.width:
+            if threads >= 32 and threads * vector >= norm.width:
                 break
 
     @classmethod
