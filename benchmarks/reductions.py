@@ -69,8 +69,8 @@ def measure(case, ours):
     found = torch.from_dlpack(ours(*sets[0]))
     expected = case.peers["PyTorch"](*(each.float() for each in sets[0]))
     assert (found - expected).norm() <= gemm.MAX_ERROR * expected.norm(), f"{case.name} is wrong"
-    target = torch.empty_like(sets[0][0])
-    us, copy_us = gemm.microseconds([(ours, sets), (lambda x, *_: target.copy_(x), sets)])
+    target, *sources = torch.zeros(5, ELEMENTS, dtype=torch.float16, device="cuda")
+    us, copy_us = gemm.microseconds([(ours, sets), (target.copy_, [[x] for x in sources])])
     moved = found.nbytes + sum(each.nbytes for each in sets[0])
     return us, (moved / us) / (2 * target.nbytes / copy_us)
 

@@ -5,7 +5,7 @@ import pytest
 from tests.support import models
 from tests.support.random_graphs import random_case, swept_case
 from tvm_cutlass_byoc import partition_for_cutlass
-from tvm_cutlass_byoc.patterns import sweeping
+from tvm_cutlass_byoc.patterns import regions
 from zoo import programs
 
 LIMITS = {"float32": 2e-5, "float16": 1e-2}
@@ -30,7 +30,7 @@ def test_a_built_graph_keeps_its_values(serve, seed):
 
 
 def check_sweep(monkeypatch, run, seeds, dtype):
-    monkeypatch.setattr(sweeping, "SMALL", 0)
+    monkeypatch.setattr(regions, "SMALL", 0)
     mod, call = swept_case(seeds, dtype)
     machine = run(partition_for_cutlass(mod))
     for batch in 5, 0:

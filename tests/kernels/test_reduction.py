@@ -1,23 +1,25 @@
 """What the sweep gives the reduction kernel, against float64. All cases are one module."""
 
+import functools
+
 import numpy as np
 import pytest
 
 from tests.support import models
 from tests.support.random_graphs import NumpyOps, RelaxOps, Tensor
-from tvm_cutlass_byoc.patterns import sweeping
+from tvm_cutlass_byoc.patterns import regions
 from zoo.programs import assert_close, program, random_array
 
 # The values of the dynamic dimensions in each call: odd, aligned and split, and empty.
 CALLS = {"n": 3, "m": 77}, {"n": 2, "m": 40_000}, {"n": 0, "m": 8}, {"n": 300, "m": 1}
 
 
-def group_norm(ops, x, gain, shift):
+def group_norm(ops, x, gain, shift, groups=8):
     """Its mean is 30 deviations, so sums of squares about zero would lose their digits."""
     batch, pixels, channels = SHAPES["image"]
-    grouped = ops.reshape(x + ops.const(30), (batch, pixels, 8, channels // 8))
+    grouped = ops.reshape(x + ops.const(30), (batch, pixels, groups, channels // groups))
     ones, zeros = (ops.const(np.full((1, 1), n)) for n in (1, 0))
-    affine = (ops.broadcast_to(each, (pixels, channels // 8)) for each in (ones, zeros))
+    affine = (ops.broadcast_to(each, (pixels, channels // groups)) for each in (ones, zeros))
     affine = (1, 0) if isinstance(ops, NumpyOps) else affine
     y = ops.reshape(ops.layer_norm(grouped, *affine, 1e-5, (1, 3)), SHAPES["image"]) * gain + shift
     return y * ops.sigmoid(y)
@@ -73,6 +75,11 @@ def depth_to_space(ops, x, skip):
     return ops.concat([skip, cropped], -1)
 
 
+def stem_in_tiles(ops, x):
+    x = ops.padded(ops.permute_dims(x, [0, 2, 3, 1]), [(0, 0), (1, 0), (1, 2), (0, 1)])
+    return ops.permute_dims(ops.reshape(x, (-1, 6, 2, 8, 8)), [0, 1, 3, 2, 4])
+
+
 SHAPES = {"image": (2, 3000, 40), "planes": ("n", 7, 9, 24), "long": (3, 70_001), "any": ("n", "m")}
 IMAGE, PLANES, LONG, ANY = SHAPES.values()
 # Each case's launches, its function and its inputs.
@@ -107,6 +114,13 @@ CASES = {
         *(IMAGE, (40,), (40,)),
     ),
     "group norm": ("group_layer_norm", group_norm, IMAGE, (40,), (40,)),
+    "norm of even groups": (
+        "group_layer_norm",
+        functools.partial(group_norm, groups=2),
+        IMAGE,
+        (40,),
+        (40,),
+    ),
     "L2 norm": ("sum", lambda ops, x: l2_norm(ops, x, -1), PLANES),
     "column L2 norm": ("column_sum", lambda ops, x: l2_norm(ops, x, 1), IMAGE),
     "excite": (
@@ -127,6 +141,12 @@ CASES = {
         ),
         ("n", 3, 11, 13),
     ),
+    "patches": (
+        "take",
+        lambda ops, x: ops.permute_dims(ops.reshape(x, (-1, 3, 5, 4, 6, 4)), [0, 2, 4, 1, 3, 5]),
+        ("n", 3, 20, 24),
+    ),
+    "stem in tiles": ("take_where", stem_in_tiles, ("n", 3, 11, 13)),
     "reflection": (
         "take",
         lambda ops, x: ops.padded(x, [(0, 0), (2, 1), (0, 3), (0, 0)], "reflect"),
@@ -153,7 +173,7 @@ CASES = {
 
 @pytest.fixture(autouse=True)
 def sweeps_small_tensors(monkeypatch):
-    monkeypatch.setattr(sweeping, "SMALL", 0)
+    monkeypatch.setattr(regions, "SMALL", 0)
 
 
 def results_of(cases, ops, tensors):

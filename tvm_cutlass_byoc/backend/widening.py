@@ -1,6 +1,5 @@
 """16-bit ops that are left to TVM compute in fp32, as the kernels do."""
 
-
 import tvm
 from tvm import relax
 

@@ -13,7 +13,6 @@ from .access import Access, Move, Moves
 from .operands import Operands, TreeBuilder, outputs_of
 
 _LONGEST_ROW = 1 << 30  # Kernels count columns in an int.
-_WIDE_ROW = 8192  # From this width on, a map's blocks each take a part of one row.
 _NO_TREE = Tree((), (), ())
 
 
@@ -44,13 +43,14 @@ def read_map(operands: Operands, results: Sequence[Node], slot: Moves = ()) -> R
         axes.remove(turned)
         axes.insert(-1, turned)
     views = _in_four_axes(views, axes)
-    rows, width = views[-1].shape[ROW:]
-    is_wide = rows == ONE or (turned is None and (width.symbols or width.coefficient >= _WIDE_ROW))
-    count = len(views) - len(outputs)
-    trees = _NO_TREE, tree.build(steps, views[:count])
-    return Reduction(
-        Signature(()), tuple(views[count:]), *trees, 0.0, MAP, COLUMN if is_wide else ROW
-    )
+    count, (rows, width) = len(views) - len(outputs), views[-1].shape[ROW:]
+    epilogue = tree.build(steps, views[:count])
+    # A thread that stays in one row loads that row's indices once, and a resizing has eight.
+    indices = [index.view for source in epilogue.sources for index in source.indices]
+    is_resampled = len(indices) > 3 and all(view.strides[COLUMN] == ZERO for view in indices)
+    stays = rows == ONE or (turned is None and (width.symbols or is_resampled))
+    axis = COLUMN if stays else ROW
+    return Reduction(Signature(()), tuple(views[count:]), _NO_TREE, epilogue, 0.0, MAP, axis)
 
 
 def read_reduction(

@@ -4,16 +4,18 @@ import heapq
 from collections.abc import Callable, Iterable, Iterator, Set
 from dataclasses import dataclass
 
-from ..graph import Graph, Node, reachable
+from ..graph import Graph, Node, reachable, sizes
 from ..graph.ops import NORMS, under
 from ..graph.relax_ir import RESHAPES
 from ..workloads.dtypes import FLOAT8
 from .operands import is_elementwise, is_free_cast, is_literal, is_row_lookup, is_view
-from .reductions import is_short_norm
+from .reductions import is_reduction, is_short_norm
 from .table import PATTERNS, is_anchor
 
 # Far past any activation; it bounds the size of the generated code.
 MAX_TREE_OPS = 64
+# Up to this many elements, any kernel takes the time of its launch, and TVM's compile faster.
+SMALL = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,12 @@ _BORROWING: tuple[Callable[[Node], bool], ...] = (
 )
 
 
+def is_large(graph: Graph, node: Node) -> bool:
+    """Whether the sweep gives work of this size a kernel of ours."""
+    count = graph.upper_bound(sizes.product(node.shape))
+    return count is None or count > SMALL
+
+
 def fused_into(graph: Graph) -> dict[Node, Node]:
     """The anchor whose kernel would compute each node, if the graph were partitioned now.
 
@@ -66,7 +74,7 @@ class RegionFinder:
     """
 
     def __init__(self, graph: Graph, packs: bool = False) -> None:
-        self._users = graph.users()
+        self._graph, self._users = graph, graph.users()
         self._nodes = sorted(graph.nodes(), key=lambda node: not node.is_fixed)
         self._position = {node: index for index, node in enumerate(self._nodes)}
         # The sweep takes any other norm, with the reshapes that lie between it and its epilogue.
@@ -153,7 +161,33 @@ class RegionFinder:
                 owned.add(node)
                 for user in filter(self._position.__contains__, self._users[node]):
                     heapq.heappush(pending, self._position[user])
+        owned -= self._left_to_reductions(owned, anchor)
         return owned - {node for node in owned if self._is_second_copy(node, owned)}
+
+    def _left_to_reductions(self, owned: set[Node], anchor: Node) -> set[Node]:
+        """The last ops, which a reduction can redo from less than their own results would store.
+
+        Those are a widening cast, and a term such as a square whose operands are stored anyway.
+        """
+        left: set[Node] = set()
+        for node in reversed(self._in_order(owned - {anchor})):
+            users = self._users[node]
+            readers = [x for x in users if x in left or (is_reduction(x) and not is_short_norm(x))]
+            if not (readers and is_elementwise(node) and is_large(self._graph, node)):
+                continue
+            others = [user for user in users if user not in readers]
+            if is_free_cast(node):
+                is_left = all(is_elementwise(x) and x not in owned for x in others)
+            else:
+                operands = (x.args[0] if is_free_cast(x) else x for x in node.args if x in owned)
+                is_left = len(users) == 1 and all(self._is_stored(x, owned) for x in operands)
+            left.update([node] * is_left)
+        return left
+
+    def _is_stored(self, node: Node, owned: set[Node]) -> bool:
+        """Whether something outside the region reads it, or reads it widened."""
+        casts = [user for user in self._users[node] if is_free_cast(user)]
+        return not all(owned.issuperset(self._users[each]) for each in (node, *casts))
 
     def _may_fill_padding(self, node: Node, anchor: Node) -> bool:
         """Whether it masks the last layer's tokens. That must follow their unpacking."""

@@ -9,18 +9,16 @@ Regions grow backwards from each tensor that must be in memory, over the ops tha
 import heapq
 from collections.abc import Iterator, Sequence
 
-from ..graph import Graph, Node, ops, sizes
+from ..graph import Graph, Node, ops
 from ..graph.relax_ir import RESHAPES
 from ..workloads import Concatenation, Declined, Reduction, Workload
 from .concats import kernel_of, with_branches
 from .operands import is_elementwise, is_free_cast, is_lookup, is_view
 from .partitioner import OFFLOAD, Body, add_kernel, arguments_of, body_of
 from .reductions import is_reduction, is_short_norm
-from .regions import MAX_TREE_OPS, Region
+from .regions import MAX_TREE_OPS, Region, is_large
 from .table import read_region
 
-# Up to this many elements, any kernel takes the time of its launch, and TVM's compile faster.
-SMALL = 1 << 14
 _MOST_OPERANDS = 24  # Each costs a thread the arithmetic of its address.
 _MOST_COPIES = 8  # Each unlike piece of a concat is a launch, where TVM needs one for all.
 _LONGEST_AXIS = 2**31 - 2**16  # As kMaxSize in kernels/common/entry.h.
@@ -43,11 +41,6 @@ def sweep(graph: Graph, bodies: dict[Workload, Body]) -> None:
             bodies.setdefault(workload, body_of(region, arguments, bodies))
             (replacements[node],) = add_kernel(graph, workload, arguments, [node.expr.ty])
     graph.substitute(replacements)
-
-
-def is_large(graph: Graph, node: Node) -> bool:
-    count = graph.upper_bound(sizes.product(node.shape))
-    return count is None or count > SMALL
 
 
 def _is_open(node: Node) -> bool:
@@ -105,14 +98,14 @@ class _Sweeper:
         pending, seen = [-self._position[root]], {root}
         while pending and len(nodes) < MAX_TREE_OPS:
             node = self._nodes[-heapq.heappop(pending)]
-            if owned.issuperset(self._users[node]):
-                owned.add(node)
+            is_owned = node in owned or owned.issuperset(self._users[node])
             core = "reduction" if is_reduction(node) else "concat" if node.op == "concat" else None
             is_free = not node.is_fixed or node.op == "broadcast_to"
             is_free &= is_view(node) or (is_free_cast(node) and node.dtype not in _LEFT_TYPES)
-            is_taken = node in owned and _is_open(node) and core in (None, *cores)
+            is_taken = is_owned and _is_open(node) and core in (None, *cores)
             if is_free or is_taken or (node is root and not cores):
                 nodes.append(node)
+                owned.update([node] * is_owned)
                 cores = cores if core is None else ()
                 for arg in set(node.args) - seen:
                     seen.add(arg)

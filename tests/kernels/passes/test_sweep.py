@@ -15,14 +15,14 @@ from tvm_cutlass_byoc import explain, partition_for_cutlass, tune_cutlass_kernel
 from tvm_cutlass_byoc.backend.partitions import CONFIG, partitions, read_workload
 from tvm_cutlass_byoc.frontend import from_torch
 from tvm_cutlass_byoc.kernels import Plan
-from tvm_cutlass_byoc.patterns import sweeping
+from tvm_cutlass_byoc.patterns import regions
 from tvm_cutlass_byoc.workloads import stored
 from zoo import programs
 
 
 @pytest.fixture
 def sweeps_small_tensors(monkeypatch):
-    monkeypatch.setattr(sweeping, "SMALL", 0)
+    monkeypatch.setattr(regions, "SMALL", 0)
 
 
 class Mixed(nn.Module):
@@ -135,6 +135,25 @@ def test_a_norm_of_the_first_format_is_read():
     for source in (*old["prologue"]["sources"], *old["epilogue"]["sources"]):
         source |= {"indices": next((x["view"] for x in source["indices"]), None), "wraps": False}
     assert stored.from_text(json.dumps([1, old | {"subtracts_mean": False}])) == norm
+
+
+def test_an_epilogue_stores_no_term_that_a_reduction_can_redo():
+    def body(x, weight):
+        y = op.astype(op.nn.gelu(op.matmul(x, weight)), "float32")
+        return y / op.sqrt(op.sum(y * y, 0))
+
+    dense, norm = models.workloads_in(programs.program(body, (512, 64), (64, 64)), {})
+    assert [view.dtype for view in dense.outputs] == ["float16"]
+    assert norm.label == "column_sum"
+
+
+def test_a_tensor_that_a_kernel_reads_is_computed_once():
+    def body(x, weight):
+        y = op.nn.softmax(x, 0) * x
+        return op.nn.softmax(op.matmul(y, weight), 0) + y
+
+    kernels = models.kernels_of(programs.program(body, (512, 64), (64, 64)), {})
+    assert kernels == ["column_softmax", "dense", "column_softmax"]
 
 
 def test_small_tensors_and_indices_stay_with_tvm():

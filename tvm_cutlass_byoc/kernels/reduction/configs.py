@@ -1,6 +1,5 @@
 """Configs of norm.cuh and streaming.cuh."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
@@ -18,7 +17,8 @@ _MOST_VALUES = 32  # Elements of a row that one thread holds in registers.
 _NARROW = 512  # Rows below this width may share a warp.
 _THREADS = 256  # As kWalkThreads in walk.cuh.
 _BYTES_IN_FLIGHT = 96  # What a thread's registers hold of its loads.
-_SECTOR = 32
+_MANY_OPERANDS = 12
+_FEW_ROUNDS = 4  # As kFewRounds in streaming.cuh.
 
 
 @dataclass(frozen=True)
@@ -78,14 +78,15 @@ class StreamingReduction(Config[Reduction]):
     stored_name = "StreamingReduction"
     version = 1
     kernel = "reduction::Streaming", "kernels/reduction/streaming.cuh"
-    # Cycles: of a launch, of a byte on one multiprocessor, and of a trip to memory.
-    fitted: ClassVar = {"launch": 3000, "byte": 0.08, "trip": 1200}
+    # Cycles: of a launch, of a byte on one multiprocessor, of a trip to memory, and of merging the
+    # partials of a lane. Each run of adjacent bytes costs `gap` bytes more.
+    fitted: ClassVar = {"launch": 4000, "byte": 0.07, "trip": 1200, "lane": 250, "gap": 8}
 
     @classmethod
     def candidates(cls, reduction: Reduction, options: Options) -> Iterator[Self]:
         size = _element_bytes(reduction)
         vector = _widest_vector(reduction, size)
-        runs = (32, 64, 512) if _transposes(reduction) else (128, 256, 512)
+        runs = (32, 64, 128) if _transposes(reduction) else (64, 128, 256, 512)
         lanes = (min(max(run // (vector * size), 1), 64) for run in runs)
         for each in dict.fromkeys(lanes) if reduction.axis == ROW else [1]:
             yield cls(vector, each)
@@ -97,18 +98,18 @@ class StreamingReduction(Config[Reduction]):
     def cycles(self, reduction: Reduction, gpu: Gpu) -> float:
         """Short runs of bytes waste bandwidth, and a thread waits for each round of its loads."""
         c, size, launches = self.fitted, _element_bytes(reduction), self.launch_count(reduction)
-        moved = reduction.work.coefficient * size * c["byte"] / gpu.multiprocessors
+        passes = 1 if not reduction.keeps_shape else 2 if reduction.op == MAP else 3
+        moved = passes * reduction.work.coefficient * size * c["byte"] / gpu.multiprocessors
         if reduction.axis == COLUMN:
             return c["launch"] * launches + moved
-        lanes = min(self.lanes, max(reduction.shape[COLUMN].coefficient // self.vector, 1))
-        runs = [lanes * self.vector * size, *[ceil_div(32, lanes) * size] * _transposes(reduction)]
-        moved *= sum(1 + _SECTOR / run for run in runs)
-        rounds = reduction.shape[ROW].coefficient * lanes / (_THREADS * self._unroll(reduction))
-        is_serial = reduction.op != MAP and launches == 1
-        return c["launch"] * launches + longest(moved, c["trip"] * math.ceil(rounds) * is_serial)
+        lanes = self._lanes(reduction)
+        gaps = 1 / (lanes * self.vector) + _transposes(reduction) * lanes / 128
+        moved *= 1 + c["gap"] * gaps / size
+        if launches > 1:
+            return c["launch"] * launches + moved + c["lane"] * lanes * self.vector / 8
+        return c["launch"] + longest(moved, c["trip"] * self._rounds(reduction))
 
     def members(self, reduction: Reduction) -> Members:
-        reads_twice = reduction.op != MAP and reduction.keeps_shape
         return {
             "Statistic": _statistic(reduction),
             "kIsDown": reduction.axis == ROW,
@@ -118,8 +119,7 @@ class StreamingReduction(Config[Reduction]):
             "kShapeOperand": reduction.number_of(reduction.spanning_view),
             "kVector": self.vector,
             "kUnroll": self._unroll(reduction),
-            # The sources of two trees need more registers, and so do many addresses.
-            "kBlocksPerSm": 2 if reads_twice or len(reduction.inputs) > 8 else 3,
+            "kBlocksPerSm": 2 if self._needs_registers(reduction) else 3,
         }
 
     @property
@@ -127,7 +127,8 @@ class StreamingReduction(Config[Reduction]):
         return self.lanes
 
     def launch_count(self, reduction: Reduction) -> int:
-        return 2 + reduction.keeps_shape if reduction.may_split else 1
+        splits = reduction.may_split and self._rounds(reduction) > _FEW_ROUNDS
+        return 2 + reduction.keeps_shape if splits else 1
 
     def always_takes(self, reduction: Reduction) -> bool:
         return _allows(reduction, self.vector)
@@ -135,20 +136,40 @@ class StreamingReduction(Config[Reduction]):
     def __str__(self) -> str:
         return f"vector={self.vector} lanes={self.lanes}"
 
+    def _lanes(self, reduction: Reduction) -> int:
+        return min(self.lanes, max(reduction.shape[COLUMN].coefficient // self.vector, 1))
+
+    def _rounds(self, reduction: Reduction) -> int:
+        """The trips to memory that a thread waits for in turn, if no line is split."""
+        steps = reduction.shape[reduction.axis].coefficient * self._lanes(reduction)
+        width = self.vector if reduction.axis == COLUMN else 1
+        rounds = ceil_div(steps, _THREADS * self._unroll(reduction) * width)
+        return 1 if reduction.op == MAP else rounds
+
+    def _needs_registers(self, reduction: Reduction) -> bool:
+        """For many addresses, or for a statistic of each column beside the sources of two trees."""
+        normalizes_columns = reduction.op != MAP and reduction.keeps_shape and reduction.axis == ROW
+        return len(reduction.inputs) > _MANY_OPERANDS or (
+            normalizes_columns and reduction.group % 4 > 0
+        )
+
     def _unroll(self, reduction: Reduction) -> int:
         """The loads that a thread has in flight, of each source."""
 
         def held(source: Source) -> int:
-            if source.view.strides[reduction.axis] == ZERO and not source.indices:
-                return 0  # One load serves them all.
+            """An index counts as an address. One load serves a view that stands still."""
+            size, is_packed = DTYPES[source.view.dtype].bytes, source.view in source.vectors
+            moving = [view for view in source.views if view.strides[reduction.axis] != ZERO]
             if source.view.strides[COLUMN] == ZERO and not source.indices:
-                return 4
-            size = DTYPES[source.view.dtype].bytes
-            is_packed = source.view in source.vectors
-            return max(self.vector * size, 4 if is_packed else self.vector * 4)
+                return 4 * len(moving)
+            values = max(self.vector * size, 4 if is_packed else self.vector * 4)
+            return values * bool(moving) + 8 * len(set(moving) - {source.view})
 
         total = sum(map(held, _wide_sources(reduction)))
-        return next(n for n in (8, 4, 2, 1) if n * max(total, 12) <= _BYTES_IN_FLIGHT or n == 1)
+        room = _BYTES_IN_FLIGHT * (3 if len(reduction.inputs) > _MANY_OPERANDS else 1)
+        # Totals down columns need no second tree's registers, and gain most from few rounds.
+        depth = 1 + (reduction.axis == ROW and not reduction.keeps_shape and total <= 16)
+        return depth * next((n for n in (8, 4, 2) if n * total <= room), 1)
 
 
 def _statistic(reduction: Reduction) -> str:

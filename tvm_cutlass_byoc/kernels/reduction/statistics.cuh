@@ -1,6 +1,5 @@
 // What a reduction keeps of the values that it has seen. Each statistic has these members:
 //
-//   add(value, counts)        Takes one more value, unless `counts` is false. It never branches.
 //   merge(other)              Takes all that another has seen.
 //   finish(count, epsilon)    Follows the last merge.
 //   operator()(value)         Gives the epilogue's anchor at one of the values.
@@ -33,10 +32,8 @@ struct Total {
   using Fold = Operation;
   float total = Fold::kIdentity;
 
-  __device__ void add(float value, bool counts) {
-    total = Fold::of(total, counts ? value : Fold::kIdentity);
-  }
-  __device__ void merge(Total const& other) { add(other.total, true); }
+  __device__ static Total of(float value) { return {value}; }
+  __device__ void merge(Total const& other) { total = Fold::of(total, other.total); }
   __device__ void finish(float count, float) { total = Divides ? total / count : total; }
   __device__ float operator()(float) const { return total; }
 };
@@ -49,7 +46,7 @@ using Min = Total<Smaller>;
 struct RmsNorm {
   float squares = 0;  // The scale, once it is finished.
 
-  __device__ void add(float value, bool counts) { squares += counts ? value * value : 0; }
+  __device__ static RmsNorm of(float value) { return {value * value}; }
   __device__ void merge(RmsNorm const& other) { squares += other.squares; }
   __device__ void finish(float count, float epsilon) {
     squares = rsqrtf(squares / count + epsilon);
@@ -57,20 +54,11 @@ struct RmsNorm {
   __device__ float operator()(float value) const { return value * squares; }
 };
 
-// Welford's update and Chan's merge keep the squares about the mean, so a large mean costs no
-// digits.
+// Chan's merge keeps the squares about the mean, so a large mean costs no digits.
 struct LayerNorm {
   float count = 0, mean = 0;
   RmsNorm centred;
 
-  // The first value always counts.
-  __device__ void add(float value, bool counts) {
-    float const gap = counts ? value - mean : 0;
-    count += counts;
-    float const shift = __fdividef(gap, count);
-    mean += shift;
-    centred.squares = fmaf(gap, gap - shift, centred.squares);
-  }
   __device__ void merge(LayerNorm const& other) {
     float const gap = other.mean - mean;
     float const shift = gap * __fdividef(other.count, fmaxf(count + other.count, 1));
@@ -89,7 +77,7 @@ struct Exponentials {
   float peak = -FLT_MAX;  // It is finite, so that a masked value adds zero and not NaN.
   float sum = 0;          // Its logarithm or its reciprocal, once it is finished.
 
-  __device__ void add(float value, bool counts) { merge({counts ? value : -INFINITY, 1}); }
+  __device__ static Exponentials of(float value) { return {value, 1}; }
   __device__ void merge(Exponentials const& other) {
     float const ratio = quick_exp(-fabsf(other.peak - peak));
     sum = other.peak > peak ? fmaf(sum, ratio, other.sum) : fmaf(other.sum, ratio, sum);
@@ -106,6 +94,35 @@ struct Exponentials {
 
 using Softmax = Exponentials<false>;
 using LogSoftmax = Exponentials<true>;
+
+// One thread's part of a statistic. A value that does not count is left out with no branch, which
+// would hold its load back.
+template <class State>
+struct Running {
+  State state;
+
+  __device__ void start(float) {}
+  __device__ void add(float value, bool counts) {
+    state.merge(counts ? State::of(value) : State{});
+  }
+  __device__ State total(float) const { return state; }
+};
+
+// Sums about the first value take a third of the instructions of a merge for each.
+template <>
+struct Running<LayerNorm> {
+  float first = 0, sum = 0, squares = 0;
+
+  __device__ void start(float value) { first = value; }
+  __device__ void add(float value, bool counts) {
+    float const gap = counts ? value - first : 0;
+    sum += gap, squares = fmaf(gap, gap, squares);
+  }
+  __device__ LayerNorm total(float count) const {
+    float const shift = __fdividef(sum, fmaxf(count, 1));
+    return {count, first + shift, {larger(fmaf(-sum, shift, squares), 0.0f)}};
+  }
+};
 
 // Stands for the statistic of a tree with no reduction.
 struct Map {};

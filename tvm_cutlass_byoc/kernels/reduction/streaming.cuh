@@ -23,11 +23,12 @@ struct Streaming {
   static constexpr int kBranchOperands = Config::kOperands / kBranches;
   static constexpr bool kIsDown = Config::kIsDown, kKeepsShape = Config::kKeepsShape;
   static constexpr bool kReduces = !std::is_same_v<State, Map>;
-  static constexpr int kStates = kIsDown ? kVector : 1;  // The statistics of one line.
+  // A thread's columns share statistics in runs. A group of columns may tie several of those.
+  static constexpr int kRun = kIsDown ? std::gcd(kGroup, kVector) : kVector;
+  static constexpr int kStates = kVector / kRun, kTied = kIsDown ? kGroup / kRun : 1;
   static constexpr int kThreads = kWalkThreads, kBlocksPerSm = Config::kBlocksPerSm;
   static constexpr bool kPrefersL1 = true;  // Loads in flight each hold a line of it.
-  using Shared =
-      std::conditional_t<kReduces && kIsDown, State[kVector][kThreads], State[kThreads / 32]>;
+  using Shared = State[kStates][kReduces && kIsDown ? kThreads : kThreads / 32];
   using Values = Pack<float, kVector>;
 
   enum class Phase { kWhole, kPartial, kMerge, kApply };
@@ -51,12 +52,14 @@ struct Streaming {
     Place const at = params.walk.place();
     grid_dependency_wait();
     if constexpr (kReduces) {
-      reduce(params, operands, at, shared);
+      params.phase == Phase::kMerge ? merge(params, operands, at, shared)
+                                    : reduce(params, operands, at, shared);
     } else {
       params.walk.template along<kUnroll>(
           at, [&](int i) { return After::template load<kVector>(operands, position(at, i)); },
-          [&](int i, auto const& loaded, bool is_inside) {
-            if (is_inside) After::store(operands, position(at, i), After::apply(Values{}, loaded));
+          [&](Step step, auto const& loaded) {
+            if (step.is_inside)
+              After::store(operands, position(at, step.index), After::apply(Values{}, loaded));
           });
     }
   }
@@ -64,49 +67,30 @@ struct Streaming {
   __device__ static void reduce(Params const& params, Operand const* operands, Place const& at,
                                 Shared& shared) {
     Walk const& walk = params.walk;
-    Phase const phase = params.phase;
-    auto const of_line = [&](State* matrices, int matrix) {
-      return matrices + (int64_t(matrix) * walk.lines + at.line) * kStates;
-    };
-    State states[kVector];
-    if (phase == Phase::kWhole || phase == Phase::kPartial) {
-      walk.along<kUnroll>(
-          at, [&](int i) { return Before::template load<kVector>(operands, position(at, i)); },
-          [&](int, auto const& loaded, bool is_inside) {
-            Values const values = get<0>(Before::apply(Values{}, loaded));
-#pragma unroll
-            for (int i = 0; i < kVector; ++i) states[i].add(values[i], is_inside);
-          });
-    } else if (phase == Phase::kMerge) {
-      for (int split = at.step; split < at.end; split += walk.depth.divisor) {
-        State const* partials = of_line(params.partials, at.batch * walk.length + split);
-#pragma unroll
-        for (int i = 0; i < kStates; ++i) states[i].merge(partials[i]);
+    int64_t const first = (int64_t(at.batch) * walk.lines + at.line) * kStates;
+    State states[kStates];
+    if (params.phase != Phase::kApply) {
+      accumulate(walk, operands, at, states);
+      if constexpr (kIsDown) {
+        merge_down_columns<kTied>(states, walk, at, shared);
+      } else {
+        merge_along_row(states[0], walk, shared[0]);
       }
     } else if (at.has_line) {
 #pragma unroll
-      for (int i = 0; i < kStates; ++i) states[i] = of_line(params.totals, at.batch)[i];
+      for (int i = 0; i < kStates; ++i) states[i] = params.totals[(first + i) / kTied];
     }
 
-    if (phase != Phase::kApply) {
-      if constexpr (kIsDown) {
-        merge_down_columns(states, walk, at, phase == Phase::kPartial ? 1 : kGroup, shared);
-      } else {
-        merge_along_row(states, walk, shared);
-      }
-    }
     bool const leads = at.has_line && at.step == 0;
-    if (phase == Phase::kPartial || (phase == Phase::kMerge && kKeepsShape)) {
-      State* stored = of_line(phase == Phase::kPartial ? params.partials : params.totals,
-                              at.batch * walk.splits.divisor + at.split);
+    if (params.phase == Phase::kPartial) {
 #pragma unroll
       for (int i = 0; i < kStates; ++i)
-        if (leads) stored[i] = states[i];
+        if (leads && (first + i) % kTied == 0)
+          params.partials[(first + i) / kTied * walk.splits.divisor + at.split] = states[i];
       return;
     }
-
 #pragma unroll
-    for (int i = 0; i < kStates; ++i) states[i].finish(params.count, params.epsilon);
+    for (State& state : states) state.finish(params.count, params.epsilon);
     if constexpr (kKeepsShape) {
       apply(walk, operands, at, states);
     } else if (leads) {
@@ -117,9 +101,46 @@ struct Streaming {
     }
   }
 
+  __device__ static void accumulate(Walk const& walk, Operand const* operands, Place const& at,
+                                    State (&states)[kStates]) {
+    Running<State> running[kStates];
+    walk.along<kUnroll>(
+        at, [&](int i) { return Before::template load<kVector>(operands, position(at, i)); },
+        [&](Step step, auto const& loaded) {
+          Values const values = get<0>(Before::apply(Values{}, loaded));
+#pragma unroll
+          for (int i = 0; i < kVector; ++i) {
+            if (step.is_first && i % kRun == 0) running[i / kRun].start(values[i]);
+            running[i / kRun].add(values[i], step.is_inside);
+          }
+        });
+#pragma unroll
+    for (int i = 0; i < kStates; ++i) states[i] = running[i].total(float(walk.steps(at)) * kRun);
+  }
+
+  // Here a line is one statistic's row of partials.
+  __device__ static void merge(Params const& params, Operand const* operands, Place const& at,
+                               Shared& shared) {
+    Walk const& walk = params.walk;
+    int64_t const number = int64_t(at.batch) * walk.lines + at.line;
+    State total;
+    walk.along<kMergeUnroll>(
+        at, [&](int split) { return params.partials[number * walk.length + split]; },
+        [&](Step step, State const& partial) { total.merge(step.is_inside ? partial : State{}); });
+    merge_along_row(total, walk, shared[0]);
+    if (!at.has_line || at.step > 0) return;
+    if constexpr (kKeepsShape) {
+      params.totals[number] = total;
+    } else {
+      total.finish(params.count, params.epsilon);
+      Position const place{at.outer, at.inner, kIsDown ? 0 : at.line, kIsDown ? at.line : 0};
+      After::run(operands, place, Pack<float, 1>{total(0)});
+    }
+  }
+
   // The second reading goes backwards, since the end of the first is still in the caches.
   __device__ static void apply(Walk const& walk, Operand const* operands, Place const& at,
-                               State const (&states)[kVector]) {
+                               State const (&states)[kStates]) {
     auto const mirrored = [&](int i) { return position(at, at.end - 1 - (i - at.begin)); };
     walk.along<kUnroll>(
         at,
@@ -127,12 +148,12 @@ struct Streaming {
           return make_tuple(Before::template load<kVector>(operands, mirrored(i)),
                             After::template load<kVector>(operands, mirrored(i)));
         },
-        [&](int index, auto const& loaded, bool is_inside) {
+        [&](Step step, auto const& loaded) {
           Values values = get<0>(Before::apply(Values{}, get<0>(loaded)));
 #pragma unroll
-          for (int i = 0; i < kVector; ++i) values[i] = states[i % kStates](values[i]);
-          if (is_inside)
-            After::store(operands, mirrored(index), After::apply(values, get<1>(loaded)));
+          for (int i = 0; i < kVector; ++i) values[i] = states[i / kRun](values[i]);
+          if (step.is_inside)
+            After::store(operands, mirrored(step.index), After::apply(values, get<1>(loaded)));
         });
   }
 
@@ -154,7 +175,7 @@ struct Streaming {
 
     float const count = kIsDown ? float(rows) * kGroup : float(size[kColumn]);
     State* const totals = static_cast<State*>(call.workspace);
-    int64_t const states = lines.outer * lines.inner * lines.count * kStates;
+    int64_t const states = lines.outer * lines.inner * lines.count * kStates / kTied;
     auto const run = [&](Phase phase, Walk const& walk) {
       if (!walk.fits_an_int()) return kDeclined;
       State* const partials = phase == Phase::kWhole ? nullptr : totals + states;
@@ -168,7 +189,7 @@ struct Streaming {
       return Launcher<Streaming>::launch(dim3(walk.blocks(), kBranches), call.stream, params);
     };
 
-    int const lanes = lanes_for(lines, call.runtime_setting);
+    int const lanes = kIsDown ? lanes_for(lines, call.runtime_setting) : 1;
     int depth = depth_for(ceil_div(lines.length, kUnroll), lanes);
     if constexpr (!kReduces) return run(Phase::kWhole, Walk(lines, lanes, depth, depth * kUnroll));
     if constexpr (!kKeepsShape) {
@@ -183,16 +204,17 @@ struct Streaming {
     if (rounds <= kFewRounds || splits < kFewestSplits) return run(Phase::kWhole, whole);
 
     Walk const split(lines, lanes, depth, ceil_div(rounds, splits) * depth * kUnroll);
-    Lines const partials{lines.outer, lines.inner, lines.count, split.splits.divisor};
-    int const merging = lanes_for(lines, 2);
+    Lines const partials{lines.outer, lines.inner, lines.count * kStates / kTied,
+                         split.splits.divisor};
+    int const merging = depth_for<false>(ceil_div(partials.length, kMergeUnroll), 1);
     TVM_CUTLASS_TRY(run(Phase::kPartial, split));
-    TVM_CUTLASS_TRY(run(Phase::kMerge, Walk(partials, merging, depth_for(partials.length, merging),
-                                            partials.length)));
+    TVM_CUTLASS_TRY(run(Phase::kMerge, Walk(partials, 1, merging, partials.length)));
     return kKeepsShape ? run(Phase::kApply, split) : cudaSuccess;
   }
 
  private:
   static constexpr int64_t kWaves = 2;
+  static constexpr int kMergeUnroll = 4;
   // Short of these, a split saves less than its launches cost.
   static constexpr int kFewRounds = 4, kFewestSplits = 3;
 
@@ -200,14 +222,15 @@ struct Streaming {
   static int lanes_for(Lines const& lines, int most) {
     constexpr int kUnit = kGroup / std::gcd(kGroup, kVector);
     int const units = lines.count / kUnit;
-    return kIsDown ? ceil_div(units, ceil_div(units, std::max(most / kUnit, 1))) * kUnit : 1;
+    return ceil_div(units, ceil_div(units, std::max(most / kUnit, 1))) * kUnit;
   }
 
   // The least depth, up to a whole block's, that covers `wanted` and leaves few threads idle.
+  template <bool IsDown = kIsDown>
   static int depth_for(int64_t wanted, int lanes) {
     int const most = kThreads / lanes;
     int depth = 1;
-    while (depth < std::min<int64_t>(wanted, most)) depth = kIsDown ? depth + 1 : depth * 2;
+    while (depth < std::min<int64_t>(wanted, most)) depth = IsDown ? depth + 1 : depth * 2;
     return most / (most / depth);
   }
 };

@@ -8,13 +8,9 @@
 namespace tvm_cutlass::reduction {
 
 // A team on a row is a power of two of neighbouring threads.
-template <class State, int Vector>
-__device__ void merge_along_row(State (&states)[Vector], Walk const& walk,
-                                State (&warps)[kWalkThreads / 32]) {
+template <class State>
+__device__ void merge_along_row(State& total, Walk const& walk, State* warps) {
   int const depth = walk.depth.divisor;
-  State& total = states[0];
-#pragma unroll
-  for (int i = 1; i < Vector; ++i) total.merge(states[i]);
   for (int distance = 1; distance < min(depth, 32); distance *= 2)
     total.merge(from_lane(total, threadIdx.x % 32 ^ distance));
   if (depth <= 32) {
@@ -28,20 +24,20 @@ __device__ void merge_along_row(State (&states)[Vector], Walk const& walk,
   for (int warp = 1; warp < depth / 32; ++warp) total.merge(team[warp]);
 }
 
-// Each run of `group` columns shares a statistic. A team's columns are whole runs.
-template <class State, int Vector>
-__device__ void merge_down_columns(State (&states)[Vector], Walk const& walk, Place const& at,
-                                   int group, State (&shared)[Vector][kWalkThreads]) {
+// A thread holds `Count` statistics, and each run of `Tied` across its team becomes one.
+template <int Tied, class State, int Count>
+__device__ void merge_down_columns(State (&states)[Count], Walk const& walk, Place const& at,
+                                   State (&shared)[Count][kWalkThreads]) {
   int const lanes = walk.lanes.divisor, depth = walk.depth.divisor;
-  if (depth == 1 && group == 1) return;
+  if (depth == 1 && Tied == 1) return;
 #pragma unroll
-  for (int i = 0; i < Vector; ++i) shared[i][threadIdx.x] = states[i];
+  for (int i = 0; i < Count; ++i) shared[i][threadIdx.x] = states[i];
   __syncthreads();
   for (int count = depth, half; count > 1; count = half) {
     half = (count + 1) / 2;
     if (at.has_team && at.step + half < count) {
 #pragma unroll
-      for (int i = 0; i < Vector; ++i) {
+      for (int i = 0; i < Count; ++i) {
         states[i].merge(shared[i][threadIdx.x + half * lanes]);
         shared[i][threadIdx.x] = states[i];
       }
@@ -50,22 +46,22 @@ __device__ void merge_down_columns(State (&states)[Vector], Walk const& walk, Pl
   }
 
   int const member = at.step * lanes + at.lane;
-  auto const column = [&](unsigned index) -> State& {
-    return shared[index % Vector][threadIdx.x - member + index / Vector];
+  auto const of_team = [&](unsigned index) -> State& {
+    return shared[index % Count][threadIdx.x - member + index / Count];
   };
-  if (group > 1) {
-    for (int first = member * group; at.has_team && first < lanes * Vector;
-         first += lanes * depth * group) {
-      State total = column(first);
+  if constexpr (Tied > 1) {
+    for (int first = member * Tied; at.has_team && first < lanes * Count;
+         first += lanes * depth * Tied) {
+      State total = of_team(first);
 #pragma unroll 1
-      for (int i = 1; i < group; ++i) total.merge(column(first + i));
-      column(first) = total;
+      for (int i = 1; i < Tied; ++i) total.merge(of_team(first + i));
+      of_team(first) = total;
     }
     __syncthreads();
   }
 #pragma unroll
-  for (int i = 0; i < Vector; ++i)
-    if (at.has_team) states[i] = column((at.lane * Vector + i) / group * group);
+  for (int i = 0; i < Count; ++i)
+    if (at.has_team) states[i] = of_team((at.lane * Count + i) / Tied * Tied);
 }
 
 }  // namespace tvm_cutlass::reduction

@@ -26,6 +26,11 @@ struct Place {
   bool has_team, has_line;
 };
 
+struct Step {
+  int index;
+  bool is_first, is_inside;
+};
+
 struct Walk {
   cutlass::FastDivmod lanes, depth, tiles, splits, inner;
   int lines, length, span, teams_a_block;
@@ -61,8 +66,13 @@ struct Walk {
     return at;
   }
 
-  // Calls `use(index, load(index), is_inside)` along a thread's part of its span, with `Unroll`
-  // loads in flight. A load past the end repeats the last.
+  // How many times `along` gives a thread a step that is inside its span.
+  __device__ int steps(Place const& at) const {
+    return depth.div(at.end - at.begin - at.step + depth.divisor - 1);
+  }
+
+  // Calls `use(step, load(step.index))` along a thread's part of its span, with `Unroll` loads in
+  // flight. A load past the end repeats the last.
   template <int Unroll, class Load, class Use>
   __device__ void along(Place const& at, Load load, Use use) const {
     int const stride = depth.divisor;
@@ -72,8 +82,11 @@ struct Walk {
 #pragma unroll
       for (int i = 0; i < Unroll; ++i) loaded[i] = load(min(first + i * stride, at.end - 1));
 #pragma unroll
-      for (int i = 0; i < Unroll; ++i)
-        use(first + i * stride, loaded[i], i == 0 || first + i * stride < at.end);
+      for (int i = 0; i < Unroll; ++i) {
+        int const index = first + i * stride;
+        use(Step{index, i == 0 && first == at.begin + at.step, i == 0 || index < at.end},
+            loaded[i]);
+      }
     }
   }
 };

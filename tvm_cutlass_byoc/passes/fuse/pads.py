@@ -13,7 +13,7 @@ from tvm.relax import op
 
 from ...graph import Graph, Node, ops
 from ...patterns.concats import kernel_of
-from ...patterns.sweeping import is_large
+from ...patterns.regions import is_large
 
 # NumPy's name for each of Relax's modes.
 _MODES = {"constant": "edge", "replicate": "edge", "reflect": "reflect", "circular": "wrap"}

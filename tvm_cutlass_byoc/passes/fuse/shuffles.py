@@ -17,7 +17,7 @@ from tvm.relax import op
 
 from ...graph import Extent, Graph, Node, ops, sizes
 from ...graph.walks import Walk, recursive
-from ...patterns.sweeping import is_large
+from ...patterns.regions import is_large
 
 _NARROWEST = 8  # The elements of a row, which move as one vector.
 _LONGEST_TABLE = 1 << 20
@@ -97,13 +97,17 @@ def _extended(node: Node, chains: dict[Node, _Chain]) -> _Chain | None:
     fill = node.args[2].number if node.op == "where" else None
     # A permute of four axes leaves a kernel none to spare for the channels of a bias.
     needs_table = node.op == "concat" or (node.op == "permute_dims" and _runs(node) > 3)
+    # Lone elements move well where they are a pixel's few channels, or if nothing else moves them.
+    is_narrow = isinstance(node.shape[-1], int) and node.shape[-1] <= _NARROWEST
+    if width < _NARROWEST and not (is_narrow or (node.op == "permute_dims" and _runs(node) > 4)):
+        return None
     own = _Chain(operands[0], sizes.product(node.shape[:first]), width, fill, False, needs_table)
     earlier = [chains.get(x, _Chain(x)) for x in operands]
     joined: _Chain | None = replace(own, source=earlier[0].source)
     for each in earlier:
         joined = joined and _joined(joined, each)
     for chain in filter(None, (joined, own if len(set(operands)) == 1 else None)):
-        if chain.width >= _NARROWEST and _has_table(node, chain):
+        if _has_table(node, chain):
             return chain
     return None
 
@@ -153,7 +157,10 @@ def _as_lookup(graph: Graph, node: Node, chain: _Chain) -> Node:
         for x in _operands(at):
             # The axes that it leaves alone become one on each side, and then units.
             tail = sizes.quotient(sizes.product(x.shape[last + 1 :]), chain.width)
-            before, after = [*[1] * (first - 1), -1][:first], [tail, *[1] * (x.rank - last - 2)]
+            before, after = (
+                [*[1] * (first - 1), -1][:first],
+                [tail, *[1] * x.rank][: x.rank - last - 1],
+            )
             shape: Any = [*before, *x.shape[first : last + 1], *after]
             arrays.append((yield (x,)).reshape(shape))
         return step[1](*arrays).ravel()
