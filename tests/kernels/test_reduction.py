@@ -203,9 +203,9 @@ def test_a_case_is_these_launches(name):
     assert models.kernels_of(module_of([CASES[name]], "float16"), {}) == CASES[name][0].split()
 
 
-@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
 def test_every_case_has_its_values_and_repeats_its_bits(offload, dtype):
-    # fp32 needs no second look at how elements move.
+    # Other types need no second look at how elements move.
     names = [name for name in CASES if dtype == "float16" or "norm" in name or "softmax" in name]
     cases = [CASES[name] for name in names]
     run = offload(module_of(cases, dtype))

@@ -35,10 +35,8 @@ def read_map(operands: Operands, results: Sequence[Node], slot: Moves = ()) -> R
     if views[-1].strides[-1:] != (ONE,):
         axes.append(None)
     # A source that is contiguous along another axis is read down that one.
-    across = [axis for view in views for axis, stride in enumerate(view.strides) if stride == ONE]
-    turned = next(
-        (axis for axis in across if axis != axes[-1] and not _is_small(views, axis)), None
-    )
+    across = (a for view in views for a, stride in enumerate(view.strides) if stride == ONE)
+    turned = next((a for a in across if a != axes[-1] and not _is_small(views, a)), None)
     if turned is not None:
         axes.remove(turned)
         axes.insert(-1, turned)
@@ -57,9 +55,8 @@ def read_reduction(
     operands: Operands, node: Node, results: Sequence[Node], slot: Moves = ()
 ) -> Reduction:
     if node.dtype not in (*HALVES, "float32"):
-        raise Declined(
-            f"no {'norm' if node.op in NORMS else 'reduction'} kernel takes {node.dtype}"
-        )
+        kind = "norm" if node.op in NORMS else "reduction"
+        raise Declined(f"no {kind} kernel takes {node.dtype}")
     shape, reduced = operands.shape(node.args[0]), _reduced_axes(node)
     totals = tuple(ONE if axis in reduced else size for axis, size in enumerate(shape))
     before = TreeBuilder(operands, shape)

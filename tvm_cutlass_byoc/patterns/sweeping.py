@@ -9,9 +9,11 @@ Regions grow backwards from each tensor that must be in memory, over the ops tha
 import heapq
 from collections.abc import Iterator, Sequence
 
-from ..graph import Graph, Node, ops
+from ..graph import BYTES, Graph, Node, ops
 from ..graph.relax_ir import RESHAPES
-from ..workloads import Concatenation, Declined, Reduction, Workload
+from ..workloads import Declined, Reduction, Workload
+from ..workloads.sizes import product
+from ..workloads.views import COLUMN
 from .concats import kernel_of, with_branches
 from .operands import is_elementwise, is_free_cast, is_lookup, is_view
 from .partitioner import OFFLOAD, Body, add_kernel, arguments_of, body_of
@@ -22,8 +24,6 @@ from .table import read_region
 _MOST_OPERANDS = 24  # Each costs a thread the arithmetic of its address.
 _MOST_COPIES = 8  # Each unlike piece of a concat is a launch, where TVM needs one for all.
 _LONGEST_AXIS = 2**31 - 2**16  # As kMaxSize in kernels/common/entry.h.
-# TVM keeps the arithmetic of indices. A store of ours would saturate an infinity in e5m2.
-_LEFT_TYPES = ("int32", "int64", "float8_e5m2")
 # TVM computes the elementwise producers of these in the same kernel.
 _FUSING = (*ops.ELEMENTWISE, *ops.REDUCTIONS, "max", "min", "argmax", "argmin")
 
@@ -43,9 +43,18 @@ def sweep(graph: Graph, bodies: dict[Workload, Body]) -> None:
     graph.substitute(replacements)
 
 
+def _has_our_type(node: Node) -> bool:
+    """TVM keeps the arithmetic of integers, much of which no tree holds, and so fuses all of it.
+
+    It also keeps e5m2, whose infinities a store of ours would saturate.
+    """
+    is_rounded = node.op == "astype" and node.dtype in BYTES and node.args[0].is_float
+    return node.is_float or is_rounded or node.dtype in ("bool", "float8_e4m3fn")
+
+
 def _is_open(node: Node) -> bool:
     """Whether a region may compute this node."""
-    if node.is_fixed or node.dtype in _LEFT_TYPES or not node.is_tensor:
+    if node.is_fixed or not _has_our_type(node):
         return False
     if is_reduction(node):
         return node.is_float and not is_short_norm(node)
@@ -101,7 +110,7 @@ class _Sweeper:
             is_owned = node in owned or owned.issuperset(self._users[node])
             core = "reduction" if is_reduction(node) else "concat" if node.op == "concat" else None
             is_free = not node.is_fixed or node.op == "broadcast_to"
-            is_free &= is_view(node) or (is_free_cast(node) and node.dtype not in _LEFT_TYPES)
+            is_free &= is_view(node) or (is_free_cast(node) and node.is_float)
             is_taken = is_owned and _is_open(node) and core in (None, *cores)
             if is_free or is_taken or (node is root and not cores):
                 nodes.append(node)
@@ -144,27 +153,31 @@ class _Sweeper:
         arguments = arguments_of(graph, region)
         workload = with_branches(read_region(None, arguments, [root], graph.lows, graph.highs))
         kernels = [node for node in region.nodes if node.op == "kernel"]
-        if isinstance(workload, Concatenation) and len(workload.parts) > _MOST_COPIES + len(
-            kernels
-        ):
-            raise Declined(f"it has more than {_MOST_COPIES} unlike pieces")
-        highs = [symbol.high or 1 for symbol in workload.signature.symbols]
-        for part in workload.parts or [workload]:
-            if isinstance(part, Reduction) and len(part.inputs) > _MOST_OPERANDS:
-                raise Declined(f"it reads more than {_MOST_OPERANDS} tensors")
-            if any(
-                size.at(highs) >= _LONGEST_AXIS for view in part.operands for size in view.shape
-            ):
-                raise Declined("an axis has 2^31 elements")
-        # A kernel that joins a concat keeps what it knew of its weights.
-        known = {
-            x: b for k in kernels for x, b in zip(k.args, k.attrs.signature.buffers, strict=False)
-        }
-        weights = [
-            n for n, x in enumerate(arguments) if x.is_fixed or (x in known and known[x].constant)
-        ]
-        early = [n for n, x in enumerate(arguments) if x in known and known[x].is_early]
-        return region, workload.with_weights(weights, early).with_workspace()
+        _check_limits(workload, len(kernels))
+        return region, _with_weights(workload, arguments, kernels).with_workspace()
+
+
+def _check_limits(workload: Workload, kernels: int) -> None:
+    if len(workload.parts) - kernels > _MOST_COPIES:
+        raise Declined(f"it has more than {_MOST_COPIES} unlike pieces")
+    highs = [symbol.high or 1 for symbol in workload.signature.symbols]
+    for part in (each for each in workload.parts or [workload] if isinstance(each, Reduction)):
+        if len(part.inputs) > _MOST_OPERANDS:
+            raise Declined(f"it reads more than {_MOST_OPERANDS} tensors")
+        extents = [product(part.shape[:COLUMN]), *(n for view in part.operands for n in view.shape)]
+        if max(size.at(highs) for size in extents) >= _LONGEST_AXIS:
+            raise Declined("it has 2^31 rows or columns")
+
+
+def _with_weights(workload: Workload, arguments: list[Node], kernels: list[Node]) -> Workload:
+    """A kernel that joins a concat keeps what it knew of its weights."""
+    weights, early = {x for x in arguments if x.is_fixed}, set[Node]()
+    for kernel in kernels:
+        buffers = list(zip(kernel.args, kernel.attrs.signature.buffers, strict=False))
+        weights.update(x for x, buffer in buffers if buffer.constant)
+        early.update(x for x, buffer in buffers if buffer.is_early)
+    numbers = ([n for n, x in enumerate(arguments) if x in each] for each in (weights, early))
+    return workload.with_weights(*numbers)
 
 
 def _prefixes(nodes: list[Node]) -> Iterator[list[Node]]:

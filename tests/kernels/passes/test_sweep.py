@@ -156,7 +156,7 @@ def test_a_tensor_that_a_kernel_reads_is_computed_once():
     assert kernels == ["column_softmax", "dense", "column_softmax"]
 
 
-def test_small_tensors_and_indices_stay_with_tvm():
+def test_small_tensors_and_integers_stay_with_tvm():
     def body(x, ids):
         return op.tanh(op.sum(x, 0)), ids + relax.const(1, "int64")
 
