@@ -67,7 +67,7 @@ class CollectiveGemm(Config[Gemm]):
 
     def always_takes(self, gemm: Gemm) -> bool:
         """A dense layer with one result. CUTLASS takes its count of rows from the host."""
-        vectors = (s.view for s in gemm.epilogue.sources if s.kind not in ("PerRow", "Strided"))
+        vectors = (view for source in gemm.epilogue.sources for view in source.vectors)
         return (
             type(gemm) is Gemm
             and gemm.a.dtype in (*HALVES, *FLOAT8)

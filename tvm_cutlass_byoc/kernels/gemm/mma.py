@@ -147,8 +147,7 @@ class MmaGemm(Config[Gemm]):
 
     def _run(self, gemm: Gemm) -> int:
         """How many neighbouring results a lane holds: 16 bytes, if the tensors allow."""
-        kinds = "Full", "PerColumn", "Gathered"
-        views = [*gemm.outputs, *(s.view for s in gemm.epilogue.sources if s.kind in kinds)]
+        views = [*gemm.outputs, *(view for s in gemm.epilogue.sources for view in s.vectors)]
         widest = min(16 // DTYPES[gemm.outputs[0].dtype].bytes, 8)
         run = math.gcd(widest, self.warp_n // 4 // (1 + gemm.is_paired))
         while run > 1 and not all(has_vectors(view, COLUMN, run) for view in views):
