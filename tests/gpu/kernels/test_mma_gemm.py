@@ -81,11 +81,12 @@ def test_a_chain_reads_what_the_kernel_before_wrote(sm):
     if sm == 90 != gpu_info().sm:
         pytest.skip("needs a Hopper GPU")
     width, options = 2048, Options(sm, threads=1)
-    gemm = alone(op.linear, (100, width), (width, width), num_input=1)
+    gemm = alone(op.linear, (50, width), (width, width), num_input=1)
     whole, large = MmaGemm(64, 64, 32, 32, 128, 3), MmaGemm(128, 128, 64, 64, 64, 3)
     configs = [whole, replace(whole, split_k=4), large, replace(whole, split_k=2)]
+    assert all(config.always_takes(gemm) for config in configs)
     random = np.random.default_rng(0)
-    order, x = random.permutation(width), random.standard_normal((100, width)).astype("float16")
+    order, x = random.permutation(width), random.standard_normal((50, width)).astype("float16")
     found = launcher.chained(gemm, configs * 25, options, x, np.eye(width, dtype="float16")[order])
     for _ in range(100):
         x = x[:, order]
