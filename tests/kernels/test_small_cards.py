@@ -48,7 +48,7 @@ def test_a_build_has_only_the_tiles_of_a_small_card(sm):
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize(
-    ("name", "shape"), [("bert", (1, 128)), ("modernbert", (8, 512)), ("qwen3", (1, 64))]
+    ("name", "shape"), [("bert", (1, 128)), ("modernbert", (8, 512)), ("qwen3", (8, 512))]
 )
 def test_a_layer_is_five_launches(name, shape):
     def launches(layers):
