@@ -21,7 +21,7 @@ struct Depthwise {
   static constexpr int kVector = Config::kVector, kStrip = Config::kStrip;
   static constexpr int kThreads = 128, kBlocksPerSm = 4;
   static constexpr bool kPrefersL1 = true;
-  static constexpr int kRunBytes = 64;  // Neighbouring threads read this much of one pixel.
+  static constexpr int kRunBytes = 256;  // Neighbouring threads read this much of one pixel.
   static constexpr bool kIsMax = Config::kReduction == Reduction::kMax;
   static constexpr bool kHasFilter = Config::kReduction == Reduction::kSum;
   // A larger window is walked in a loop, and shares no loads.
