@@ -31,7 +31,7 @@ _HEAVY = {
     ),
     "einsum": "its sizes cannot be read as those of matrix products",
     "nn.batch_norm": "it finds its own statistics, as in training",
-    **dict.fromkeys(("nn.group_norm", "nn.instance_norm"), "only a last axis is normalized"),
+    **dict.fromkeys(("nn.group_norm", "nn.instance_norm"), "it is not of whole images"),
 }
 
 
