@@ -45,16 +45,20 @@ def parse_arguments():
     )
     parser.add_argument("rows", nargs="*", default=ROWS)
     parser.add_argument("--dtype", choices=("float16", "bfloat16"), default="float16")
-    parser.add_argument("--options", type=json.loads, default={}, help="JSON for compile_model")
     parser.add_argument("--layers", type=int, help="fewer layers, for a quick trial")
+    add_common_arguments(parser, Path("out/models"), timeout=1200)
+    return parser.parse_args()
+
+
+def add_common_arguments(parser, work, timeout):
+    parser.add_argument("--options", type=json.loads, default={}, help="JSON for compile_model")
     parser.add_argument("--no-peer", action="store_true", help="leave torch.compile out")
     parser.add_argument("--profile", action="store_true", help="time each kernel too")
     parser.add_argument("--build-only", action="store_true", help="stop there; needs no GPU")
-    parser.add_argument("--work", type=Path, default=Path("out/models"), help="holds every build")
-    parser.add_argument("--json", type=Path, default=Path("out/models.json"))
-    parser.add_argument("--timeout", type=float, default=1200, help="seconds to prepare")
+    parser.add_argument("--work", type=Path, default=work, help="holds every build")
+    parser.add_argument("--json", type=Path, default=work.with_suffix(".json"))
+    parser.add_argument("--timeout", type=float, default=timeout, help="seconds to prepare")
     parser.add_argument("--case-timeout", type=float, default=150, help="seconds for one row")
-    return parser.parse_args()
 
 
 def model_of(settings, name):

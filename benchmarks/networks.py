@@ -10,7 +10,6 @@ without channels-last, and the faster one counts.
 
 import argparse
 import functools
-import json
 import pickle
 import shutil
 import statistics
@@ -20,7 +19,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.models import MOST_ERROR
+from benchmarks.models import MOST_ERROR, add_common_arguments
 from benchmarks.reports import guarded, row, run_jobs
 from tvm_cutlass_byoc import compile_model, load
 from tvm_cutlass_byoc.cli.bench import engines, kernels
@@ -56,15 +55,8 @@ def parse_arguments():
     parser.add_argument("names", nargs="*")
     parser.add_argument("--seed", type=int, help="draw ten networks by it")
     parser.add_argument("--layouts", nargs="*", choices=LAYOUTS, default=list(LAYOUTS))
-    parser.add_argument("--options", type=json.loads, default={}, help="JSON for compile_model")
-    parser.add_argument("--no-peer", action="store_true", help="leave torch.compile out")
-    parser.add_argument("--profile", action="store_true", help="list the costliest kernels")
     parser.add_argument("--rounds", type=int, default=50)
-    parser.add_argument("--build-only", action="store_true", help="stop there; needs no GPU")
-    parser.add_argument("--work", type=Path, default=Path("out/networks"), help="holds every build")
-    parser.add_argument("--json", type=Path, default=Path("out/networks.json"))
-    parser.add_argument("--timeout", type=float, default=2400, help="seconds to prepare")
-    parser.add_argument("--case-timeout", type=float, default=150, help="seconds for one network")
+    add_common_arguments(parser, Path("out/networks"), timeout=2400)
     return parser.parse_args()
 
 
