@@ -55,8 +55,8 @@ def read_reduction(
     operands: Operands, node: Node, results: Sequence[Node], slot: Moves = ()
 ) -> Reduction:
     if node.dtype not in (*HALVES, "float32"):
-        kind = "norm" if node.op in NORMS else "reduction"
-        raise Declined(f"no {kind} kernel takes {node.dtype}")
+        name = "norm" if node.op in NORMS else "reduction"
+        raise Declined(f"no {name} kernel takes {node.dtype}")
     shape, reduced = operands.shape(node.args[0]), _reduced_axes(node)
     totals = tuple(ONE if axis in reduced else size for axis, size in enumerate(shape))
     before = TreeBuilder(operands, shape)
