@@ -1,5 +1,6 @@
 """Configs of norm.cuh and streaming.cuh."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
@@ -80,7 +81,7 @@ class StreamingReduction(Config[Reduction]):
     kernel = "reduction::Streaming", "kernels/reduction/streaming.cuh"
     # Cycles: of a launch, of a byte on one multiprocessor, of a trip to memory, and of merging the
     # partials of a lane. Each run of adjacent bytes costs `gap` bytes more.
-    fitted: ClassVar = {"launch": 4000, "byte": 0.07, "trip": 1200, "lane": 250, "gap": 8}
+    fitted: ClassVar = {"launch": 4000, "byte": 0.07, "trip": 1200, "lane": 120, "gap": 8}
 
     @classmethod
     def candidates(cls, reduction: Reduction, options: Options) -> Iterator[Self]:
@@ -137,7 +138,10 @@ class StreamingReduction(Config[Reduction]):
         return f"vector={self.vector} lanes={self.lanes}"
 
     def _lanes(self, reduction: Reduction) -> int:
-        return min(self.lanes, max(reduction.shape[COLUMN].coefficient // self.vector, 1))
+        """As `lanes_for` in streaming.cuh evens them out."""
+        unit = reduction.group // math.gcd(reduction.group, self.vector)
+        units = max(reduction.shape[COLUMN].coefficient // (self.vector * unit), 1)
+        return ceil_div(units, ceil_div(units, max(self.lanes // unit, 1))) * unit
 
     def _rounds(self, reduction: Reduction) -> int:
         """The trips to memory that a thread waits for in turn, if no line is split."""
