@@ -4,6 +4,8 @@ import heapq
 from collections.abc import Callable, Iterable, Iterator, Set
 from dataclasses import dataclass
 
+import tvm
+
 from ..graph import Graph, Node, reachable, sizes
 from ..graph.ops import NORMS, under
 from ..graph.relax_ir import RESHAPES
@@ -50,8 +52,16 @@ _BORROWING: tuple[Callable[[Node], bool], ...] = (
 
 def is_large(graph: Graph, node: Node) -> bool:
     """Whether the sweep gives work of this size a kernel of ours."""
-    count = graph.upper_bound(sizes.product(node.shape))
-    return count is None or count > SMALL
+    if isinstance(count := sizes.product(node.shape), int):
+        return count > SMALL
+    # A size such as `(n - 1) // 2 + 1` has no bound of its own.
+    analyzer, size = tvm.sym.Analyzer(), sizes.to_expr(count)
+    for symbol in tvm.tirx.analysis.undefined_vars(size):
+        if symbol.name not in graph.highs:
+            return True
+        ends = 0, graph.highs[symbol.name] + 1
+        analyzer.bind(symbol, tvm.ir.Range(*map(sizes.to_expr, ends)))
+    return analyzer.const_int_bound(size).max_value > SMALL
 
 
 def fused_into(graph: Graph) -> dict[Node, Node]:

@@ -164,6 +164,15 @@ def test_small_tensors_and_integers_stay_with_tvm():
     assert all(name.startswith("tvm:") for name in models.kernels_of(mod, {}))
 
 
+@pytest.mark.parametrize(("high", "is_ours"), [(1000, False), (100_000, True)])
+def test_a_derived_size_is_small_by_its_bounds(high, is_ours):
+    def body(x):
+        return op.tanh(op.concat([x, op.ones((1,), "float16")]))
+
+    (first, *_) = models.kernels_of(programs.program(body, ("n",), bounds={"n": (1, high)}), {})
+    assert first.startswith("tvm:") != is_ours
+
+
 def test_a_refusal_has_its_reason():
     mod = programs.program(lambda x: op.sum(x, [0, 2]), (64, 64, 64))
     (reason,) = explain(partition_for_cutlass(mod)).unfused
