@@ -20,13 +20,16 @@ def with_references(mod, params, _folder):
     return models.serve_on_cpu(mod, params, drop_padding=True)
 
 
-def with_kernels(mod, params, folder):
-    return load(compile_model(mod, params, folder, tune=False, drop_padding=True))
+def with_kernels(mod, params, folder, sm=None):
+    return load(compile_model(mod, params, folder, sm, tune=False, drop_padding=True))
 
 
-each_build = pytest.mark.parametrize(
-    "build", [with_references, pytest.param(with_kernels, marks=pytest.mark.gpu)]
-)
+def with_ampere_kernels(mod, params, folder):
+    return with_kernels(mod, params, folder, sm=80)
+
+
+on_gpu = [pytest.param(each, marks=pytest.mark.gpu) for each in (with_kernels, with_ampere_kernels)]
+each_build = pytest.mark.parametrize("build", [with_references, *on_gpu])
 
 
 @each_build
