@@ -39,7 +39,7 @@ def test_the_python_example(capsys):
 
 def test_the_shell_example(capsys):
     commands = map(shlex.split, re.findall(r"^tvm-cutlass (.*)", README, re.MULTILINE))
-    assert list(map(main, commands)) == [0, 0 if HAS_GPU else 2]
+    assert list(map(main, commands)) == [0, 0 if HAS_GPU else 2, 0]
     printed = capsys.readouterr()
     assert "output sentence_embedding" in printed.out
     assert re.search(r"Seconds: importing [\d.]+, fusing .*, checking [\d.]+\n", printed.out)
