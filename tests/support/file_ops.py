@@ -133,6 +133,11 @@ def relay_model(dtype, folder):
         resizing = {"method": "linear", "coordinate_transformation_mode": "half_pixel"}
         return [
             op(f"nn.conv{rank}d", image, filters, groups=1, **layouts, **window),
+            op(
+                f"nn.conv{rank}d_transpose",
+                *(image, filters),
+                **layouts | window | {"groups": 1, "strides": [2] * rank, "output_padding": ones},
+            ),
             op(f"nn.max_pool{rank}d", image, **pool),
             op(f"nn.avg_pool{rank}d", image, count_include_pad=0, **pool),
             op(f"nn.adaptive_avg_pool{rank}d", image, layout=layout, output_size=[2]),

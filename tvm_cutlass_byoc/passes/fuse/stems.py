@@ -22,8 +22,11 @@ _FEW_CHANNELS = 16  # Aligned channels are copied only if they are this few.
 _MANY_PIXELS = 2048  # A layer with fewer results waits for its launch more than for its loads.
 
 
-def is_large(graph: Graph, result: Node) -> bool:
-    return (graph.upper_bound(sizes.product(result.shape[:-1])) or _MANY_PIXELS) >= _MANY_PIXELS
+def is_large(graph: Graph, convolution: Node) -> bool:
+    """A dynamic result's size may have no known bound where its image's has one."""
+    images = convolution, convolution.args[0]
+    bounds = (graph.upper_bound(sizes.product(x.shape[:-1])) for x in images)
+    return all(bound is None or bound >= _MANY_PIXELS for bound in bounds)
 
 
 def is_stem(graph: Graph, layer: Convolution, result: Node) -> bool:
