@@ -37,7 +37,6 @@ PARTS = [
 )
 def test_random_texts(settings, added, by_words, monkeypatch):
     monkeypatch.setattr(words, "_WORDS_A_TASK", 7)
-    monkeypatch.setattr(words, "_KEPT_BYTES", 30_000)
     vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *PIECES]
     theirs = transformers.BertTokenizer(
         {word: n for n, word in enumerate(vocabulary)}, model_max_length=12, **settings

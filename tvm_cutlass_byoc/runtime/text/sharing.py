@@ -1,7 +1,7 @@
 """Calls that arrive while another is running then run as one.
 
 No thread is started. The caller at the head of the queue does the work for those behind it, and
-then wakes the next head and a few of them, who wake the rest. A lone caller is the head at once.
+then wakes them and the next head. A lone caller is the head at once.
 """
 
 import itertools
@@ -10,9 +10,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-
-# Threads that wake together fall asleep again on the GIL, and then wake strictly one by one.
-_WAKING_AT_ONCE = 4
 
 
 class _Call:
@@ -27,7 +24,6 @@ class SharedCalls:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._queue: dict[_Call, None] = {}
-        self._served: dict[_Call, None] = {}  # These have their outcomes, and are still asleep.
 
     def call(self, function: Callable[..., np.ndarray], items: list[Any], *rest: Any) -> np.ndarray:
         """`function(items, *rest)`, which gives a row for each item.
@@ -59,17 +55,11 @@ class SharedCalls:
         with self._lock:
             was_head = next(iter(self._queue), None) is call
             self._queue.pop(call, None)
-            self._served.pop(call, None)
             if was_head and self._queue:
-                for each in [x for x in group if x.outcome is not None and x in self._queue]:
-                    self._served[each] = self._queue.pop(each)
-                for head in itertools.islice(self._queue, 1):
-                    head.asleep.release()
-            if self._served:
-                for each in list(
-                    itertools.islice(self._served, _WAKING_AT_ONCE if was_head else 1)
-                ):
-                    del self._served[each]
+                served = [x for x in group if x.outcome is not None and x in self._queue]
+                for each in served:
+                    del self._queue[each]
+                for each in (*served, *itertools.islice(self._queue, 1)):
                     each.asleep.release()
 
 

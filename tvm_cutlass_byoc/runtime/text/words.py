@@ -1,17 +1,16 @@
 """Tokenizes each distinct word once, since in BERT's tokenizer no token depends on another word.
 
-Most words repeat, from call to call too, and looking one up costs far less than tokenizing it.
+Most words of a batch repeat, and looking one up costs far less than tokenizing it.
 """
 
 import itertools
-from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 FEW = 4
-_KEPT_BYTES, _BYTES_A_WORD = 16 << 20, 128  # The second is what Python adds to a word and its ids.
 _WORDS_A_TASK = 128  # For one of the tokenizer's threads.
 
 
@@ -55,10 +54,8 @@ class WordTokenizer:
 
         example = tokenizer.encode("a")
         place = example.sequence_ids.index(0)
-        self._start, self._end = _packed(example.ids[:place]), _packed(example.ids[place + 1 :])
-        self._room = 4 * (tokenizer.truncation["max_length"] - len(example) + 1)  # In bytes.
-        self._known: dict[str, bytes] = {}
-        self._known_bytes = 0
+        self._start, self._end = example.ids[:place], example.ids[place + 1 :]
+        self._room = tokenizer.truncation["max_length"] - len(example) + 1
         # In the copy a space is a token, which shows where each word's own tokens end. An added
         # token is numbered by the vocabulary's size, which may be a real id where ids have gaps.
         # So the space joins the vocabulary first, past every id in use.
@@ -75,27 +72,33 @@ class WordTokenizer:
 
     def __call__(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         """The ids of all the texts, end to end, and how many each has."""
-        if self._known_bytes > _KEPT_BYTES:
-            self._known, self._known_bytes = {}, 0
-        known, words = self._known, [text.split(" ") for text in texts]
-        if new := list(set(itertools.chain.from_iterable(words)).difference(known)):
-            known.update(zip(new, found := list(self._tokens_of(new)), strict=True))
-            self._known_bytes += sum(map(len, [*new, *found])) + _BYTES_A_WORD * len(new)
-        ids = (b"".join(map(known.__getitem__, each))[: self._room] for each in words)
-        rows = [self._start + each + self._end for each in ids]
-        lengths = np.array([len(row) // 4 for row in rows], np.int64)
-        return np.frombuffer(b"".join(rows), np.int32), lengths
+        numbering: dict[str, int] = defaultdict(itertools.count().__next__)
+        numbers = end_to_end(map(numbering.__getitem__, text.split(" ")) for text in texts)
+        ids, starts, counts = self._tokens_of(list(numbering))
+        counts = counts[numbers]
+        last_words = np.cumsum([text.count(" ") + 1 for text in texts]) - 1
+        return self._framed(_spans(ids, starts[numbers], counts), counts.cumsum()[last_words])
 
-    def _tokens_of(self, words: list[str]) -> Iterator[bytes]:
+    def _tokens_of(self, words: list[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Their ids, where each word's start among those, and how many it has."""
         firsts = range(0, len(words), _WORDS_A_TASK)
         lines = [" ".join(words[first : first + _WORDS_A_TASK]) + " " for first in firsts]
-        for encoding in encode_all(self._tokenizer, lines, add_special_tokens=False):
-            ids, start = encoding.ids, 0
-            while start < len(ids):
-                end = ids.index(self._space, start)
-                yield _packed(ids[start:end])
-                start = end + 1
+        encodings = encode_all(self._tokenizer, lines, add_special_tokens=False)
+        ids = end_to_end(each.ids for each in encodings)
+        ends = np.flatnonzero(ids == self._space)
+        counts = np.diff(ends, prepend=-1) - 1
+        return ids, ends - counts, counts
+
+    def _framed(self, ids: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Cuts each text to fit, and puts the special tokens round it."""
+        before, after, lengths = len(self._start), len(self._end), np.diff(ends, prepend=0)
+        starts = np.broadcast_arrays(0, before + after + ends - lengths, before)
+        counts = np.broadcast_arrays(before, lengths.clip(max=self._room), after)
+        ids = np.concatenate([np.array([*self._start, *self._end], ids.dtype), ids])
+        return _spans(ids, np.ravel(starts, "F"), np.ravel(counts, "F")), np.sum(counts, 0)
 
 
-def _packed(ids: list[int]) -> bytes:
-    return array("i", ids).tobytes()
+def _spans(values: np.ndarray, starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """`values[start : start + count]` for each pair, end to end."""
+    shifts = (starts + counts - counts.cumsum()).repeat(counts)
+    return values[shifts + np.arange(len(shifts))]
