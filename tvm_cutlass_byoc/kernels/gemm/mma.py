@@ -132,7 +132,7 @@ class MmaGemm(Config[Gemm]):
             "kBlocksPerSm": self.blocks_per_sm,
             "kPromotes": self.promotes,
             "kFusesMoments": bool(gemm.moments),
-            "kRun": self._run(gemm),
+            "kRun": self.run(gemm),
         }
 
     def always_takes(self, gemm: Gemm) -> bool:
@@ -145,7 +145,7 @@ class MmaGemm(Config[Gemm]):
         swizzle = f" swizzle={self.swizzle_size}" * (self.swizzle_size != SWIZZLE_SIZE)
         return f"mma.sync {tile} stages={self.stages}{split}{swizzle}"
 
-    def _run(self, gemm: Gemm) -> int:
+    def run(self, gemm: Gemm) -> int:
         """How many neighbouring results a lane holds: 16 bytes, if the tensors allow."""
         views = [*gemm.outputs, *(view for s in gemm.epilogue.sources for view in s.vectors)]
         widest = min(16 // DTYPES[gemm.outputs[0].dtype].bytes, 8)

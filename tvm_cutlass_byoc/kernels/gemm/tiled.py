@@ -18,7 +18,7 @@ from .mma_cost import DRAM_SHARE
 G = TypeVar("G", bound=Gemm)
 # Rows and columns of a block's tile and of a warp's, by the instructions that multiply.
 _TENSOR_TILES = ((128, 256, 64, 64), (128, 128, 64, 64), (64, 128, 32, 64), (64, 64, 32, 32))
-# Aligned 16-bit and integer operands also come in steps of twice the depth.
+# Aligned 16-bit matrices that lie along K also come in steps of twice the depth.
 _DEEP_TILES = ((128, 128, 64, 64), (128, 64, 64, 32), (64, 64, 32, 32), (32, 64, 16, 32))
 _TILES = {
     "exact": ((128, 128, 32, 64), (64, 64, 32, 32)),
@@ -145,7 +145,7 @@ class AmpereGemm(SplitKGemm[Gemm]):
         alignments = [elements for elements in alignments if _is_aligned(gemm, elements)]
         for alignment in alignments[: None if options.profile_all_alignments else 1]:
             tiles = [(tile, False) for tile in _TILES.get(math, _TENSOR_TILES)]
-            if math in ("16bit", "int8") and alignment * size == 16:
+            if math == "16bit" and alignment == 8 and _is_dense_along_k(gemm):
                 tiles += [(tile, True) for tile in _DEEP_TILES]
             for tile, is_deep in tiles:
                 stage_bytes = (tile[0] + tile[1]) * _INSTRUCTIONS[math][2] * (1 + is_deep) * size
@@ -238,6 +238,10 @@ def _math(gemm: Gemm, options: Options) -> str:
 def has_vectors(view: View, axis: int, elements: int) -> bool:
     """Whether an axis is made of whole, aligned vectors of this many elements."""
     return view.is_aligned(axis, elements) and view.shape[axis].coefficient % elements == 0
+
+
+def _is_dense_along_k(gemm: Gemm) -> bool:
+    return type(gemm) is Gemm and ROW not in map(contiguous_axis, (gemm.a, gemm.b))
 
 
 def _is_aligned(gemm: Gemm, elements: int) -> bool:

@@ -22,7 +22,6 @@ _WIDE_WARPS = (
     (128, 256, 32, 128, 64, 4),
     (128, 128, 32, 128, 128, 3),
     (128, 128, 32, 128, 64, 3),
-    (64, 256, 16, 256, 64, 4),
     (64, 128, 16, 128, 128, 4),
     (64, 96, 16, 96, 128, 4),
     (64, 64, 16, 64, 128, 6),
@@ -164,7 +163,8 @@ class MmaRotaryGemm(_InGemm, MmaGemm):
 
     @classmethod
     def loads(cls, gemm: Gemm) -> bool:
-        return MmaGemm(*cls.tiles[0]).always_takes(gemm)
+        config = MmaGemm(*cls.tiles[0])
+        return config.always_takes(gemm) and config.run(gemm) > 1
 
     def members(self, workload: Any) -> Members:
         """A column's partner must lie in the same lane."""
