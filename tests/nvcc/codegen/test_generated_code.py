@@ -80,7 +80,7 @@ def kernel_for(tmp_path_factory):
     source = "".join([host_source([entry]), RUNTIME, *stubs])
     path = tmp_path_factory.mktemp("dispatch") / "entry.so"
     objects = nvcc.compile_objects([source], 90, flags=["--x=c++"])
-    nvcc.run_host_tool("g++", "-shared", *objects, "-o", path)
+    nvcc.run_host_tool("g++", "-shared", "-Wl,-Bsymbolic", *objects, "-o", path)
     dense, launched = tvm_ffi.load_module(path)["dense"], ctypes.CDLL(str(path))
     launched = ctypes.c_int.in_dll(launched, "launched")
 
