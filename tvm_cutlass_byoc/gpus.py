@@ -20,7 +20,7 @@ class Card:
 class Gpu:
     sm: int  # Its compute capability.
     shared_kib: int  # Each multiprocessor has this much shared memory.
-    # These two are a typical card's. Options take them from the card at hand.
+    # The count and the speeds are a typical card's. Options take them from the card at hand.
     multiprocessors: int
     card: Card
     # wgmma and tcgen05 exist only in a target of their own, which no other generation runs.

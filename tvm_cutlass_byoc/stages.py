@@ -60,10 +60,10 @@ STAGES = (
     # These two stages read a dense layer as a matmul and a bias, so they come before the fold.
     _on_each_graph(rotary.fuse_rotary),
     _on_each_graph(gating.unpack_gates),
-    # These two stages come after the rotation is found, which knows only Relax's own attention.
+    # Heads and masks change after the search for rotations, which knows only Relax's own attention.
     _on_each_graph(heads.reshape_heads),
     _on_each_graph(masking.shrink_masks),
-    # After every stage that makes a product, and before the fold: moments must see no padding.
+    # Alignment follows the stages that make products. The fold's moments must see no padding.
     Stage("align_widths", alignment.align_widths),
     _on_each_graph(folding.fold_norms),
     # After the fold, which needs 16-bit weights to centre, and moves the input of a dense layer.
@@ -72,7 +72,7 @@ STAGES = (
     _on_each_graph(integers.simplify_requantizing),
     # After the fold and fp8, which then need to know nothing of pairs.
     _on_each_graph(gating.pair_gates),
-    # After every stage that needs a dense layer's matrix to be a weight.
+    # Gates scale matrices only after every stage that needs a dense layer's to be a weight.
     _on_each_graph(excitation.scale_weights_by_gates),
     _on_each_graph(merging.note_unmerged_layers),
     Stage("partition", Program.partition),
@@ -81,7 +81,7 @@ STAGES = (
     # Before the join, since some fused kernels take packed tokens and some do not.
     Stage("drop_padding", padding.drop_padding),
     Stage("join_calls", joining.join_calls),
-    # After the padding is dropped, which follows hidden tokens through plain ops, and adds gathers.
+    # The sweep follows `drop_padding`, which tracks tokens through plain ops, and adds gathers.
     Stage("sweep", Program.sweep),
     # Last, so that the chain that is timed is the one that runs.
     Stage("choose_kernels", profiler.choose_kernels),

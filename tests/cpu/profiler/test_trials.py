@@ -61,7 +61,8 @@ def test_only_a_timing_chooses_it_and_only_on_request(gpu, serves, rows):
 )
 def test_a_wrong_one_never_serves(gpu, serves, is_wrong_at):
     def run(steps, run=gpu.run):
-        (rows,) = struct.unpack_from("q", steps, 48 + 24)  # Of the first operand.
+        # The first operand's row count lies at this offset.
+        (rows,) = struct.unpack_from("q", steps, 48 + 24)
         gpu.wrong = set(gpu.collectives if is_wrong_at(rows) else ())
         run(steps)
 

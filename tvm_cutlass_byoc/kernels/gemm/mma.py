@@ -44,7 +44,7 @@ _TILES = (
     (16, 32, 16, 16, 128, 8),
 )
 _SPLITS = (1, 2, 4, 8)
-_REGISTERS = 65536  # Of a multiprocessor.
+_REGISTERS = 65536  # A multiprocessor has this many.
 
 
 @dataclass(frozen=True)

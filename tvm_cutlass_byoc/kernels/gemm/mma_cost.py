@@ -12,9 +12,9 @@ from ...workloads.dtypes import DTYPES
 from ..config import ceil_div, longest
 from .hopper_cost import MOMENTS_RUN, has_activation
 
-DRAM_SHARE = 0.78  # Of a card's bandwidth, which a kernel reaches.
+DRAM_SHARE = 0.78  # A kernel reaches this share of a card's bandwidth.
 _BANK_BYTES = 128  # What shared memory moves in a cycle, on every card.
-# These are the kernel's own constants, in cycles or in shares of what the card could do.
+# The kernel's own constants are in cycles, or in shares of what the card could do.
 FITTED = {
     "tensor_share": 0.928,
     "lone_share": 0.951,  # Where each scheduler has one warp, and none to hide its stalls.

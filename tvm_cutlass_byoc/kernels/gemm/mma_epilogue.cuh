@@ -17,7 +17,7 @@ struct MmaEpilogue {
   using Accumulator = typename Config::Accumulator;
   static constexpr int kRun = Config::kRun, kPerResult = kColumnsPerResult<Config>;
   static constexpr int kWidth = Config::kWarpN / kPerResult, kStrips = kWidth / (4 * kRun);
-  static constexpr int kRows = 2 * Tiling::kAtoms;  // Of one lane.
+  static constexpr int kRows = 2 * Tiling::kAtoms;  // A lane holds this many rows.
   static_assert(kStrips * 4 * kRun == kWidth);
 
   Operand const* operands;

@@ -195,7 +195,7 @@ def _vectors(reduction: Reduction) -> list[View]:
 
 
 def _element_bytes(reduction: Reduction) -> int:
-    """Of the narrowest of its largest tensors."""
+    """The size of an element in the narrowest of the reduction's largest tensors."""
 
     def elements(view: View) -> tuple[int, int]:
         axes = zip(view.shape, view.strides, strict=True)

@@ -15,7 +15,7 @@ constexpr int kWalkThreads = 256;
 
 struct Lines {
   int64_t outer, inner;
-  int count, length;  // Of one matrix.
+  int count, length;  // A matrix has `count` lines, each of `length` elements.
 };
 
 // One thread's part of a walk.

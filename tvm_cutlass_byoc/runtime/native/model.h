@@ -46,7 +46,7 @@ class Model {
     const ffi::Any prepared = call(function_of(machine_, "prepare_weights"), originals);
     if (prepared != nullptr) weights_ = prepared.cast<ffi::Array<ffi::Any>>();
     check(cudaStreamSynchronize(current_stream(device)));
-    // These shapes allocate all the memory and load most kernels, so others start quickly.
+    // The extreme shapes allocate all the memory and load most kernels, so others start quickly.
     if (manifest_.grows) return;
     capture(manifest_.largest_shapes());
     capture(manifest_.smallest_shapes());
