@@ -13,7 +13,7 @@ from .codegen.toolchain.nvcc import run_host_tool
 from .errors import CutlassError
 from .files import replacing_file
 from .fingerprints import is_whole
-from .runtime.device import pip_cuda_roots
+from .runtime.device import CUDART, pip_cudart
 from .runtime.folder import replacing
 from .runtime.library import check_library
 from .runtime.manifest import LIBRARY, WEIGHTS, Manifest
@@ -22,7 +22,6 @@ from .runtime.weights import check_weights, read_weights
 
 _NATIVE = locate.PACKAGE_ROOT / "runtime/native"
 _PKG_CONFIG = "lib/pkgconfig/tvm-cutlass.pc"
-_CUDART = "libcudart.so.13"
 _DISTRIBUTIONS = ("apache-tvm", "apache-tvm-ffi", "nvidia-cuda-runtime")
 _PACKAGE = """\
 prefix=${{pcfiledir}}/../..
@@ -76,8 +75,7 @@ def _runtime_files() -> dict[str, Path]:
     """Each file's source, by its path in a bundle."""
     ffi = Path(libinfo.find_libtvm_ffi())
     runtimes = [Path(tvm.__file__).parent / f"lib/libtvm_runtime{x}.so" for x in ("", "_cuda")]
-    cudarts = (path for root in pip_cuda_roots() for path in root.glob(f"lib/{_CUDART}"))
-    libraries = [ffi, *runtimes, next(cudarts, None) or locate.find_nvcc().library(_CUDART)]
+    libraries = [ffi, *runtimes, pip_cudart() or locate.find_nvcc().library(CUDART)]
     listed = (file for name in _DISTRIBUTIONS for file in metadata.files(name) or ())
     licenses = [file for file in listed if file.name.startswith(("LICENSE", "NOTICE"))]
     return {

@@ -4,6 +4,7 @@ import pytest
 
 from tests.support import models
 from tvm_cutlass_byoc import compile_model, explain, load, partition_for_cutlass
+from tvm_cutlass_byoc.patterns import regions
 from zoo import programs
 
 # An sm_80 build runs on every later GPU.
@@ -22,6 +23,11 @@ def run_partitioned(backend, mod, params=None, **options):
     if backend == "reference":
         return programs.with_references(mod)
     return programs.on_gpu(mod, **options, **({"sm": 80} if backend == "ampere" else {}))
+
+
+@pytest.fixture
+def sweeps_small_tensors(monkeypatch):
+    monkeypatch.setattr(regions, "SMALL", 0)
 
 
 @pytest.fixture(params=BACKENDS)

@@ -7,7 +7,6 @@ import pytest
 
 from tests.support import models
 from tests.support.random_graphs import NumpyOps, RelaxOps, Tensor
-from tvm_cutlass_byoc.patterns import regions
 from zoo.programs import assert_close, program, random_array
 
 # The values of the dynamic dimensions in each call: odd, aligned and split, and empty.
@@ -171,9 +170,7 @@ CASES = {
 }
 
 
-@pytest.fixture(autouse=True)
-def sweeps_small_tensors(monkeypatch):
-    monkeypatch.setattr(regions, "SMALL", 0)
+pytestmark = pytest.mark.usefixtures("sweeps_small_tensors")
 
 
 def results_of(cases, ops, tensors):

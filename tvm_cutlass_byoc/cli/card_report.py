@@ -13,7 +13,7 @@ from ..codegen.units import unit_for
 from ..compiling import as_compiled
 from ..errors import CutlassError
 from ..gpus import GPUS
-from ..kernels import estimates, fallback, on_trial
+from ..kernels import best_of_each_family, estimates, fallback, on_trial
 from ..options import Options
 from ..pipeline import compile_model
 from ..profiler.libraries import Libraries
@@ -37,8 +37,7 @@ def gemms(sm: int) -> Iterator[Finding]:
     mod, _, weights = probes.model_of([_DENSE])
     (call,) = as_compiled(mod, weights, options, before="choose_kernels").calls("main")
     gemm, plainest = call.workload, fallback(call.workload, options)
-    best = {type(config): config for config in reversed(estimates(gemm, options))}
-    configs = [*reversed(best.values()), *on_trial(gemm, options)]
+    configs = [*best_of_each_family(estimates(gemm, options)), *on_trial(gemm, options)]
     with cache.using():
         libraries = Libraries(options)
         libraries.add(unit_for(gemm, config, options) for config in (*configs, plainest))

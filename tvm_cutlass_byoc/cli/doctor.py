@@ -58,11 +58,13 @@ def _print(name: str, is_right: bool, finding: str) -> None:
 
 
 def _kernels_are_right(is_report: bool) -> bool:
-    from . import card_report, probes
+    from . import probes
 
     sm, verdicts = device.require_gpu(0).sm, []
     sections = {"kernel": probes.try_all(probes.probes_for(sm), sm)}
     if is_report:
+        from . import card_report
+
         sections |= {"GEMM": card_report.gemms(sm), "BERT": card_report.bert(sm)}
     for name, findings in sections.items():
         try:
@@ -70,7 +72,8 @@ def _kernels_are_right(is_report: bool) -> bool:
                 _print(name, is_right, finding)
                 verdicts.append(is_right)
         except (CutlassError, ImportError) as error:
-            _print(name, False, f"It could not be timed. {error}")
+            _print(name, False, f"It could not be run. {error}")
+            verdicts.append(name == "BERT")  # Only the BERT needs PyTorch, which is an extra.
     return all(verdicts)
 
 

@@ -18,6 +18,8 @@ ATTENTIONS = ("nn.attention", "nn.attention_bias")
 VAR_LEN_ATTENTION = "nn.attention_var_len"
 POOLS = {"nn.max_pool2d": "max", "nn.avg_pool2d": "mean"}
 SLIDING_OPS = ("nn.conv2d", *POOLS)
+SIDES = {3: "W", 4: "HW", 5: "DHW"}  # An image's spatial axes, by its rank.
+PLAIN_REDUCTIONS = ("sum", "mean", "max", "min")
 REDUCTIONS = ("sum", "mean", "variance", "std", "prod", "cumsum", "cumprod")
 
 

@@ -3,6 +3,7 @@
 from .config import Config
 from .families import (
     FAMILIES,
+    best_of_each_family,
     config_from_json,
     estimates,
     fallback,

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..options import Options
@@ -71,6 +71,10 @@ def estimates(workload: Workload, options: Options) -> dict[Config, float]:
             costs += zip(configs, family.cycles_of(configs, workload, options.gpu), strict=True)
     costs.sort(key=operator.itemgetter(1))
     return {config: cycles / costs[0][1] for config, cycles in costs}
+
+
+def best_of_each_family(ranked: Iterable[Config]) -> list[Config]:
+    return [*{type(config): config for config in reversed([*ranked])}.values()]
 
 
 def on_trial(workload: Workload, options: Options) -> list[Config]:

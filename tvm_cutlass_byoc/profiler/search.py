@@ -22,6 +22,7 @@ from ..kernels import (
     Plan,
     RunParts,
     Values,
+    best_of_each_family,
     estimates,
     fallback,
     kernel_versions,
@@ -273,7 +274,7 @@ class Search:
             shortlist += ranked[:count]
             if not (self._options.gpu.has_wgmma or self._options.find_first_valid):
                 # Costs were fitted on Hopper, and another card may rank the families otherwise.
-                shortlist += {type(config): config for config in reversed(ranked)}.values()
+                shortlist += best_of_each_family(ranked)
         return list(dict.fromkeys(shortlist))
 
     def _units(self, workload: Workload, configs: Sequence[Config]) -> list[Unit]:

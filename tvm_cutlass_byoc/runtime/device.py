@@ -11,7 +11,7 @@ from ..errors import CutlassError
 from ..gpus import GPUS, Card
 
 OLDEST_DRIVER = (13, 0)
-_CUDART = "libcudart.so.13"
+CUDART = "libcudart.so.13"
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ def raise_if_out_of_memory(error: Exception) -> None:
     """Raise a CutlassError in place of an out-of-memory error of TVM, PyTorch or CuPy."""
     if "out of memory" in str(error).lower():
         # PyTorch shares this library, and would blame the failure on its own next kernel.
-        ctypes.CDLL(_CUDART).cudaGetLastError()
+        ctypes.CDLL(CUDART).cudaGetLastError()
         raise CutlassError(
             "The GPU is out of memory. Free some, or use a smaller batch or model."
         ) from error
@@ -108,21 +108,24 @@ def pip_cuda_roots() -> list[Path]:
     return [Path(folder) / "cu13" for folder in folders or ()]
 
 
+def pip_cudart() -> Path | None:
+    return next((path for root in pip_cuda_roots() for path in root.glob(f"lib/{CUDART}")), None)
+
+
 @functools.cache
 def load_tvm_cuda() -> None:
     """Load TVM's CUDA runtime, which TVM skips without its compiler or if it finds no libcudart."""
     import tvm
 
-    from_pip = [path for root in pip_cuda_roots() for path in root.glob(f"lib/{_CUDART}")]
     runtime = Path(tvm.__file__).parent / "lib/libtvm_runtime_cuda.so"
     try:
         try:
-            ctypes.CDLL(_CUDART)
+            ctypes.CDLL(CUDART)
         except OSError:
-            ctypes.CDLL(str(from_pip[0]) if from_pip else f"/usr/local/cuda/lib64/{_CUDART}")
+            ctypes.CDLL(str(pip_cudart() or f"/usr/local/cuda/lib64/{CUDART}"))
         ctypes.CDLL(str(runtime))
     except OSError as error:
         raise CutlassError(
-            f"TVM's CUDA runtime does not load: {error}. It needs an NVIDIA driver and {_CUDART}, "
+            f"TVM's CUDA runtime does not load: {error}. It needs an NVIDIA driver and {CUDART}, "
             "which `pip install 'nvidia-cuda-runtime>=13,<14'` provides."
         ) from error

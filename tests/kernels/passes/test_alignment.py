@@ -71,7 +71,7 @@ def test_a_large_image_has_whole_steps_of_channels(serve):
 
 def test_a_gate_scales_the_weights_and_not_the_image(offload):
     def body(x, gate, w):
-        return op.linear(x * op.sigmoid(gate), w)
+        return op.linear(x * op.clip(op.sigmoid(gate), 0, 1), w)
 
     shapes, random = [(12, 13, 24), (1, 1, 24)], np.random.default_rng(0)
     mod = program(body, *(("batch", *x) for x in shapes), (16, 24), bounds={"batch": (0, 3)})
@@ -80,6 +80,16 @@ def test_a_gate_scales_the_weights_and_not_the_image(offload):
     run, w = offload(mod), random_array(random, (16, 24), "float16")
     assert_close(run(x, gate, w), x / (1 + np.exp(-gate)) @ w.T, "float16")
     assert run(x[:0], gate[:0], w).shape == (0, 12, 13, 16)
+
+
+def test_a_gate_that_may_pass_one_scales_the_image(offload):
+    """The product of this gate and these weights would overflow."""
+    shapes = (1, 256, 8), (1, 1, 8), (16, 8)
+    x, gate, w = (
+        np.full(*each, "float16") for each in zip(shapes, (2**-10, 512, 512), strict=True)
+    )
+    mod = program(lambda x, gate, w: op.linear(x * op.clip(gate, 0, 1000), w), *shapes)
+    np.testing.assert_array_equal(offload(mod)(x, gate, w), np.full((1, 256, 16), 2048))
 
 
 def test_dense_inputs_and_outputs_of_random_sizes(offload):

@@ -15,14 +15,8 @@ from tvm_cutlass_byoc import explain, partition_for_cutlass, tune_cutlass_kernel
 from tvm_cutlass_byoc.backend.partitions import CONFIG, partitions, read_workload
 from tvm_cutlass_byoc.frontend import from_torch
 from tvm_cutlass_byoc.kernels import Plan
-from tvm_cutlass_byoc.patterns import regions
 from tvm_cutlass_byoc.workloads import stored
 from zoo import programs
-
-
-@pytest.fixture
-def sweeps_small_tensors(monkeypatch):
-    monkeypatch.setattr(regions, "SMALL", 0)
 
 
 class Mixed(nn.Module):

@@ -57,6 +57,16 @@ def test_a_kernel_that_does_not_launch_hides_no_other(references, capsys, monkey
     assert verdicts(capsys) == {"GEMM, int8": "no", "unaligned GEMM, float16": "ok"}
 
 
+def test_kernels_that_could_not_be_tried_are_not_called_right(references, capsys, monkeypatch):
+    def try_all(*_):
+        yield True, "GEMM: right"
+        raise ImportError("No module named 'scipy'")
+
+    monkeypatch.setattr(probes, "try_all", try_all)
+    assert main(["doctor"]) == 1
+    assert "no  kernel    It could not be run. No module" in capsys.readouterr().out
+
+
 def test_the_probes_build_every_family(tmp_path):
     mod, _, weights = probes.model_of(probes.probes_for(90))
     compile_model(mod, weights, tmp_path / "model", 90, tune=False, tmp_dir=tmp_path)

@@ -3,10 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ...graph.ops import SIDES
 from ..tracing import layers, layout, resizing, windows
 from ..tracing.values import Value, is_float
-
-_SIDES = {3: "W", 4: "HW", 5: "DHW"}  # By a tensor's rank.
 
 
 def _group_norm(attrs: Any, x: Value, gain: Value, shift: Value) -> Sequence[Value]:
@@ -21,7 +20,7 @@ def _group_norm(attrs: Any, x: Value, gain: Value, shift: Value) -> Sequence[Val
 
 def _channels_first(function: Callable[..., Value]) -> Callable[..., Sequence[Value]]:
     def convert(attrs: Any, x: Value, *others: Any) -> Sequence[Value]:
-        usual = f"NC{_SIDES[len(x.shape)]}"
+        usual = f"NC{SIDES[len(x.shape)]}"
         y = function(attrs, layout.rearranged(x, attrs.layout, usual), *others)
         return [layout.rearranged(y, usual, getattr(attrs, "out_layout", attrs.layout))]
 

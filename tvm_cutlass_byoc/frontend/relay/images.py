@@ -3,19 +3,18 @@
 import functools
 from collections.abc import Callable, Sequence
 
+from ...graph.ops import SIDES
 from ..tracing import layers, layout, resizing, windows
 from ..tracing.elementwise import cast
 from ..tracing.source import Converter, SourceOp, ignoring_node
 from ..tracing.values import Value
-
-_SIDES = {3: "W", 4: "HW", 5: "DHW"}  # By a tensor's rank.
 
 
 def _channels_first(key: str, function: Callable[..., Value]) -> Converter:
     """The builder takes images with their channels first. The rewrites cancel these permutes."""
 
     def convert(node: SourceOp, x: Value, *others: Value) -> Value:
-        given, usual = node.attrs.text(key), f"NC{_SIDES[len(x.shape)]}"
+        given, usual = node.attrs.text(key), f"NC{SIDES[len(x.shape)]}"
         y = function(node, layout.rearranged(x, given, usual), *others)
         return layout.rearranged(y, usual, node.attrs.text("out_layout") or given)
 
@@ -30,7 +29,7 @@ def _windows(node: SourceOp, sizes: Sequence[int]) -> list[windows.Window]:
 
 
 def _convolution(node: SourceOp, x: Value, weight: Value) -> Value:
-    usual = f"OI{_SIDES[len(x.shape)]}"
+    usual = f"OI{SIDES[len(x.shape)]}"
     weight = layout.rearranged(weight, node.attrs.text("kernel_layout"), usual)
     groups, dtype = node.attrs.integer("groups"), node.attrs.text("out_dtype") or x.dtype
     if groups == x.shape[1] > 1:  # Relay also stores depthwise filters as [channels, multiplier].
@@ -41,7 +40,7 @@ def _convolution(node: SourceOp, x: Value, weight: Value) -> Value:
 
 def _transposed_convolution(node: SourceOp, x: Value, weight: Value) -> Value:
     rank, dtype = len(x.shape) - 2, node.attrs.text("out_dtype") or x.dtype
-    weight = layout.rearranged(weight, node.attrs.text("kernel_layout"), f"IO{_SIDES[rank + 2]}")
+    weight = layout.rearranged(weight, node.attrs.text("kernel_layout"), f"IO{SIDES[rank + 2]}")
     extras = (list(node.attrs.boxed("output_padding") or [0]) * rank)[:rank]
     kernel = windows.transposed_windows(_windows(node, weight.shape[2:]), extras)
     operands = cast(x, dtype), cast(weight, dtype), None

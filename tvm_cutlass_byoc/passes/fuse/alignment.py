@@ -25,7 +25,6 @@ from ..simplify.windows import Convolution, padded
 from .groups import with_wide_groups
 from .stems import ALIGNED, STEP, is_large, is_stem, with_aligned_image
 
-_REDUCTIONS = ("sum", "mean", "max", "min")
 # An operand is copied if each of its values meets this many others, times its present alignment.
 _FEWEST_USES = 64
 # A product with a shorter sum and fewer terms takes as little time as the launch of a copy.
@@ -166,7 +165,7 @@ class _VectorPadding(_Padding):
 
     def _is_wanted_by(self, node: Node) -> bool:
         """A reduction down the columns reads whole vectors of each row too."""
-        return _has_weights(node) or (node.op in _REDUCTIONS and bool(_carried(node)))
+        return _has_weights(node) or (node.op in ops.PLAIN_REDUCTIONS and bool(_carried(node)))
 
     def _convolution(self, old: Node, layer: Convolution) -> Convolution:
         graph, layer = self._graph, with_wide_groups(self._graph, layer)
@@ -227,7 +226,7 @@ def _carried(node: Node) -> list[Node]:
     """The operands whose columns become those of `node`, each by itself. Weights do not count."""
     if node.op in ops.ELEMENTWISE:
         return [x for x in node.args if x.shape[-1:] == node.shape[-1:] and not x.is_fixed]
-    if node.op in _REDUCTIONS:
+    if node.op in ops.PLAIN_REDUCTIONS:
         x = node.args[0]
         keeps = x.rank - 1 not in [int(axis) % x.rank for axis in node.attrs.axis or range(x.rank)]
     elif node.op in ops.POOLS:

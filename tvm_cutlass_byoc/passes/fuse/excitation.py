@@ -36,4 +36,7 @@ def _scale_weights(graph: Graph, node: Node) -> Node | None:
 
 def _is_bounded(gate: Node) -> bool:
     """A factor of any size might overflow with the weights, where it did not with the image."""
-    return ops.under(gate, "astype", *ops.VIEWS).op in ("sigmoid", "clip")
+    gate = ops.under(gate, "astype", *ops.VIEWS)
+    if gate.op == "clip":
+        return all(x.number is not None and abs(x.number) <= 1 for x in gate.args[1:])
+    return gate.op == "sigmoid"

@@ -13,7 +13,6 @@ from tvm import relax
 from ...graph import Graph, Node, ops, sizes
 from .norms import is_all
 
-_REDUCTIONS = ("mean", "sum", "max", "min")
 _nhwc_conv2d = functools.partial(relax.op.nn.conv2d, data_layout="NHWC")
 
 
@@ -31,7 +30,7 @@ class _ChannelsLast:
         node = graph.rebuild(old, args)
         if node.rank > 2 and ops.is_permute(node, _to_first(node.rank)):
             self._nhwc[node] = args[0]
-        elif node.op in _REDUCTIONS and args[0] in self._nhwc:
+        elif node.op in ops.PLAIN_REDUCTIONS and args[0] in self._nhwc:
             return self._reduced(node)
         elif node.op == "nn.layer_norm" and (normed := self._group_norm(node)):
             return normed

@@ -8,7 +8,6 @@ from tvm import relax
 from ...graph import Graph, Node, ops, rule, sizes
 from ...workloads import Sliding
 
-_SIDES = {4: "HW", 5: "DHW"}  # By a tensor's rank.
 _LONGEST_EPILOGUE = 8
 
 
@@ -23,7 +22,7 @@ class Convolution:
     @classmethod
     def of(cls, graph: Graph, node: Node) -> Self | None:
         """None if a layout is tiled, a filter's size is dynamic or zero, or a padding negative."""
-        attrs, sides = node.attrs, _SIDES.get(node.rank, "")
+        attrs, sides = node.attrs, ops.SIDES.get(node.rank, "")
         image = channels_last(graph, node.args[0], attrs.data_layout)
         filters = _rearranged(graph, node.args[1], attrs.kernel_layout, f"O{sides}I")
         if image is None or filters is None or attrs.out_layout != attrs.data_layout:
@@ -43,7 +42,7 @@ class Convolution:
 
     def build(self, graph: Graph) -> Node:
         """The result, with its channels last."""
-        sides = _SIDES[self.image.rank]
+        sides = ops.SIDES[self.image.rank]
         is_depthwise = self.channels == 1 and self.outputs == self.groups > 1
         layout = f"{sides}OI" if is_depthwise else f"O{sides}I"
         return graph.call(
@@ -70,12 +69,12 @@ def settings_of(windows: tuple[Sliding, ...]) -> dict[str, Any]:
 
 
 def channels_last(graph: Graph, image: Node, layout: str) -> Node | None:
-    return _rearranged(graph, image, layout, f"N{_SIDES.get(image.rank, '')}C")
+    return _rearranged(graph, image, layout, f"N{ops.SIDES.get(image.rank, '')}C")
 
 
 def in_place_of(graph: Graph, node: Node, image: Node) -> Node:
     """An image whose channels are last, in the layout and the shape of `node`."""
-    given, wanted = f"N{_SIDES[node.rank]}C", node.attrs.out_layout
+    given, wanted = f"N{ops.SIDES[node.rank]}C", node.attrs.out_layout
     image = graph.reshape(image, tuple(node.shape[wanted.index(axis)] for axis in given))
     return graph.permute(image, list(map(given.index, wanted)))
 

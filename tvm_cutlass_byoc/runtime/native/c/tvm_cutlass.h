@@ -48,7 +48,7 @@ tvm_cutlass_status tvm_cutlass_open(const char* folder, int device, tvm_cutlass_
 /* Waits for the queued calls, and frees the model. It may be NULL. No other thread may be in it. */
 void tvm_cutlass_close(tvm_cutlass_model* model);
 
-/* These give 0 for a null model, and NULL for an index past the last. */
+/* The getters give 0 for a null model, and NULL for an index past the last. */
 size_t tvm_cutlass_input_count(const tvm_cutlass_model* model);
 size_t tvm_cutlass_output_count(const tvm_cutlass_model* model);
 const tvm_cutlass_spec* tvm_cutlass_input(const tvm_cutlass_model* model, size_t index);
