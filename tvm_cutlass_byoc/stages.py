@@ -14,6 +14,7 @@ from .passes.fuse import (
     alignment,
     batch_norms,
     excitation,
+    experts,
     folding,
     gating,
     heads,
@@ -56,6 +57,7 @@ STAGES = (
     Stage("compute_only_pooled_tokens", _compute_only_pooled_tokens),
     # After layers are merged, and before any fold could turn their integers into floats.
     _on_each_graph(packed_weights.find_quantized_layers),
+    _on_each_graph(experts.route_experts),
     _on_each_graph(batch_norms.fold_batch_norms),
     # These two stages read a dense layer as a matmul and a bias, so they come before the fold.
     _on_each_graph(rotary.fuse_rotary),

@@ -31,11 +31,31 @@ FAMILIES = {
 OTHER_FAMILIES = {
     "t5": (hf.T5EncoderModel, {"d_ff": 128, "d_kv": 32, "feed_forward_proj": "gated-gelu"}),
 }
+_ROUTED = {"num_key_value_heads": 2, "num_experts_per_tok": 2, "bos_token_id": 0, "eos_token_id": 0}
+MIXTURES = {
+    "qwen3-moe": (
+        hf.Qwen3MoeModel,
+        {**_ROUTED, "num_experts": 8, "moe_intermediate_size": 48, "norm_topk_prob": True},
+    ),
+    "mixtral": (hf.MixtralModel, {**_ROUTED, "num_local_experts": 4}),
+    # Its experts have biases, and transposed matrices whose gates are every other column.
+    "gpt-oss": (hf.GptOssModel, {**_ROUTED, "num_local_experts": 4, "head_dim": 16}),
+    # It has a shared expert beside the routed ones.
+    "qwen2-moe": (
+        hf.Qwen2MoeModel,
+        {
+            **_ROUTED,
+            "num_experts": 6,
+            "moe_intermediate_size": 48,
+            "shared_expert_intermediate_size": 64,
+        },
+    ),
+}
 
 
 def tiny_model(family="bert", *, hidden=32, layers=2, heads=2, seed=0, **overrides):
     """A model in fp32 and eval mode. No bias is zero and no gain is one, so faults show."""
-    model_class, extras = (FAMILIES | OTHER_FAMILIES)[family]
+    model_class, extras = (FAMILIES | OTHER_FAMILIES | MIXTURES)[family]
     settings = {
         "vocab_size": VOCABULARY,
         "pad_token_id": PAD,

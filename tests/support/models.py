@@ -18,6 +18,7 @@ from tvm_cutlass_byoc.compiling import as_compiled, simulate
 from tvm_cutlass_byoc.options import Options
 from zoo.models import (  # noqa: F401
     FAMILIES,
+    MIXTURES,
     OTHER_FAMILIES,
     PAD,
     VOCABULARY,

@@ -13,7 +13,7 @@ import tvm
 from ..backend.manifest.samples import conforming
 from ..compiling import Params
 from ..errors import CutlassError, Overflow, printable
-from ..frontend.sample import Arrays, Sample
+from ..frontend.sample import Arrays, Sample, fits_a_cpu
 from ..graph import BYTES, relax_ir
 from ..runtime.device import require_gpu
 from ..runtime.manifest import Manifest
@@ -29,6 +29,8 @@ FLOAT8_LIMIT = 0.3
 # A near tie may fall either way, so this share of an output's integers may differ, or one of them.
 _SHARE_OF_TIES = 0.05
 _TIMES_THE_NOISE = 3
+# A token whose experts nearly tie may take either. This share of values may then be far off.
+_SHARE_REROUTED, _REROUTED_LIMIT = 0.25, 0.3
 
 Simulation = Callable[[Arrays], list[np.ndarray]]  # From inputs by name to outputs in order.
 
@@ -79,11 +81,13 @@ def compare(
     findings = Findings(
         (engine, sample.engine),
         {name: error_of(*pair) for name, pair in pairs.items()},
-        {n: usual if _is_real(x) else limit_of_ties(x) for n, (x, _) in pairs.items()},
+        {name: limit_for(*pair, usual, None if limit else mod) for name, pair in pairs.items()},
         ("Dense layers run in fp8, so these errors are mostly what that loses.",)
         * manifest.is_float8,
     )
-    if not findings.passed and limit is None:
+    if findings.passed or not fits_a_cpu(mod):
+        return findings
+    if limit is None:
         findings = _allowing_for_noise(findings, manifest, mod, params, inputs, sample)
     return findings if findings.passed else _with_remedy(findings, manifest, mod, params, inputs)
 
@@ -172,8 +176,24 @@ def _is_real(array: np.ndarray) -> bool:
     return "float" in array.dtype.name
 
 
-def limit_of_ties(array: np.ndarray) -> float:
-    return max(_SHARE_OF_TIES, 1 / max(array.size, 1))
+def limit_for(
+    found: np.ndarray, expected: np.ndarray, usual: float, mod: tvm.IRModule | None
+) -> float:
+    """The error that an output may have. With `mod`, it allows for any choice of experts there."""
+    if not _is_real(found):
+        return max(_SHARE_OF_TIES, 1 / max(found.size, 1))
+    if mod is None or not _picks_matrices(mod) or relative_error(found, expected) <= usual:
+        return usual
+    order = np.abs(found.astype(float) - expected.astype(float)).argsort()
+    closest = order[: round(order.size * (1 - _SHARE_REROUTED))]
+    is_local = relative_error(found[closest], expected[closest]) <= usual
+    return max(usual, _REROUTED_LIMIT) if is_local else usual
+
+
+def _picks_matrices(mod: tvm.IRModule) -> bool:
+    values = (binding.value for binding in relax_ir.bindings(mod["main"].body))
+    takes = (each for each in values if relax_ir.op_name(each) == "take")
+    return any(take.args[0].ty.ndim == 3 and take.attrs.axis == 0 for take in takes)
 
 
 def usual_limit(manifest: Manifest, mod: tvm.IRModule) -> float:

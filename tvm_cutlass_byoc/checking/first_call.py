@@ -9,7 +9,7 @@ import tvm
 from ..frontend.torch.calls import to_numpy
 from ..runtime.manifest import Manifest
 from ..workloads.mask import MASKED
-from .comparison import LIMITS, CheckFailed, error_of, limit_of_ties, usual_limit
+from .comparison import LIMITS, CheckFailed, error_of, limit_for, usual_limit
 
 _CHECKED_VALUES = 1 << 20  # The most that is read of one output.
 
@@ -27,5 +27,5 @@ def require_close(
         kept = np.isfinite(theirs) & ~((theirs <= MASKED) & (ours <= MASKED))
         kept &= (ours != 0) | (not manifest.drops_padding)
         error = error_of(ours[kept], theirs[kept])
-        if not error <= (limit if pair[1].is_floating_point() else limit_of_ties(ours)):
+        if not error <= limit_for(ours[kept], theirs[kept], limit, mod):
             raise CheckFailed(f"output {number} of its build is {error:.1e} off PyTorch's")

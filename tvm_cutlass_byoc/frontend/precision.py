@@ -31,6 +31,7 @@ Cast = Callable[[np.ndarray, str], np.ndarray]
 _NARROW_OPS = ("matmul", "nn.conv1d", "nn.conv2d", *ops.ATTENTIONS)
 _TOWARDS_A_SCALE = (*PRODUCTS, "astype", "subtract", "multiply", *ops.VIEWS)
 _WIDE_OPS = (*ops.REDUCTIONS, "exp", "log", "power", "square", "nn.log_softmax")
+_FEW_TERMS = 32
 
 
 def check_dtype(dtype: object) -> str:
@@ -160,6 +161,8 @@ class _Converter:
             result = self._exactly(node, args, is_data)
         elif is_lookup or (is_data and self._can_narrow(node, args)):
             result = self._narrowed(node, args)
+        elif is_data and self._is_branch(node):
+            result = self._cast(self._rebuild_in("float32", node, args), self.dtype)
         else:
             result = self._rebuild_in("float32", node, args)
         if self._is_unscaled(node, args, is_data):
@@ -228,6 +231,21 @@ class _Converter:
         if node.op == "matmul":
             return self.graph.call(relax.op.matmul, *args)
         return self.graph.rebuild(node, args)
+
+    def _is_branch(self, node: Node) -> bool:
+        """Whether it sums a few terms, such as a token's experts, and is only added to a stream.
+
+        In fp32 it would widen that stream for all later layers, as no chain of additions does.
+        """
+        count = node.op == "sum" and sizes.quotient(
+            *(sizes.product(x.shape) for x in (*node.args, node))
+        )
+        if count not in range(1, _FEW_TERMS + 1):
+            return False
+        readers = self._users[node]
+        while len(readers) == 1 and readers[0].op in ("reshape", "astype"):
+            readers = self._users[readers[0]]
+        return all(x.op == "add" and x.args[0].shape == x.args[1].shape for x in readers)
 
     def _is_kept_wide(self, operand: Node) -> bool:
         """Whether the model asks for fp32 in the product that reads this operand."""

@@ -15,6 +15,7 @@ from ..workloads.gemm import PAIRED_RUN
 from ..workloads.mask import MASKED
 from .graph import Graph
 from .node import Node
+from .sizes import Extent
 
 # An int32 shifted left by these, and then right by the first, is a byte's low half and its high.
 NIBBLE_SHIFTS = (28, 24)
@@ -31,6 +32,14 @@ class MaskLayout:
     biases: int = 0  # The bias, then the one outside the window.
     # What each table has a row for: "query" or "key", and columns follow it; or "distance".
     lookups: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Route:
+    """The attributes of `routing`, as the workload `Routing` has them."""
+
+    wraps: bool
+    repeats: int
 
 
 def take_field(graph: Graph, node: Node) -> Node | None:
@@ -53,10 +62,63 @@ def expand_moments(graph: Graph, node: Node) -> Node:
 def expand_paired_matmul(graph: Graph, node: Node) -> Node:
     """paired_matmul(x, interleave(a, b))  ->  (x @ a, x @ b)"""
     x, weight = node.args
-    both = graph.call(op.matmul, x, weight, out_dtype=node.attrs)
-    is_second = np.arange(int(weight.expr.ty.shape[-1])) // PAIRED_RUN % 2
+    return _unpaired(graph, graph.call(op.matmul, x, weight, out_dtype=node.attrs))
+
+
+def _unpaired(graph: Graph, both: Node) -> Node:
+    is_second = np.arange(int(both.expr.ty.shape[-1])) // PAIRED_RUN % 2
     halves = [graph.take_columns(both, np.flatnonzero(is_second == n)) for n in (0, 1)]
     return graph.call(relax.Tuple, halves)
+
+
+def expand_grouped_matmul(graph: Graph, node: Node) -> Node:
+    """grouped_matmul(x, weights, ends)  ->  weights[group of the row] @ row, for each row of x
+
+    A weight is [N, K]. With two results, it holds a pair's interleaved matrices.
+    """
+    x, weights, ends = node.args
+    chosen = graph.take_rows(weights, _groups_of_rows(graph, x.shape[0], ends))
+    columns = graph.call(op.matmul, chosen, graph.reshape(x, (*x.shape, 1)), out_dtype=node.attrs)
+    product = graph.reshape(columns, columns.shape[:2])
+    return product if node.is_tensor else _unpaired(graph, product)
+
+
+def expand_by_group(graph: Graph, node: Node) -> Node:
+    """by_group(table, ends)  ->  table[group of the row], for each row"""
+    table, ends = node.args
+    return graph.take_rows(table, _groups_of_rows(graph, node.shape[0], ends))
+
+
+def _groups_of_rows(graph: Graph, count: Extent, ends: Node) -> Node:
+    """The first group that ends after each row, or the last."""
+    rows, call = graph.reshape(graph.arange(count, "int64"), (count, 1)), graph.call
+    is_before = call(op.less, rows, graph.cast(ends, "int64"))
+    last = call(op.subtract, graph.extent(ends.shape[0], "int64"), graph.const(1, "int64"))
+    return call(op.min, call(op.where, is_before, graph.arange(ends.shape[0], "int64"), last), 1)
+
+
+def expand_top_k(graph: Graph, node: Node) -> Node:
+    """top_k(x)  ->  (ids = argsort(x, descending)[..., :k], softmax(x)[ids] or softmax(x[ids]))"""
+    x, columns, call = graph.cast(node.args[0], "float32"), node.expr.ty.fields[0], graph.call
+    order = call(op.argsort, x, -1, True, str(columns.dtype))
+    ids = graph.slice(order, x.rank - 1, 0, int(columns.shape[-1]))
+    if node.attrs == "none":
+        return call(relax.Tuple, [ids])
+    is_over_all = node.attrs == "all"
+    chosen = call(op.gather_elements, call(op.nn.softmax, x) if is_over_all else x, ids, x.rank - 1)
+    return call(relax.Tuple, [ids, chosen if is_over_all else call(op.nn.softmax, chosen)])
+
+
+def expand_routing(graph: Graph, node: Node) -> Node:
+    """routing(ids)  ->  (each group's end, argsort(ids) // repeats, argsort(argsort(ids)))"""
+    (ids,), route, call = node.args, node.attrs, graph.call
+    groups = int(node.expr.ty.fields[0].shape[0])
+    numbers = graph.const(np.arange(groups), "int32")
+    ids = call(op.take, numbers, ids, 0, "wrap" if route.wraps else "clip")
+    is_passed = call(op.less_equal, ids, graph.reshape(numbers, (groups, 1)))
+    ends, order = call(op.sum, graph.cast(is_passed, "int32"), 1), call(op.argsort, ids)
+    sources = call(op.floor_divide, order, graph.const(route.repeats, "int32"))
+    return call(relax.Tuple, [ends, sources, call(op.argsort, order)])
 
 
 def expand_rotary(graph: Graph, node: Node) -> Node:

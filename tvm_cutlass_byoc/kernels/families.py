@@ -19,6 +19,7 @@ from .gemm.tiled import AmpereGemm, AnyGemm
 from .parts import RunParts
 from .reduction.configs import RowNorm, StreamingReduction
 from .rotary.configs import HopperRotaryGemm, MmaRotaryGemm, WarpRotary
+from .routing.configs import CountingSort, WarpTopK
 
 # The last family that serves a workload takes any size and alignment.
 FAMILIES: tuple[type[Config], ...] = (
@@ -34,6 +35,8 @@ FAMILIES: tuple[type[Config], ...] = (
     StreamingReduction,
     StripDepthwise,
     WarpRotary,
+    WarpTopK,
+    CountingSort,
     HopperProjectedAttention,
     HopperRotaryGemm,
     MmaRotaryGemm,

@@ -10,6 +10,7 @@ from ..workloads import (
     Declined,
     Depthwise,
     Gemm,
+    GroupedGemm,
     Reduction,
     Signature,
     Size,
@@ -33,9 +34,9 @@ def kernel_of(piece: Node) -> Node | None:
     kernel = piece.args[0] if piece.op == "item" else piece
     if kernel.op != "kernel" or not isinstance(kernel.attrs, Gemm | Depthwise | Reduction):
         return None
-    signature = kernel.attrs.signature
+    signature, is_grouped = kernel.attrs.signature, isinstance(kernel.attrs, GroupedGemm)
     count = len(signature.buffers) - len(kernel.args) - signature.has_workspace
-    return kernel if count == 1 and signature.packing is None else None
+    return kernel if count == 1 and signature.packing is None and not is_grouped else None
 
 
 def read_swept(operands: Operands, results: Sequence[Node]) -> Workload:

@@ -1,20 +1,31 @@
 """Reads a matmul, with its epilogue and any moments of its rows, as a workload."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from ..graph import Node
-from ..workloads import Declined, Gemm, Moments, QuantizedGemm, Signature, Size, Step, View
+from ..workloads import (
+    Declined,
+    Gemm,
+    GroupedGemm,
+    Moments,
+    QuantizedGemm,
+    Signature,
+    Size,
+    Step,
+    View,
+)
 from ..workloads.dtypes import DTYPES
 from ..workloads.gemm import ACCUMULATORS, contiguous_axis
-from ..workloads.sizes import ONE, ZERO
+from ..workloads.sizes import ONE, ZERO, Shape
 from ..workloads.views import COLUMN, ROW, to_four_axes
 from .operands import Operands, TreeBuilder, outputs_of
 
 
 def read_matmul(operands: Operands, node: Node, results: Sequence[Node]) -> Gemm:
-    return _read_product(operands, node, results, *map(operands.view, node.args))
+    a, b = map(operands.view, node.args)
+    return _read_product(operands, node, results, a, b)
 
 
 def read_quantized_matmul(operands: Operands, node: Node, results: Sequence[Node]) -> Gemm:
@@ -33,9 +44,31 @@ def read_quantized_matmul(operands: Operands, node: Node, results: Sequence[Node
     return QuantizedGemm(**fields, bits=node.attrs, scales=by_group)
 
 
+def read_grouped_matmul(operands: Operands, node: Node, results: Sequence[Node]) -> Gemm:
+    a, weights, ends = map(operands.view, node.args)
+    if not ends.is_aligned(0, 1) or ends.dtype not in ("int32", "int64"):
+        raise Declined("its offsets are not a contiguous vector of int32 or int64")
+    tables = [each for each in operands.nodes_behind(results) if each.op == "by_group"]
+    if any(each.args[1] is not node.args[2] for each in tables):
+        raise Declined("its epilogue reads a table by other groups")
+    vectors = {each: operands.view(each.args[0]).with_unit_axis(1) for each in tables}
+    b = weights.permute((0, 2, 1))
+    gemm = _read_product(operands, node, results, a, b, ends.shape, vectors)
+    if (gemm.batch, gemm.m) != (ends.shape[0], a.shape[0]):
+        raise Declined("its groups share one matrix and one row")
+    return GroupedGemm(**vars(gemm), ends=ends.as_rows())
+
+
 def _read_product(
-    operands: Operands, node: Node, results: Sequence[Node], a: View, b: View
+    operands: Operands,
+    node: Node,
+    results: Sequence[Node],
+    a: View,
+    b: View,
+    groups: Shape = (),
+    by_group: Mapping[Node, View] = {},
 ) -> Gemm:
+    """`groups` is a leading axis that the result lacks, along which B and `by_group` move."""
     # A pair's products are the items that the results read.
     items = (n for n in operands.nodes_behind(results) if n.op == "item" and n.args[0] is node)
     products = {node: 0} if node.is_tensor else {item: item.expr.index for item in items}
@@ -43,7 +76,7 @@ def _read_product(
     accumulator = accumulator_of(a, b, operands.dtype(first))
 
     shape = operands.shape(first)
-    tree = TreeBuilder(operands, shape)
+    tree = TreeBuilder(operands, (*groups, *shape))
     anchors = [tree.add(Step("anchor", accumulator, value=n)) for n in range(2 - node.is_tensor)]
     for each, number in products.items():
         add_product(tree, each, accumulator, anchors[number])
@@ -53,10 +86,11 @@ def _read_product(
         for buffer, result in enumerate(results, start=operands.count)
         if result.op == "item" and result.args[0].op == "moments"
     }
-    tree.stored, results = moments, results[: len(results) - len(moments)]
+    tree.stored, results = {**moments, **by_group}, results[: len(results) - len(moments)]
     steps = [tree.read(result) for result in results]
     moment_views = [view.broadcast(shape) for view in moments.values()]
-    others = [*moment_views, *tree.views, *outputs_of(operands, results, shape)]
+    written = (view.broadcast((*groups, *shape)) for view in outputs_of(operands, results, shape))
+    others = [*moment_views, *tree.views, *written]
 
     # A vector is a matrix with one row or one column, which the result lacks.
     if len(b.shape) == 1:

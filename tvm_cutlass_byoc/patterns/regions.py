@@ -229,15 +229,16 @@ class RegionFinder:
         while pending and len(owned) < limit:
             node = self._nodes[-heapq.heappop(pending)]
             users = self._users[node]
+            is_table = (node.op, anchor.op) == ("by_group", "grouped_matmul")
             if (
                 self._is_open(node, anchor, owned)
                 and owned.issuperset(users)
                 and (in_prologue or anchor not in users)
                 and not any(user.op == "take" for user in users)
-                and (is_elementwise(node) or (in_prologue and is_row_lookup(node)))
+                and (is_elementwise(node) or is_table or (in_prologue and is_row_lookup(node)))
             ):
                 owned.add(node)
-                for arg in node.args:
+                for arg in () if is_table else node.args:
                     heapq.heappush(pending, -self._position[arg])
 
     def _is_open(self, node: Node, anchor: Node, owned: set[Node]) -> bool:

@@ -12,9 +12,10 @@ from ..workloads.dtypes import BYTES, FLOAT8
 from .attention import read_attention
 from .concats import read_swept
 from .convolution import read_convolution, read_pool
-from .matmul import read_matmul, read_quantized_matmul
+from .matmul import read_grouped_matmul, read_matmul, read_quantized_matmul
 from .operands import Operands
 from .reductions import read_reduction
+from .routing import read_routing, read_top_k
 from .rows import read_rotary
 
 
@@ -53,6 +54,11 @@ PATTERNS = {
     "moments": Pattern(None, expand=own_ops.expand_moments),
     "paired_matmul": replace(_MATMUL, expand=own_ops.expand_paired_matmul),
     "quantized_matmul": Pattern(read_quantized_matmul, expand=own_ops.expand_quantized_matmul),
+    "grouped_matmul": Pattern(read_grouped_matmul, expand=own_ops.expand_grouped_matmul),
+    # A grouped matmul's epilogue reads a table's row for its group.
+    "by_group": Pattern(None, expand=own_ops.expand_by_group),
+    "top_k": Pattern(read_top_k, epilogue_takes=None, expand=own_ops.expand_top_k),
+    "routing": Pattern(read_routing, epilogue_takes=None, expand=own_ops.expand_routing),
     "masked_attention": replace(_ATTENTION, expand=own_ops.expand_masked_attention),
     "rotary": Pattern(read_rotary, epilogue_takes=None, expand=own_ops.expand_rotary),
 }

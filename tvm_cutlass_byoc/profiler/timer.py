@@ -71,10 +71,8 @@ class KernelTimer:
                 self._call("release")
                 # With entries of -1, 0 and 1, every sum is exact in every kernel. That would not
                 # last through a fused workload's second part, which needs values near 1.
-                expected = [
-                    self._operand(static, n) if static.parts else self._buffer(b, 1.5, rounds=True)
-                    for n, b in enumerate(static.signature.buffers)
-                ]
+                numbers = range(len(static.signature.buffers))
+                expected = [self._operand(static, n, is_whole=not static.parts) for n in numbers]
                 run(plainest, expected)
                 found = [
                     self._buffer(outputs[n]) if n in outputs else at
@@ -176,9 +174,15 @@ class KernelTimer:
                     times.append(replay(graph, repeats))
         return [statistics.median(times[1:] or times) for times in samples]
 
-    def _operand(self, static: Workload, number: int) -> int:
+    def _operand(self, static: Workload, number: int, is_whole: bool = False) -> int:
         """Random values that keep activations near 1. Power, and so speed, depends on them."""
         buffer = static.signature.buffers[number]
+        if (values := static.typical_values(number)) is not None:
+            address = self._call("allocate", values.nbytes)
+            self._call("copy_in", address, values.tobytes())
+            return address
+        if is_whole:
+            return self._buffer(buffer, 1.5, rounds=True)
         is_float = buffer.dtype and DTYPES[buffer.dtype].is_float
         return self._buffer(buffer, 2 * static.typical_magnitude(number) if is_float else 100.0)
 

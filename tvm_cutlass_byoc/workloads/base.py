@@ -167,6 +167,10 @@ class Workload(ABC):
         """The size of a buffer's values in a model whose activations are near 1."""
         return 1.0
 
+    def typical_values(self, buffer: int) -> np.ndarray | None:
+        """The contents of a static workload's buffer, where random ones would change its work."""
+        return None
+
     def useful_workspace_bytes(self) -> int:
         """How much scratch memory to ask TVM for, before any GPU is known."""
         return 0

@@ -81,6 +81,12 @@ class Gemm(Workload):
         return self.a.shape[COLUMN]
 
     @property
+    def extents(self) -> tuple[int, int, int, int]:
+        """M, N, K and the batch of a static GEMM, for a cost model. Each is at least 1."""
+        m, n, k, batch = (max(size.coefficient, 1) for size in (self.m, self.n, self.k, self.batch))
+        return m, n, k, batch
+
+    @property
     def is_never_shallow(self) -> bool:
         """Whether K is at least 1 in every call."""
         return self.k.at([symbol.low for symbol in self.signature.symbols]) > 0

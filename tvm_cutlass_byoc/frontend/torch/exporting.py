@@ -21,6 +21,7 @@ from ...workloads.mask import MASKED
 from ..tracing.dimensions import is_static
 from .calls import ModuleCall
 from .composites import DECOMPOSITIONS, EvenBags
+from .experts import experts_by_index
 from .ops import converter_of
 from .positions import KnownPositions, stateless_rope
 
@@ -102,6 +103,7 @@ def export(call: ModuleCall) -> Trace:
             # Until PyTorch 2.13, the size of a pool's result asked whether its stride divides.
             mock.patch.object(torch._meta_registrations, "div_rtn", operator.floordiv),
             stateless_rope(call.module),
+            experts_by_index(call.module),
         ):
             program = torch.export.export(flattened, (call.samples(),), dynamic_shapes=(shapes,))
             trace = _read(program, output_names)

@@ -4,12 +4,13 @@ from typing import Any
 
 import torch
 
-from . import arithmetic, indexing, layers, layout, reductions, resizing, sizes
+from . import arithmetic, experts, indexing, layers, layout, reductions, resizing, sizes
 from .sites import Converter
 
 # A key is an op's name, which covers all of its overloads, or its name and one overload.
 CONVERTERS: dict[str, Converter] = {
     **arithmetic.CONVERTERS,
+    **experts.CONVERTERS,
     **indexing.CONVERTERS,
     **layers.CONVERTERS,
     **layout.CONVERTERS,
@@ -21,7 +22,7 @@ CONVERTERS: dict[str, Converter] = {
 def converter_of(target: Any) -> Converter | None:
     if not isinstance(target, torch._ops.OpOverload):
         return sizes.CONVERTERS.get(target)
-    if target.namespace not in ("aten", "prims"):
+    if target.namespace not in ("aten", "prims", "transformers"):
         return None
-    name = target.__name__ if target.namespace == "aten" else f"prims_{target.__name__}"
+    name = f"{target.namespace}_{target.__name__}".removeprefix("aten_")
     return CONVERTERS.get(name) or CONVERTERS.get(name.partition(".")[0])

@@ -21,8 +21,7 @@ namespace tvm_cutlass {
 // The parts of a plain GEMM. Another kernel derives from this, and replaces some.
 template <class Config>
 struct HopperGemmParts {
-  // A block finds the moments once for a run of tiles.
-  using Scheduler = TileScheduler<Config, Config::kFusesMoments>;
+  using Scheduler = SchedulerFor<Config>;
   using LoaderA = MatrixLoader<Config, kA>;
   using LoaderB = MatrixLoader<Config, kB>;
   template <class Tree, int Atoms, int Width>
@@ -72,7 +71,7 @@ struct HopperGemm {
 
   // Loads this block's part of each tile of one operand, for itself and the peers that share it.
   template <GemmOperand Which, class Loader>
-  __device__ static void produce(Params const& params, Shared& shared, Scheduler const& scheduler) {
+  __device__ static void produce(Params const& params, Shared& shared, Scheduler& scheduler) {
     constexpr bool kIsA = Which == kA;
     int const part = kIsA ? scheduler.n_rank : scheduler.m_rank;
     uint16_t peers = 0;
@@ -104,7 +103,7 @@ struct HopperGemm {
       shared.barriers.empty[state.stage].wait(state.phase ^ 1);
   }
 
-  __device__ static void consume(Params const& params, Shared& shared, Scheduler const& scheduler,
+  __device__ static void consume(Params const& params, Shared& shared, Scheduler& scheduler,
                                  int warp) {
     int const group = warp / 4, first_row = kPingPong ? 0 : group * kAtoms * kAtomRows;
     HopperMainLoop<Config> main_loop(shared.stages, shared.barriers, scheduler, first_row);
@@ -119,6 +118,7 @@ struct HopperGemm {
 
     while (work < scheduler.count) {
       int const top = at.row;
+      if constexpr (kIsGrouped<Config>) epilogue.m = scheduler.rows;
       at.row += first_row + warp % 4 * kWarpRows;
       at.column = unsigned(at.column + scheduler.k_rank * SplitK::kWidth) / kPerResult;
       auto vectors = epilogue.load_vectors(at);
@@ -157,7 +157,8 @@ struct HopperGemm {
   __device__ static void run(Params const& params, Shared& shared) {
     int const warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
     constexpr int kProducerWarp = kConsumerThreads / 32;
-    Scheduler const scheduler(params.problem, params.swizzle_size, LoaderA::depth(params.problem));
+    Scheduler scheduler(params.problem, params.epilogue.operands.all, params.swizzle_size,
+                        LoaderA::depth(params.problem));
     if (scheduler.first >= scheduler.count) return grid_dependency_wait();
 
     if (warp == kProducerWarp && lane == 0) {

@@ -10,7 +10,7 @@ import numpy as np
 
 from ...gpus import GPUS, Gpu
 from ...options import Options
-from ...workloads import Convolution, Gemm, View, Workload
+from ...workloads import Convolution, Gemm, GroupedGemm, View, Workload
 from ...workloads.dtypes import DTYPES, FLOAT8
 from ...workloads.gemm import contiguous_axis
 from ...workloads.views import COLUMN, ROW
@@ -102,10 +102,12 @@ class HopperGemm(Config[Gemm]):
             or not _has_tma_operands(gemm)
         ):
             return
-        promotes, rows = promotes_sums(gemm, options), gemm.m.coefficient
+        promotes, rows = promotes_sums(gemm, options), gemm.extents[0]
+        # A split K needs a block for each tile, and only the device knows how many groups have.
+        splits = (1,) if isinstance(gemm, GroupedGemm) else options.split_k_slices
         sees_rows = bool(gemm.moments) and contiguous_axis(gemm.a) == COLUMN
         for config in cls._legal(_Layout.of(gemm), promotes, _has_tma_output(gemm)):
-            if config.split_k in (options.split_k_slices or (config.split_k,)):
+            if config.split_k in (splits or (config.split_k,)):
                 is_tall = rows > 2 * config.swizzle_size * config.tile_m * config.cluster_m
                 yield config
                 if is_tall:

@@ -68,7 +68,7 @@ class Tilings(NamedTuple):
 
 def cycles(t: Tilings, fitted: Mapping[str, float], gemm: Gemm, gpu: Gpu) -> np.ndarray:
     c, k_bytes = SimpleNamespace(**fitted), tma_depth(gemm, ROW_BYTES) or 1
-    m, n, batch = (max(size.coefficient, 1) for size in (gemm.m, gemm.n, gemm.batch))
+    m, n, _, batch = gemm.extents
     cluster = t.cluster_m * t.cluster_n * t.split_k
     across = ceil_div(n, t.tile_n * t.cluster_n)
     blocks = batch * 1.0 * ceil_div(m, t.tile_m * t.cluster_m) * across * cluster

@@ -132,8 +132,16 @@ struct HopperEpilogue : HopperTree<Config, Tree, Atoms, Width, 1, (Config::kSlot
         if constexpr (kStagesBytes) fill(byte_slot, bytes);
         cute::tma_store_fence();
         __syncwarp();
+        Position corner = moved(at, atom * 64, first_column);
+        // A box that passes the end of its group would overwrite the next group's rows.
+        bool const is_cut = kIsGrouped<Config> && corner.row + kWarpRows > m;
+        if constexpr (kIsGrouped<Config>) corner.inner = 0;  // All groups share the outputs.
+        if (is_cut) {
+          store_pairs<Output>(rounded, corner);
+          if constexpr (kStagesBytes) store_pairs<ByteOutput>(bytes, corner);
+        }
         if (lane == 0) {
-          if (Position const corner = moved(at, atom * 64, first_column); is_inside(corner)) {
+          if (is_inside(corner) && !is_cut) {
             params.output.store(slot, corner);
             if (kStagesBytes) params.bytes.store(byte_slot, corner);
           }
@@ -178,6 +186,16 @@ struct HopperEpilogue : HopperTree<Config, Tree, Atoms, Width, 1, (Config::kSlot
       } else {
         store_pack(in_slot<T>(slot, i / 2 * 8, i % 2), pairs[i]);
       }
+    }
+  }
+
+  template <class To>
+  __device__ void store_pairs(Pack<typename To::Element, 2> const (&pairs)[kChunkColumns / 4],
+                              Position corner) const {
+#pragma unroll
+    for (int i = 0; i < kChunkColumns / 4; ++i) {
+      Position const at = moved(corner, lane_row(i % 2), i / 2 * 8 + lane_column());
+      if (is_inside(at)) To::store(params.operands.all, at, pairs[i]);
     }
   }
 

@@ -26,7 +26,8 @@ struct MatrixLoader : SharedTile<Config, Which> {
   static constexpr bool kIsTransposed = Which == kA ? Config::kTransposedA : Config::kTransposedB;
   // TMA takes several times as long over a row of zeros as over one that it loads, and a ragged
   // tile would end last. So the rows past an edge are left as they are: their results are dropped.
-  static constexpr bool kStopsAtEdge = !kIsTransposed;
+  // A group's tiles start at any row, so no one box ends with A.
+  static constexpr bool kStopsAtEdge = !kIsTransposed && !(kIsGrouped<Config> && Which == kA);
 
   Position tile;
   int part, row;

@@ -26,7 +26,7 @@ struct MmaGemm {
     static constexpr int kClusterM = 1, kClusterN = 1;
     static constexpr bool kPingPong = false;
   };
-  using Scheduler = TileScheduler<Schedule, Config::kFusesMoments>;
+  using Scheduler = SchedulerFor<Schedule>;
 
   struct Shared {
     typename Tiling::Stages stages;
@@ -44,9 +44,10 @@ struct MmaGemm {
     Problem const& problem = params.problem;
     Operand const* operands = params.operands.all;
     int const depth = ceil_div(unsigned(problem.k), Tiling::kTileK * kSplitK);
-    Scheduler const scheduler(problem, params.swizzle_size, depth);
+    Scheduler scheduler(problem, operands, params.swizzle_size, depth);
     if (scheduler.first >= scheduler.count) return grid_dependency_wait();
-    int const m = scheduler.rows, first_k = scheduler.k_rank * depth * Tiling::kTileK;
+    int const& m = scheduler.rows;  // It changes from group to group.
+    int const first_k = scheduler.k_rank * depth * Tiling::kTileK;
     int const last_k = kSplitK == 1 ? problem.k : min(first_k + depth * Tiling::kTileK, problem.k);
     auto const loop_at = [&](Position tile) {
       return MainLoop{

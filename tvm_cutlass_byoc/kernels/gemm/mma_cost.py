@@ -53,7 +53,7 @@ class Tilings(NamedTuple):
 
 def cycles(t: Tilings, fitted: Mapping[str, float], gemm: Gemm, gpu: Gpu) -> np.ndarray:
     c, size = SimpleNamespace(**fitted), DTYPES[gemm.a.dtype].bytes
-    m, n, k, batch = (max(each.coefficient, 1) for each in (gemm.m, gemm.n, gemm.k, gemm.batch))
+    m, n, k, batch = gemm.extents
     across = ceil_div(n, t.tile_n)
     blocks = batch * 1.0 * ceil_div(m, t.tile_m) * across * t.split_k
     waves = ceil_div(blocks, gpu.multiprocessors)
@@ -92,7 +92,7 @@ def cycles(t: Tilings, fitted: Mapping[str, float], gemm: Gemm, gpu: Gpu) -> np.
 
 def _dram_bytes(t: Tilings, gemm: Gemm, gpu: Gpu, resident: Any, run: Any) -> Any:
     """B comes from memory. So does all that the `resident` blocks read, unless L2 still has it."""
-    m, n, k, batch = (max(each.coefficient, 1) for each in (gemm.m, gemm.n, gemm.k, gemm.batch))
+    m, n, k, batch = gemm.extents
     row, l2 = k * DTYPES[gemm.a.dtype].bytes, gpu.card.l2_mib * 2**20
     down, across = ceil_div(m, t.tile_m), ceil_div(n, t.tile_n)
     group = np.minimum(t.swizzle_size, down)

@@ -9,6 +9,11 @@ namespace tvm_cutlass {
 // A GEMM's first two operands, as (outer, inner, m, k) and (outer, inner, n, k).
 enum GemmOperand { kA, kB };
 
+// A grouped GEMM's third operand says where each group's rows end.
+constexpr int kEnds = 2;
+template <class Config>
+constexpr bool kIsGrouped = !std::is_void_v<typename Config::End>;
+
 // A gated GEMM has two matrices in B, whose rows take turns in runs of this many. A lane then holds
 // the same column of both products, and the tree makes one result of the two.
 constexpr int kPairedRun = 8;
@@ -53,7 +58,7 @@ struct Raster {
 
   __host__ __device__ int64_t tiles() const { return int64_t(down) * across; }
 
-  __device__ Position corner(unsigned tile, unsigned batch, unsigned inner) const {
+  __host__ __device__ Position corner(unsigned tile, unsigned batch, unsigned inner) const {
     unsigned const per_group = min(swizzle_size, down) * across;
     unsigned const top = tile / per_group * swizzle_size, within = tile % per_group;
     unsigned const height = min(swizzle_size, down - int(top));

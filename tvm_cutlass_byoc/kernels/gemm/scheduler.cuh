@@ -1,7 +1,7 @@
 // The tile scheduler of a persistent GEMM: which tiles a block takes, and in what order.
 #pragma once
 
-#include "kernels/gemm/problem.cuh"
+#include "kernels/gemm/groups.cuh"
 
 namespace tvm_cutlass {
 
@@ -21,7 +21,7 @@ struct TileScheduler {
   unsigned first, stride, count;
 
   // `depth` is the number of steps that a block makes along K.
-  __device__ TileScheduler(Problem const& problem, int swizzle_size, int depth)
+  __device__ TileScheduler(Problem const& problem, Operand const*, int swizzle_size, int depth)
       : depth(depth),
         rows(problem.live_rows()),
         inner(problem.inner),
@@ -74,6 +74,43 @@ struct TileScheduler {
     return start + first * (left / stride) + min(first, left % stride) + wave % kRun;
   }
 };
+
+// A grouped GEMM's scheduler. Its `rows` end with the group of the last tile that it located.
+template <class Config>
+struct GroupedScheduler : TileScheduler<Config, false> {
+  using Base = TileScheduler<Config, false>;
+  using Groups = GroupedTiles<typename Config::End, Config::kTileM * Config::kClusterM,
+                              Config::kTileN * Config::kClusterN>;
+  static_assert(Config::kSplitK == 1 && !Config::kFusesMoments);
+
+  Groups groups;
+
+  __device__ GroupedScheduler(Problem const& problem, Operand const* operands, int swizzle_size,
+                              int depth)
+      : Base(problem, operands, swizzle_size, depth),
+        groups(problem, (grid_dependency_wait(), operands[kEnds]), swizzle_size) {
+    this->count = groups.count();
+  }
+
+  __device__ Position corner(unsigned work) {
+    Position const at = groups.corner(work);
+    this->rows = groups.end();
+    return moved(at, this->m_rank * Config::kTileM, this->n_rank * Config::kTileN);
+  }
+
+  // The grid does not depend on the offsets, so one CUDA graph serves them all.
+  static cudaError_t grid_for(Problem const& problem, int, int capacity, dim3& grid) {
+    int64_t const most = Groups::most(problem);
+    if (most * Base::kClusterSize > INT_MAX) return kDeclined;
+    grid = dim3(std::min<int64_t>(most, capacity) * Base::kClusterSize);
+    return cudaSuccess;
+  }
+};
+
+// A block finds the moments once for a run of tiles.
+template <class Config>
+using SchedulerFor = std::conditional_t<kIsGrouped<Config>, GroupedScheduler<Config>,
+                                        TileScheduler<Config, Config::kFusesMoments>>;
 
 // Locating a tile takes several divisions. This keeps the compiler from putting them off.
 __device__ inline void locate_now(Position& tile) {

@@ -4,6 +4,7 @@
 // fixed order before the epilogue, so results repeat exactly and the workspace needs no reset.
 #pragma once
 
+#include "kernels/gemm/groups.cuh"
 #include "kernels/gemm/moments.cuh"
 
 namespace tvm_cutlass {
@@ -138,6 +139,7 @@ struct TiledGemm {
   static constexpr int kTileM = Config::kTileM, kTileN = Config::kTileN, kPitch = Epilogue::kPitch;
   static constexpr int kThreads = MainLoop::kThreads, kBlocksPerSm = 1, kSwizzleSize = 8;
   using Tiles = Raster<kTileM, kTileN>;
+  using Groups = GroupedTiles<typename Config::End, kTileM, kTileN>;
 
   union Shared {
     typename MainLoop::Shared main_loop;
@@ -150,17 +152,27 @@ struct TiledGemm {
     int const slice = blockIdx.y, first_k = slice * params.slice_depth;
     int const last_k = first_k + min(params.slice_depth, problem.k - first_k);
     if constexpr (!LoopWaits) grid_dependency_wait();
-    int const m = problem.live_rows(), n = problem.n;
-
-    for (int64_t batch = blockIdx.z; batch < problem.batch; batch += gridDim.z) {
-      Position const corner =
-          Tiles(problem.m, n, kSwizzleSize).corner(blockIdx.x, batch, problem.inner);
-      if (corner.row >= m) return grid_dependency_wait();
+    auto const compute = [&](Position corner, int64_t batch, int m) {
       MainLoop::template run<kPitch>(operands, corner, first_k, last_k, shared.main_loop,
                                      shared.sums);
       __syncthreads();
-      Epilogue::finish(params, shared.sums, corner, slice, batch, m, n);
+      Epilogue::finish(params, shared.sums, corner, slice, batch, m, problem.n);
       __syncthreads();
+    };
+    if constexpr (kIsGrouped<Config>) {
+      static_assert(!LoopWaits);
+      Groups groups(problem, operands[kEnds], kSwizzleSize);
+      if (blockIdx.x >= groups.count()) return;
+      Position const corner = groups.corner(blockIdx.x);
+      compute(corner, 0, groups.end());
+    } else {
+      int const m = problem.live_rows();
+      for (int64_t batch = blockIdx.z; batch < problem.batch; batch += gridDim.z) {
+        Position const corner =
+            Tiles(problem.m, problem.n, kSwizzleSize).corner(blockIdx.x, batch, problem.inner);
+        if (corner.row >= m) return grid_dependency_wait();
+        compute(corner, batch, m);
+      }
     }
   }
 
@@ -169,9 +181,9 @@ struct TiledGemm {
     Params params{Operands<Config::kOperands>(call), Problem(call),
                   static_cast<Accumulator*>(call.workspace)};
     Problem const& problem = params.problem;
-    int64_t const tiles = Tiles(problem.m, problem.n, kSwizzleSize).tiles();
-    if (!MainLoop::takes(call.operands) || tiles > INT_MAX || problem.batch > INT_MAX)
-      return kDeclined;
+    int64_t tiles = Tiles(problem.m, problem.n, kSwizzleSize).tiles(), batch = problem.batch;
+    if constexpr (kIsGrouped<Config>) tiles = Groups::most(problem), batch = 1;
+    if (!MainLoop::takes(call.operands) || tiles > INT_MAX || batch > INT_MAX) return kDeclined;
     int64_t const room = call.workspace_bytes / sizeof(Accumulator) / params.outputs();
     int const steps = std::max<int>(ceil_div(int64_t(problem.k), MainLoop::kTileK), 1);
     int const steps_per_slice = ceil_div(steps, std::clamp<int64_t>(room, 1, call.runtime_setting));
@@ -179,7 +191,7 @@ struct TiledGemm {
     params.slice_depth = steps_per_slice * MainLoop::kTileK;
     params.is_vectorized = Epilogue::can_vectorize(call, problem);
 
-    dim3 const grid(tiles, params.slices, std::min<int64_t>(problem.batch, kMaxGridZ));
+    dim3 const grid(tiles, params.slices, std::min<int64_t>(batch, kMaxGridZ));
     TVM_CUTLASS_TRY(launch_moments<Config>(call));
     TVM_CUTLASS_TRY(Launcher<TiledGemm>::launch(grid, call.stream, params));
     return Epilogue::sum_slices(params, call.stream);

@@ -7,7 +7,7 @@ from typing import Self, TypeVar
 
 from ...gpus import Gpu
 from ...options import Options
-from ...workloads import Gemm, View
+from ...workloads import Gemm, GroupedGemm, View
 from ...workloads.dtypes import DTYPES, FLOAT8
 from ...workloads.gemm import contiguous_axis
 from ...workloads.views import COLUMN, ROW
@@ -65,6 +65,7 @@ def operand_members(gemm: Gemm) -> Members:
         "B": DTYPES[gemm.b.dtype].cuda,
         "Accumulator": DTYPES[gemm.accumulator].cuda,
         "Patches": patches_member(gemm),
+        "End": DTYPES[gemm.ends.dtype].cuda if isinstance(gemm, GroupedGemm) else "void",
         "kTransposedA": contiguous_axis(gemm.a) == ROW,
         "kTransposedB": contiguous_axis(gemm.b) == ROW,
         "kPaired": gemm.is_paired,
@@ -101,7 +102,7 @@ class SplitKGemm(Config[G]):
         self, gemm: G, gpu: Gpu, rate: float, bandwidth: float, latency: float, resident: int
     ) -> float:
         """`resident` blocks share a multiprocessor, and hide each other's `latency` of a step."""
-        m, n, k, batch = (max(size.coefficient, 1) for size in (gemm.m, gemm.n, gemm.k, gemm.batch))
+        m, n, k, batch = gemm.extents
         area, stage = self.tile_m * self.tile_n, self._stage_bytes(gemm)
         blocks = batch * ceil_div(m, self.tile_m) * ceil_div(n, self.tile_n) * self.split_k
         waves = ceil_div(blocks, gpu.multiprocessors)
@@ -241,7 +242,8 @@ def has_vectors(view: View, axis: int, elements: int) -> bool:
 
 
 def _is_dense_along_k(gemm: Gemm) -> bool:
-    return type(gemm) is Gemm and ROW not in map(contiguous_axis, (gemm.a, gemm.b))
+    is_plain = type(gemm) in (Gemm, GroupedGemm)
+    return is_plain and ROW not in map(contiguous_axis, (gemm.a, gemm.b))
 
 
 def _is_aligned(gemm: Gemm, elements: int) -> bool:

@@ -19,24 +19,10 @@ class Columns:
     @classmethod
     def of(cls, node: Node, token_axes: int) -> "Columns":
         """The first axes of `node` must run over the layer's rows, and the rest within one."""
-        base = node
-        while is_view(base) or is_free_cast(base):
-            base = base.args[0]
-        layer = Projection.ending_in(base)
+        layer = Projection.ending_in(base := under_views(node))
         if layer is None or not layer.is_fixed:
             raise Declined("it does not come straight from a dense layer with weights")
-        operands = Operands([base], [node])
-        view, width = operands.view(node), Size(layer.width)
-        tokens, inner = view.shape[:token_axes], view.shape[token_axes:]
-        rows, steps = View.whole(0, base.dtype, (*tokens, width)), view.strides[token_axes:]
-        is_static = not any(size.symbols for size in (view.offset, *inner, *steps))
-        has_rows = product(rows.shape) == product(operands.shape(base))
-        if is_static and has_rows and view.strides[:token_axes] == rows.strides[:-1]:
-            grid = np.indices([size.coefficient for size in inner]).reshape(len(inner), -1)
-            indices = view.offset.coefficient + [step.coefficient for step in steps] @ grid
-            if indices.size and indices.max() < layer.width:
-                return cls(layer, indices)
-        raise Declined("its views mix the dense layer's rows with its columns")
+        return cls(layer, columns_read(base, node, token_axes, layer.width))
 
     def as_layer(self, graph: Graph) -> Node:
         """A dense layer that gives only these columns."""
@@ -46,3 +32,26 @@ class Columns:
         weight = graph.permute(graph.take_rows(layer.weight_rows(graph), indices), (1, 0))
         bias = layer.bias and graph.take_rows(layer.bias_vector(graph), indices)
         return layer.with_weights(graph, weight, bias)
+
+
+def under_views(node: Node) -> Node:
+    while is_view(node) or is_free_cast(node):
+        node = node.args[0]
+    return node
+
+
+def columns_read(base: Node, node: Node, token_axes: int, width: int) -> np.ndarray:
+    """Which elements of each row of `base`, of this width, are a row of its view `node`."""
+    operands = Operands([base], [node])
+    view = operands.view(node)
+    tokens, inner = view.shape[:token_axes], view.shape[token_axes:]
+    rows, steps = View.whole(0, base.dtype, (*tokens, Size(width))), view.strides[token_axes:]
+    is_static = not any(size.symbols for size in (view.offset, *inner, *steps))
+    has_rows = product(rows.shape) == product(operands.shape(base))
+    if is_static and has_rows and view.strides[:token_axes] == rows.strides[:-1]:
+        places = np.indices([size.coefficient for size in inner], sparse=True)
+        terms = (step.coefficient * place for step, place in zip(steps, places, strict=True))
+        indices = np.ravel(sum(terms, view.offset.coefficient))
+        if indices.size and indices.max() < width:
+            return indices
+    raise Declined("its views mix the dense layer's rows with its columns")

@@ -15,7 +15,7 @@ from ...graph import Node
 from ...runtime.manifest import Recipe
 from ...workloads.dtypes import rounded, shared_array
 from .. import Program
-from ..simplify.linear import weight_rows
+from ..simplify.linear import rows_of
 from .float8 import FLOAT8, LARGEST, SMALLEST_PEAK, Readers, find_readers
 
 Arrays = Mapping[str, np.ndarray]
@@ -79,7 +79,9 @@ class Observer:
         x = np.stack([row for _, row in self._rows]).astype("float32")
         losses = np.zeros(len(scales))
         for tensor in self._weights:
-            weight = tensor.numpy().astype("float32")
+            # The first of a mixture's experts stands for them all.
+            matrices = shared_array(tensor, str(tensor.dtype)).reshape(-1, *tensor.shape[-2:])
+            weight = matrices[0].astype("float32")
             columns = np.abs(weight).max(1, keepdims=True, initial=SMALLEST_PEAK) / LARGEST
             exact, coarse = x @ weight.T, _through_float8(weight, columns)
             errors = (_through_float8(x, scale) @ coarse.T - exact for scale in scales)
@@ -130,10 +132,10 @@ def _peak(values: np.ndarray) -> float:
 def _observed(readers: Readers, name: str) -> dict[Node, Node]:
     """The layers, reading their input through the function of that name."""
     graph, rows = readers.graph, readers.rows
-    weights = (weight_rows(graph, layer.args[1]) for layer in readers.layers)
+    weights = (rows_of(graph, layer) for layer in readers.layers)
     arguments = graph.call(relax.Tuple, [rows, *weights])
     seen = graph.call(relax.call_dps_packed, name, arguments, rows.expr.ty)
-    return {layer: graph.rebuild(layer, [seen, layer.args[1]]) for layer in readers.layers}
+    return {layer: graph.rebuild(layer, [seen, *layer.args[1:]]) for layer in readers.layers}
 
 
 def _through_float8(values: np.ndarray, scale: np.ndarray | float) -> np.ndarray:

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
+from tvm import relax
 from tvm.relax import op
 
 from ...errors import CutlassError
@@ -19,7 +20,7 @@ from ...patterns.regions import fused_into
 from ...patterns.table import PATTERNS, is_anchor
 from ...workloads import Declined
 from .. import Program
-from ..simplify.linear import is_dense, weight_rows
+from ..simplify.linear import is_dense, is_layer, rows_of
 
 FLOAT8, LARGEST = "float8_e4m3fn", 448.0
 SMALLEST_PEAK = 1e-30  # A column of zeros gets this peak, so that nothing divides by zero.
@@ -64,7 +65,7 @@ def _readers_in(graph: Graph) -> Iterator[Readers]:
     # What a later kernel reads. Any other dense layer is a head.
     inner = set(post_order([arg for node in nodes if is_anchor(node.op) for arg in node.args]))
     layers = defaultdict(list)
-    for node in (n for n in nodes if is_dense(n) and n.args[1].is_fixed and not n.is_fixed):
+    for node in (n for n in nodes if is_layer(n) and n.args[1].is_fixed and not n.is_fixed):
         with graph.attempt(_FUSION, node):
             _require_float8_kernel(node, node in inner)
             can_scale = _can_scale(node.args[0], users, anchors)
@@ -74,12 +75,13 @@ def _readers_in(graph: Graph) -> Iterator[Readers]:
 
 
 def _require_float8_kernel(layer: Node, is_inner: bool) -> None:
-    x, weight = layer.args
+    x, weight, *_ = layer.args
     if x.dtype not in HALVES or weight.dtype != x.dtype:
         raise Declined("only a 16-bit layer is quantized")
     if not is_inner:
         raise Declined("it is a head, which keeps its precision")
-    if not all(isinstance(size, int) and size and size % _ALIGNMENT == 0 for size in weight.shape):
+    sides = weight.shape[-2:]
+    if not all(isinstance(size, int) and size and size % _ALIGNMENT == 0 for size in sides):
         raise Declined(f"its sizes are no multiples of {_ALIGNMENT}")
 
 
@@ -92,6 +94,8 @@ def _can_scale(rows: Node, users: Users, anchors: Mapping[Node, Node]) -> bool:
             return False
     elif anchor and PATTERNS[anchor.op].epilogue_takes and not anchor.is_fixed:
         return True
+    elif source.op == "take" and all(user.op == "grouped_matmul" for user in users[rows]):
+        return True  # The gather that sorts the rows converts them too.
     raise Declined("no kernel of ours writes its input, so converting that would cost one")
 
 
@@ -138,15 +142,25 @@ class _Quantizer:
         return self._copies[rows]
 
     def _product(self, layer: Node, scale: float) -> Node:
-        (x, weight), graph, call = layer.args, self._graph, self._graph.call
-        rows = graph.cast(weight_rows(graph, self._new[weight]), "float32")
-        peaks = call(op.max, call(op.abs, rows), 1)
+        graph, call = self._graph, self._graph.call
+        new = graph.rebuild(layer, [self._new[arg] for arg in layer.args])
+        rows = graph.cast(rows_of(graph, new), "float32")
+        peaks = call(op.max, call(op.abs, rows), rows.rank - 1)
         peaks = call(op.maximum, peaks, graph.const(SMALLEST_PEAK, "float32"))
         columns = call(op.divide, peaks, graph.const(LARGEST, "float32"))
         rows = call(op.divide, rows, graph.reshape(columns, (*columns.shape, 1)))
-        matrix = graph.permute(graph.cast(rows, FLOAT8), (1, 0))
-        product = call(op.matmul, self._copy(x), matrix, out_dtype="float32")
-        return call(op.multiply, product, graph.times(columns, scale))
+        x, rows, scales = (
+            self._copy(layer.args[0]),
+            graph.cast(rows, FLOAT8),
+            graph.times(columns, scale),
+        )
+        if is_dense(layer):
+            product = call(op.matmul, x, graph.permute(rows, (1, 0)), out_dtype="float32")
+        else:
+            ends, ty = new.args[2], relax.TensorType(new.expr.ty.shape, "float32")
+            product = graph.own_op("grouped_matmul", [x, rows, ends], "float32", ty)
+            scales = graph.own_op("by_group", [scales, ends], "float32", ty)
+        return call(op.multiply, product, scales)
 
     def _moment_of_copy(self, item: Node) -> Node:
         """An outlier that fills a row's variance then takes its own rounding error out again."""

@@ -16,6 +16,16 @@ def weight_rows(graph: Graph, weight: Node) -> Node:
     return weight.args[0] if ops.is_permute(weight, (1, 0)) else graph.permute(weight, (1, 0))
 
 
+def is_layer(node: Node) -> bool:
+    """Whether it is a dense layer, or one with a matrix for each group of rows."""
+    return is_dense(node) or (node.op == "grouped_matmul" and node.is_tensor)
+
+
+def rows_of(graph: Graph, layer: Node) -> Node:
+    """A layer's weight as [N, K], or as [groups, N, K]."""
+    return weight_rows(graph, layer.args[1]) if is_dense(layer) else layer.args[1]
+
+
 def lift_reshapes(graph: Graph, tidy: Iterable[Rule]) -> None:
     nodes, users = graph.nodes(), graph.users()
 
@@ -31,7 +41,7 @@ def lift_reshapes(graph: Graph, tidy: Iterable[Rule]) -> None:
     # Users come first, so one reshape at the end reaches every layer of a stack.
     rows: dict[Node, Extents] = {}
     for node in reversed(nodes):
-        wanted = _rows_of(node) if node.op == "reshape" else rows.get(node)
+        wanted = _leading_axes(node) if node.op == "reshape" else rows.get(node)
         if wanted is not None:
             rows.update((arg, wanted) for arg in _row_operands(node) if arg in chained)
 
@@ -78,7 +88,7 @@ def _row_operands(node: Node) -> list[Node]:
     return [arg for arg in node.args if arg.rank and arg.shape[:-1] == node.shape[:-1]]
 
 
-def _rows_of(reshape: Node) -> Extents | None:
+def _leading_axes(reshape: Node) -> Extents | None:
     """The leading axes of a reshape that keeps its operand's rows whole."""
     width = reshape.args[0].shape[-1:]
     for cut in reversed(range(1, reshape.rank)):

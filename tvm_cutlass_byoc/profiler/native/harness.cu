@@ -143,6 +143,12 @@ void fill(int64_t address, int64_t count, String dtype, double spread, bool roun
   });
 }
 
+void copy_in(int64_t address, Bytes values) {
+  check(cudaMemcpyAsync(reinterpret_cast<void*>(address), values.data(), values.size(),
+                        cudaMemcpyHostToDevice, stream()));
+  finish();
+}
+
 int64_t mismatches(int64_t found, int64_t expected, int64_t count, String dtype) {
   unsigned long long wrong = 0;
   finish();
@@ -194,6 +200,7 @@ TVM_FFI_DLL_EXPORT_TYPED_FUNC(find, find);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(allocate, allocate);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(release, release);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(fill, fill);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(copy_in, copy_in);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(mismatches, mismatches);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(run, run);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(record, record);

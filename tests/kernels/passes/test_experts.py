@@ -1,0 +1,160 @@
+"""Mixtures of experts, from the router to the weighted sum."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support import models
+from tvm_cutlass_byoc.compiling import calibrated, simulate
+from tvm_cutlass_byoc.frontend import from_huggingface, from_torch
+from tvm_cutlass_byoc.options import Options
+from tvm_cutlass_byoc.patterns import table
+from tvm_cutlass_byoc.workloads import GroupedGemm, TopK
+
+RANGES = (1, 4), (1, 96)
+EXPERTS, CHOSEN = 70, 3
+
+
+def token_errors(found, model, inputs):
+    """Each kept token's relative error against fp32."""
+    expected = models.run_torch(model, inputs)["last_hidden_state"]
+    kept = inputs["attention_mask"] == 1
+    found, expected = found[kept].astype(float), expected[kept]
+    return np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
+
+
+def assert_as_right_as_pytorch(run, model, dtype, sizes):
+    """The quantile leaves out the few tokens whose experts nearly tie, and so differ."""
+    narrow = copy.deepcopy(model).to(getattr(torch, dtype))
+    ours, theirs = [], []
+    for inputs in (models.sample_inputs(model, *each) for each in sizes):
+        ours += [*token_errors(run(**inputs)[0], model, inputs)]
+        theirs += [
+            *token_errors(models.run_torch(narrow, inputs)["last_hidden_state"], model, inputs)
+        ]
+    assert np.quantile(ours, 0.8) <= 1.5 * np.quantile(theirs, 0.8)
+    assert np.mean(np.array(ours) > 5 * np.median(theirs)) < 0.1
+
+
+def tiny(family):
+    return models.tiny_model(family, hidden=64)
+
+
+@pytest.mark.parametrize("family", models.MIXTURES)
+def test_a_dynamic_build_groups_its_experts(serve, family):
+    module = from_huggingface(model := tiny(family), *RANGES)
+    workloads = models.workloads_in(*module)
+    assert [w.is_paired for w in workloads if isinstance(w, GroupedGemm)] == [True, False] * 2
+    assert [w.shares != "none" for w in workloads if isinstance(w, TopK)] == [True] * 2
+    assert_as_right_as_pytorch(serve(*module), model, "float16", [(4, 96), (1, 1), (3, 37)])
+
+
+@pytest.mark.parametrize("sizes", [(1, 1), (2, 50)])
+def test_a_static_build_in_bfloat16(serve, sizes):
+    module = from_huggingface(model := tiny("qwen3-moe"), *sizes, "bfloat16")
+    assert_as_right_as_pytorch(serve(*module), model, "bfloat16", [sizes])
+
+
+def test_a_layer_is_ten_launches_through_a_script_too():
+    model = models.tiny_model("qwen3-moe", hidden=256, layers=3, head_dim=128)
+    module = from_huggingface(model, 8, 512)
+    names = [each.label for each in models.workloads_in(*module)]
+    start, end = [n for n, name in enumerate(names) if "attention" in name][1:]
+    assert end - start == 10
+    kernels = models.kernels_of(*module)
+    assert not any(name.startswith("tvm:") for name in kernels[kernels.index("top_k") :])
+    assert len(models.kernels_of_a_script(*module)) == len(kernels)
+
+
+def test_float8_covers_the_experts():
+    module = from_huggingface(model := tiny("mixtral"), *RANGES)
+    options = Options(90, tune=False, quantize="float8")
+    workloads = models.workloads_in(*module, quantize="float8")
+    assert [w.b.dtype for w in workloads if isinstance(w, GroupedGemm)] == ["float8_e4m3fn"] * 4
+    run = simulate(*module, options, recipe=calibrated(*module, options).recipe)
+    inputs = models.sample_inputs(model, 3, 40)
+    assert 0.01 < np.median(token_errors(run(**inputs)[0], model, inputs)) < 0.15
+
+
+def scaled_to_one(x):
+    shares, ids = x.softmax(-1).topk(CHOSEN)
+    return shares / shares.sum(-1, keepdim=True), ids
+
+
+def softmax_of_chosen(x):
+    scores, ids = x.topk(CHOSEN)
+    return scores.softmax(-1), ids
+
+
+def of_other_scores(x):
+    ids = x.topk(CHOSEN).indices
+    return (2 * x).softmax(-1).gather(-1, ids), ids
+
+
+def over_tokens(x):
+    shares, ids = x.softmax(-1).topk(CHOSEN)
+    return shares / shares.sum(0, keepdim=True), ids
+
+
+# Each router, and the scores that its kernel takes a softmax over.
+ROUTERS = {
+    "plain": (lambda x: x.softmax(-1).topk(CHOSEN), "all"),
+    "scaled to one": (scaled_to_one, "chosen"),
+    "softmax of the chosen": (softmax_of_chosen, "chosen"),
+    "sigmoid": (lambda x: x.sigmoid().topk(CHOSEN), "none"),
+    "other scores": (of_other_scores, "none"),
+    "scaled over tokens": (over_tokens, "all"),
+}
+
+
+class Routed(torch.nn.Module):
+    def __init__(self, router):
+        super().__init__()
+        self.router, self.weight = router, torch.nn.Parameter(torch.randn(EXPERTS, 24, 16))
+
+    def forward(self, x, scores):
+        shares, ids = self.router(scores)
+        products = self.weight[ids] @ x[:, None, :, None]
+        return (products[..., 0] * shares[..., None]).sum(1), ids
+
+
+def routed(name, rows=(1, 300)):
+    torch.manual_seed(0)
+    layer = Routed(ROUTERS[name][0]).requires_grad_(False)
+    count = rows if isinstance(rows, int) else 9
+    shapes = None if isinstance(rows, int) else {"x": [rows, 16], "scores": [rows, EXPERTS]}
+    return layer, from_torch(layer, (torch.zeros(count, 16), torch.zeros(count, EXPERTS)), shapes)
+
+
+def assert_routes(run, layer, rows):
+    x, scores = torch.randn(rows, 16), torch.randn(rows, EXPERTS)
+    scores[:, 40:50] = -torch.inf
+    (found, ids), expected = run(x=x.numpy(), scores=scores.numpy()), layer(x, scores)
+    np.testing.assert_array_equal(ids, expected[1])
+    assert models.relative_error(found, expected[0]) < 1e-5
+
+
+@pytest.mark.parametrize("name", ROUTERS)
+def test_each_router_keeps_its_shares(serve, name):
+    layer, module = routed(name)
+    assert [w.shares for w in models.workloads_in(*module) if isinstance(w, TopK)] == [
+        ROUTERS[name][1]
+    ]
+    run = serve(*module)
+    for rows in (300, 1):
+        assert_routes(run, layer, rows)
+
+
+@pytest.mark.parametrize(
+    ("name", "rows"), [("plain", 1), ("scaled to one", CHOSEN), ("sigmoid", 20)]
+)
+def test_our_own_ops_expand_to_the_same_values(name, rows):
+    layer, (mod, params) = routed(name, rows)
+    program = models.compiled(mod, params, before="partition")
+    (graph,) = program.graphs()
+    assert {"top_k", "routing", "grouped_matmul"} <= {node.op for node in graph.nodes()}
+    graph.apply(table.expansions())
+    run = models.build_llvm(program.to_relax())
+    assert_routes(lambda **inputs: run(params | inputs), layer, rows)

@@ -1,0 +1,1 @@
+"""The choice of experts, and the sort of rows by expert."""
