@@ -76,8 +76,8 @@ def picked(x, ids, weights, biases, mode):
     return op.nn.gelu(op.squeeze(op.matmul(rows, matrices), 1) + op.take(biases, ids, 0, mode))
 
 
-def by_index(mode="clip", depth=DEPTH, width=WIDTH, dtype="float16", groups=GROUPS):
-    shapes = ("n", depth), ("n", "int64"), (groups, depth, width), (groups, width)
+def by_index(mode="clip", depth=DEPTH, width=WIDTH, dtype="float16", groups=GROUPS, rows="n"):
+    shapes = (rows, depth), (rows, "int64"), (groups, depth, width), (groups, width)
     return program(lambda *x: picked(*x, mode), *shapes, dtype=dtype, bounds={"n": (0, 2000)})
 
 

@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import tvm
+import tvm_ffi
 
 from ..codegen.entries import entry_for, host_source
 from ..codegen.toolchain import cache
 from ..codegen.toolchain.bundles import compile_bundled
-from ..codegen.toolchain.nvcc import compile_objects, link_object
+from ..codegen.toolchain.nvcc import cached_library, compile_objects, link_object
 from ..errors import CutlassError
 from ..files import replacing_file
 from ..kernels import Plan
@@ -25,13 +26,7 @@ def compile_kernels(
     calls: Mapping[str, tuple[Workload, Plan]], options: Options
 ) -> tvm.runtime.Module:
     """One static library with an entry point for each symbol."""
-    entries = [entry_for(symbol, *call) for symbol, call in calls.items()]
-    sources = {f"{unit.function}.cu": unit.source for entry in entries for unit in entry.units}
-    host = host_source(entries)
-    if options.tmp_dir:
-        _keep_sources({**sources, "entries.cc": host}, Path(options.tmp_dir).expanduser())
-    objects = compile_bundled(sources.values(), options.sm, options.threads)
-    objects += compile_objects([host], options.sm, flags=["--x=c++"])
+    objects = _objects(calls, options)
     try:
         with tempfile.TemporaryDirectory() as scratch:
             merged = link_object(objects, Path(scratch) / "cutlass.o", options.sm)
@@ -41,6 +36,22 @@ def compile_kernels(
         raise CutlassError(
             f"Cannot write a temporary file: {error}. Set TMPDIR to a folder with room to spare."
         ) from error
+
+
+@cache.using()
+def load_kernels(calls: Mapping[str, tuple[Workload, Plan]], options: Options) -> tvm_ffi.Module:
+    """The same entry points, in this process."""
+    return tvm_ffi.load_module(cached_library(_objects(calls, options), options.sm))
+
+
+def _objects(calls: Mapping[str, tuple[Workload, Plan]], options: Options) -> list[Path]:
+    entries = [entry_for(symbol, *call) for symbol, call in calls.items()]
+    sources = {f"{unit.function}.cu": unit.source for entry in entries for unit in entry.units}
+    host = host_source(entries)
+    if options.tmp_dir:
+        _keep_sources({**sources, "entries.cc": host}, Path(options.tmp_dir).expanduser())
+    objects = compile_bundled(sources.values(), options.sm, options.threads)
+    return objects + compile_objects([host], options.sm, flags=["--x=c++"])
 
 
 def has_kernels(mod: tvm.IRModule) -> bool:

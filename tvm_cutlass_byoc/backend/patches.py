@@ -4,6 +4,7 @@ tests/nvcc/backend/test_patches.py has a test for each, which fails once TVM no 
 `import tvm` reads this file, so it imports the rest of the package only when that is used.
 """
 
+import functools
 import importlib
 import importlib.util
 import sys
@@ -17,6 +18,12 @@ HOOK = "relax.ext.cutlass"
 CUDA_MODULE_FACTORY = "ffi.Module.create.cuda"
 PARTITIONER = "tvm.relax.backend.cuda.cutlass"
 FP8_GUARD = "(__CUDA_ARCH__ >= 890)\n#include <cuda_fp8.h>"
+_FLOAT8_PAIRS = ("e5m2_e5m2", "e5m2_e4m3", "e4m3_e4m3")
+PACKED_FUNCTIONS = (
+    "cutlass.group_gemm",
+    *(f"cutlass.{kind}_{pair}_fp16" for kind in ("group_gemm", "gemm") for pair in _FLOAT8_PAIRS),
+    *(f"cutlass.groupwise_scaled_{kind}_e4m3fn_e4m3fn" for kind in ("gemm", "bmm")),
+)
 
 
 def install(replaces_tvms_own: bool) -> None:
@@ -33,10 +40,49 @@ def install(replaces_tvms_own: bool) -> None:
 
     tvm_ffi.register_global_func(HOOK, generate, override=True)
     tvm_ffi.register_global_func("cutlass.ft_preprocess_weight", preprocess_weight, override=True)
+    _supply_packed_functions()
     if PARTITIONER in sys.modules:
         _review_partitions_in(sys.modules[PARTITIONER])
     elif _PartitionerFinder not in sys.meta_path:
         sys.meta_path.insert(0, _PartitionerFinder)
+
+
+def _supply_packed_functions() -> None:
+    """TVM's wheel has none. A build links them in, since the host that runs it may lack nvcc."""
+    if any(tvm_ffi.get_global_func(name, allow_missing=True) for name in PACKED_FUNCTIONS):
+        return
+
+    def call(name: str, *arguments: Any) -> None:
+        importlib.import_module(".packed_calls", __package__).call(name, *arguments)
+
+    for name in PACKED_FUNCTIONS:
+        tvm_ffi.register_global_func(name, functools.partial(call, name))
+    if (relax := sys.modules.get("tvm.relax")) is not None:
+        vars(relax)["build"] = _linking_packed_functions(relax)
+
+
+def _linking_packed_functions(relax: Any) -> Callable[..., Any]:
+    import tvm
+
+    @functools.wraps(build := relax.build)
+    def link_and_build(mod: Any, target: Any = None, *others: Any, **settings: Any) -> Any:
+        chosen = tvm.target.Target.current() if target is None else tvm.target.Target(target)
+        called = set()
+        if chosen is not None and chosen.kind.name == "cuda":
+            for function in (x for x in mod.functions.values() if isinstance(x, relax.Function)):
+                relax.analysis.post_order_visit(function, lambda x: called.add(called_function(x)))
+        if not called.isdisjoint(PACKED_FUNCTIONS):
+            sm = int(chosen.attrs["arch"].removeprefix("sm_").rstrip("af"))
+            mod = importlib.import_module(".packed_calls", __package__).link(mod, sm)
+        return build(mod, target, *others, **settings)
+
+    return link_and_build
+
+
+def called_function(expr: Any) -> str | None:
+    """The name of the function that a `call_dps_packed` calls."""
+    is_packed = getattr(getattr(expr, "op", None), "name", None) == "relax.call_dps_packed"
+    return getattr(expr.args[0], "global_symbol", None) if is_packed else None
 
 
 def _review_partitions_in(partitioner: Any) -> None:

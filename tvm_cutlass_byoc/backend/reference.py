@@ -28,10 +28,10 @@ def serve_with_numpy(program: Program) -> tvm.IRModule:
 
 def register(workloads: Mapping[str, Workload]) -> None:
     for symbol, workload in workloads.items():
-        tvm_ffi.register_global_func(symbol, functools.partial(_serve, workload), override=True)
+        tvm_ffi.register_global_func(symbol, functools.partial(serve, workload), override=True)
 
 
-def _serve(workload: Workload, *arguments: Any) -> None:
+def serve(workload: Workload, *arguments: Any) -> None:
     buffers = workload.signature.buffers
     pairs = list(zip(arguments, buffers, strict=True))
     shapes = [tuple(given.shape if buffer.dtype else given) for given, buffer in pairs]

@@ -61,6 +61,13 @@ def _convolutions(x: Any, filters: Any, depthwise: Any) -> relax.Expr:
     return op.nn.conv2d(y, depthwise, padding=1, groups=64)
 
 
+def _experts(x: Any, weights: Any) -> relax.Expr:
+    """The first columns of `x` are the scores, so no rounding can change the choice."""
+    scores = op.strided_slice(x, [1], [0], [8])
+    ids = op.strided_slice(op.argsort(scores, descending=True), [1], [0], [2])
+    return op.sum(op.matmul(op.take(weights, ids, 0, "clip"), op.reshape(x, (300, 1, 128, 1))), 1)
+
+
 def _packed(x: Any, weight: Any, scales: Any) -> relax.Expr:
     values = op.astype(op.astype(weight * relax.const(500, "float16"), "int8"), "float16")
     groups = op.reshape(values, (*scales.ty.shape.values[:2], 128)) * (
@@ -89,6 +96,7 @@ def probes_for(sm: int) -> list[Probe]:
             _convolutions,
             [(4, 64, 20, 20), (64, 64, 3, 3), (64, 1, 3, 3)],
         ),
+        Probe("experts", "float16", _experts, [(300, 128), (8, 200, 128)]),
         Probe("norm", "float16", _normalized, [(200, 768), (768,), (768,)]),
     ]
     if sm in GPUS and GPUS[sm].has_wgmma:

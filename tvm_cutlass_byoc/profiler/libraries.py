@@ -1,11 +1,10 @@
 """Compiles the kernels that the profiler times, from the same sources as a build."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
-from ..codegen.toolchain import cache
 from ..codegen.toolchain.bundles import compile_bundled
-from ..codegen.toolchain.nvcc import compile_objects, link_shared, thread_count
+from ..codegen.toolchain.nvcc import cached_library, compile_objects, thread_count
 from ..codegen.units import Unit
 from ..options import Options
 
@@ -35,11 +34,8 @@ class Libraries:
     def add(self, units: Iterable[Unit]) -> None:
         if missing := self.missing(units):
             objects = compile_bundled((unit.source for unit in missing), self._sm, self._threads)
-            self._paths |= dict.fromkeys(missing, self._link(objects))
+            self._paths |= dict.fromkeys(missing, cached_library(objects, self._sm))
 
     def harness(self) -> Path:
-        return self._link(compile_objects(['#include "profiler/native/harness.cu"\n'], self._sm))
-
-    def _link(self, objects: Sequence[Path]) -> Path:
-        entry = cache.entry_for(["library", *map(str, objects)])
-        return cache.fetch(entry, lambda into: link_shared(objects, into / "library.so", self._sm))
+        objects = compile_objects(['#include "profiler/native/harness.cu"\n'], self._sm)
+        return cached_library(objects, self._sm)

@@ -2,6 +2,7 @@
 
 from .attention import Attention
 from .base import Buffer, Signature, Symbol, Workload
+from .block_scaled import BlockScaledGemm
 from .concatenation import Concatenation
 from .convolution import Convolution, Depthwise, Sliding
 from .fused import Fused

@@ -175,11 +175,14 @@ class Gemm(Workload):
         is_narrow = 0 < self.work.at(least) <= _NARROW_OUTPUT
         return _WORKSPACE_ELEMENTS * DTYPES[self.accumulator].bytes if is_deep and is_narrow else 0
 
+    def read_a(self, arrays: Sequence[np.ndarray], values: Sequence[int]) -> np.ndarray:
+        return as_factor(self.a.of(arrays, values))
+
     def read_b(self, arrays: Sequence[np.ndarray], values: Sequence[int]) -> np.ndarray:
         return as_factor(self.b.of(arrays, values))
 
     def compute(self, arrays: Sequence[np.ndarray], values: Sequence[int]) -> list[np.ndarray]:
-        a, b = as_factor(self.a.of(arrays, values)), self.read_b(arrays, values)
+        a, b = self.read_a(arrays, values), self.read_b(arrays, values)
         if self.moments:
             self.moments.write(a.astype(np.float64), arrays, values)
         anchors = [product := a @ b.swapaxes(ROW, COLUMN)]

@@ -4,10 +4,15 @@ import numpy as np
 import pytest
 from tvm.relax import op
 
+from tests.kernels.backend import test_packed_functions
 from tests.kernels.passes import test_masks, test_quantized_weights, test_rotary
+from tests.kernels.test_grouped_gemm import by_index
 from tests.support import launcher, models
 from tests.support.configs import candidates
+from tvm_cutlass_byoc.backend.packed_functions import Tensor, read_call
+from tvm_cutlass_byoc.frontend import from_huggingface
 from tvm_cutlass_byoc.options import Options
+from tvm_cutlass_byoc.workloads import GroupedGemm
 from zoo.programs import program, workloads_of
 
 A_TEST = 12  # Configs, which is as many as one run of nvcc takes.
@@ -66,6 +71,19 @@ def convolution(image, filters, **attributes):
     return alone(body, image, filters, (filters[layout.index("O")],))
 
 
+def grouped(family):
+    """The gated GEMM of a mixture's experts."""
+    module = from_huggingface(models.tiny_model(family, hidden=144, layers=1), 3, 111)
+    return next(w for w in models.workloads_in(*module) if isinstance(w, GroupedGemm))
+
+
+def block_scaled():
+    arguments, expected = test_packed_functions.block_scaled(150, 3)
+    given = [*arguments, expected.astype("bfloat16")]
+    types = [Tensor(x.shape, str(x.dtype)) if hasattr(x, "shape") else x for x in given]
+    return read_call("cutlass.groupwise_scaled_bmm_e4m3fn_e4m3fn", types)[0]
+
+
 def packed(bits, groups):
     decode, weights, _ = test_quantized_weights.layer(2112, 288, bits, groups, False, "float16")
     shapes = test_quantized_weights.shapes_of(*weights)
@@ -103,6 +121,12 @@ CASES = {
     "int4 in groups": (lambda: packed(4, 66), 1),
     "int8 by column": (lambda: packed(8, 1), 1),
     "fp8": (lambda: alone(in_fp8, (200, 528, "float8_e4m3fn"), (264, 528, "float8_e5m2")), 2),
+    "grouped": (
+        lambda: next(w for w in workloads_of(by_index(rows=700)) if isinstance(w, GroupedGemm)),
+        4,
+    ),
+    "grouped and gated": (lambda: grouped("gpt-oss"), 2),
+    "block-scaled": (block_scaled, 2),
     "transposed A": (
         lambda: alone(lambda a, b: op.matmul(swapped(a), swapped(b)), (2, 264, 136), (2, 72, 264)),
         1,
@@ -140,6 +164,9 @@ def test_every_config_gives_the_references_values(case, part):
     if case == "moments":  # A constant row, and rows whose variance cancels.
         rows = arrays[workload.a.buffer].reshape(300, -1)
         rows[:3] = np.array([[0], [1e-3], [0.1]]) * rows[:3] + 30
+    if isinstance(workload, GroupedGemm):  # One group has one row, and one has none.
+        arrays[workload.ends.buffer][:3] = 1, 1, 317
+        arrays[workload.ends.buffer][3:] = 650
     if case == "masked attention":  # Whole blocks of keys are hidden.
         arrays[workload.mask.bias.buffer][50:300] = -np.inf
     if case in ("window", "lookups"):  # Some queries see no key.

@@ -147,6 +147,46 @@ def test_each_router_keeps_its_shares(serve, name):
         assert_routes(run, layer, rows)
 
 
+class SortedByHand(torch.nn.Module):
+    """It sorts its rows for PyTorch's grouped product, as transformers does by default."""
+
+    def __init__(self, on_sorted_rows):
+        super().__init__()
+        self.on_sorted_rows = on_sorted_rows
+        self.weight = torch.nn.Parameter(torch.randn(EXPERTS, 24, 16).bfloat16())
+        self.bias = torch.nn.Parameter(torch.randn(EXPERTS, 24).bfloat16())
+
+    def forward(self, x, scores):
+        ids, order = scores.topk(CHOSEN).indices.flatten().sort(stable=True)
+        ends = torch.histc(ids.float(), EXPERTS, 0, EXPERTS - 1).cumsum(0, dtype=torch.int32)
+        products = torch._grouped_mm(x[order // CHOSEN], self.weight.mT, ends) + self.bias[ids]
+        result = torch.empty_like(products)
+        result[order] = self.on_sorted_rows(products)
+        return result
+
+
+@pytest.mark.parametrize(
+    ("on_sorted_rows", "sorts"),
+    [
+        (lambda y: y[:, :1].sigmoid() * y, False),
+        (lambda y: y + y[:1], True),
+        (lambda y: y * torch.arange(y.shape[0])[:, None].bfloat16(), True),
+        (lambda y: y.T.reshape(y.shape), True),
+    ],
+)
+def test_a_models_own_sort_goes_only_if_each_row_is_treated_alone(on_sorted_rows, sorts):
+    torch.manual_seed(0)
+    layer = SortedByHand(on_sorted_rows).requires_grad_(False)
+    x, scores = torch.randn(20, 16).bfloat16(), torch.randn(20, EXPERTS)
+    module = from_torch(layer, (x, scores))
+    (graph,) = models.compiled(*module, before="partition").graphs()
+    assert any(node.op == "argsort" for node in graph.nodes()) == sorts
+    (found,) = models.serve_on_cpu(*module)(
+        x=x.float().numpy().astype("bfloat16"), scores=scores.numpy()
+    )
+    assert models.relative_error(found, layer(x, scores).float()) < 1e-2
+
+
 @pytest.mark.parametrize(
     ("name", "rows"), [("plain", 1), ("scaled to one", CHOSEN), ("sigmoid", 20)]
 )

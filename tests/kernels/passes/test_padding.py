@@ -134,14 +134,14 @@ POOLINGS = {
 @each_build
 def test_a_hidden_position_is_computed_only_if_it_is_read(build, tmp_path, monkeypatch):
     model, counts = Ending(list(POOLINGS.values())), []
-    serve = reference._serve
+    serve = reference.serve
 
     def count_tokens(workload, *arguments):
         if workload.signature.packing is not None:
             counts.append(arguments[workload.signature.packing].numpy()[0])
         serve(workload, *arguments)
 
-    monkeypatch.setattr(reference, "_serve", count_tokens)
+    monkeypatch.setattr(reference, "serve", count_tokens)
     run = build(*model.imported(), tmp_path)
     for hole in range(1, 7):
         for pair in model.compare(run, [[1] * 8, [int(n not in (0, hole, 7)) for n in range(8)]]):

@@ -27,7 +27,8 @@ from tvm import relax
 assert tvm_ffi.get_global_func("relax.ext.cutlass")
 assert not relax.backend.get_patterns_with_prefix("cutlass")
 assert relax.backend.cuda.get_default_pipeline is relax.backend.cuda.pipeline.get_default_pipeline
-assert "tvm_cutlass_byoc.pipeline" not in sys.modules
+assert tvm_ffi.get_global_func("cutlass.group_gemm")
+assert {"tvm_cutlass_byoc.pipeline", "tvm_cutlass_byoc.workloads"}.isdisjoint(sys.modules)
 
 from tvm_cutlass_byoc.backend import patches
 
@@ -43,6 +44,10 @@ def test_importing_tvm_changes_and_displaces_nothing():
 
 def test_tvms_wheel_has_no_code_generator():
     assert patches.HOOK.encode() not in (TVM / "lib" / "libtvm_compiler.so").read_bytes()
+
+
+def test_tvms_wheel_has_no_packed_functions():
+    assert not any(b"cutlass.group_gemm" in each.read_bytes() for each in TVM.glob("lib/*.so"))
 
 
 def test_tvms_own_pass_fails_on_attention():

@@ -64,6 +64,22 @@ def test_growing_sizes_need_few_builds(device, libraries, settings, most):
 
 
 @torch.no_grad()
+@pytest.mark.parametrize(("dtype", "freezing"), [(torch.bfloat16, False), (torch.float16, True)])
+def test_a_mixture_of_experts_is_one_build_with_no_sort_of_its_own(
+    device, tmp_path, dtype, freezing
+):
+    model = models.tiny_model("mixtral", layers=1).to(device, dtype)
+    inputs = {"input_ids": torch.randint(2, models.VOCABULARY, (3, 17), device=device)}
+    fast = compiled(model, options={"freezing": freezing, "dump_dir": str(tmp_path)})
+    found, expected = (each(**inputs, use_cache=False)[0].float() for each in (fast, model))
+    assert ((found - expected).norm(dim=-1) / expected.norm(dim=-1)).median() < 3e-2
+    assert_all_compiled(fast, 1)
+    (stage,) = tmp_path.rglob("*-route_experts.py")
+    assert "cutlass.routing" in stage.read_text()
+    assert "argsort" not in stage.read_text()
+
+
+@torch.no_grad()
 def test_a_size_past_the_range_builds_again_unless_the_range_was_given(device):
     for options, count in (({}, 2), ({"shapes": {"x": [(1, 600)]}}, 1)):
         torch.compiler.reset()

@@ -80,6 +80,11 @@ def link_object(objects: Sequence[Path], out: Path, sm: int | None = None) -> Pa
     return Path(out)
 
 
+def cached_library(objects: Sequence[Path], sm: int) -> Path:
+    entry = cache.entry_for(["library", *map(str, objects)])
+    return cache.fetch(entry, lambda into: link_shared(objects, into / "library.so", sm))
+
+
 def link_shared(objects: Sequence[Path], out: Path, sm: int | None = None) -> Path:
     """Link objects into a library that exports their `extern "C"` symbols and nothing else."""
     out = Path(out)

@@ -5,7 +5,7 @@ a value of the builder, and a size is an integer or a SymPy expression. Its resu
 PyTorch's type.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -21,6 +21,7 @@ Converter: TypeAlias = Callable[..., Any]
 @dataclass(frozen=True)
 class Site:
     node: torch.fx.Node
+    values: Mapping[torch.fx.Node, Any]  # What each earlier node has become.
 
     @property
     def dtype(self) -> str:

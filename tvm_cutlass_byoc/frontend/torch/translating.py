@@ -48,7 +48,7 @@ def translate(trace: Trace, inputs: Mapping[str, Any]) -> tuple[list[Value], lis
 
 def _convert(node: torch.fx.Node, values: Mapping[torch.fx.Node, Any]) -> Any:
     args, keywords = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
-    site, convert = Site(node), converter_of(node.target)
+    site, convert = Site(node, values), converter_of(node.target)
     assert convert
     result = arguments.call(convert, site, args, keywords)
     is_tensor = isinstance(node.meta["val"], torch.Tensor)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ...passes.simplify.ramps import Ramp, fit
 from .dimensions import Dim, Shape, at_most, plain, product
-from .values import FOLD_LIMIT, Constant, Value
+from .values import FOLD_LIMIT, Constant, Value, made_by
 
 _DEPTH = 8
 
@@ -58,5 +58,7 @@ def run_of(x: Value) -> Run | None:
 
 def is_natural(x: Value) -> bool:
     """Whether no element can be negative."""
+    if made_by(x, "argsort"):
+        return True
     ramp = ramp_of(x)
     return ramp is not None and all(at_most(0, term) for term in (ramp.start, *ramp.steps))

@@ -11,7 +11,7 @@ import numpy as np
 from . import dimensions, indexing, layers, layout
 from .dimensions import axis_in, plain, product
 from .elementwise import apply, cast, where
-from .values import Value, constant, foldable
+from .values import Value, constant, foldable, made_by
 
 _COMBINATIONS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 
@@ -55,6 +55,10 @@ def _scatter(x: Value, indices: Value, updates: Value, axis: int, reduction: str
     rank, count = len(x.shape) + 1, indices.shape[axis]
     if count == 0:
         return x
+    (order,) = made_by(indices, "reshape") or (indices,)
+    if made_by(order, "argsort") and not reduction and order.shape == (count,) == (x.shape[axis],):
+        # A permutation writes each element once, so its inverse can gather them.
+        return indexing.take(updates, layers.argsort(order, 0, False), axis, "clip")
     hits = apply(
         "equal", layout.expand_dims(indices, [axis]), indexing.along(axis, rank, x.shape[axis])
     )

@@ -3,6 +3,7 @@
 
 #include "kernels/common/mma_sync.cuh"
 #include "kernels/convolution/windows.cuh"
+#include "kernels/gemm/block_scales.cuh"
 #include "kernels/gemm/tiled.cuh"
 
 namespace tvm_cutlass {
@@ -109,14 +110,22 @@ struct AnyMainLoop {
     auto const row = [warp](int atom) { return warp / 2 * 32 + atom / 4 * 16; };
     auto const column = [warp](int atom) { return warp % 2 * 32 + atom % 4 * 8; };
     Accumulator sums[8][4] = {};
+    ScalesFor<Config, 2> const scales{operands, moved(corner, row(0), 0)};
 
     a.load(first_k, last_k), b.load(first_k, last_k);
     for (int k = first_k; k < last_k; k += kTileK) {
       a.store(shared.a), b.store(shared.b);
       __syncthreads();
       a.load(k + kTileK, last_k), b.load(k + kTileK, last_k);
+      auto const own_scales = scales.load(k);
 #pragma unroll
-      for (int atom = 0; atom < 8; ++atom) multiply(sums[atom], shared, row(atom), column(atom));
+      for (int atom = 0; atom < 8; ++atom) {
+        Accumulator part[4] = {};
+        multiply(Config::kScalesBlocks ? part : sums[atom], shared, row(atom), column(atom));
+#pragma unroll
+        for (int i = 0; Config::kScalesBlocks && i < 4; ++i)
+          sums[atom][i] += own_scales.apply(part[i], atom / 4, i / 2);
+      }
       __syncthreads();
     }
 #pragma unroll

@@ -43,8 +43,9 @@ class GroupedTiles {
       passed_ += raster(end_ - start_).tiles();
       start_ = end_, end_ = end_of(++group_, start_);
     }
-    // A number past the last tile may find the last group empty.
-    Position const at = raster(max(end_ - start_, 1)).corner(tile - passed_, 0, 1);
+    // A number past the last tile gets a tile of the last group, even if that is empty.
+    auto const tiles = raster(max(end_ - start_, 1));
+    Position const at = tiles.corner(min(tile - passed_, unsigned(tiles.tiles() - 1)), 0, 1);
     return {0, group_, start_ + at.row, at.column};
   }
 

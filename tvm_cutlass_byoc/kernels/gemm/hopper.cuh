@@ -120,6 +120,7 @@ struct HopperGemm {
       int const top = at.row;
       if constexpr (kIsGrouped<Config>) epilogue.m = scheduler.rows;
       at.row += first_row + warp % 4 * kWarpRows;
+      typename HopperMainLoop<Config>::Scales const scales{params.epilogue.operands.all, at};
       at.column = unsigned(at.column + scheduler.k_rank * SplitK::kWidth) / kPerResult;
       auto vectors = epilogue.load_vectors(at);
       moments.start_tile();
@@ -143,7 +144,8 @@ struct HopperGemm {
         moments.finish(epilogue, params.problem, at, vectors);
       };
       typename Tiling::Accumulators sums;
-      main_loop.run(sums, scheduler.depth, each_step, while_last_runs);
+      main_loop.run(sums, scales, scheduler.k_rank * scheduler.depth, scheduler.depth, each_step,
+                    while_last_runs);
       if constexpr (kSplitK > 1)
         SplitK::reduce(sums, shared.partials, shared.partials_landed, scheduler);
       epilogue.finish(sums, vectors, at);

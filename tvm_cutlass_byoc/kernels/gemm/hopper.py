@@ -10,7 +10,7 @@ import numpy as np
 
 from ...gpus import GPUS, Gpu
 from ...options import Options
-from ...workloads import Convolution, Gemm, GroupedGemm, View, Workload
+from ...workloads import BlockScaledGemm, Convolution, Gemm, GroupedGemm, View, Workload
 from ...workloads.dtypes import DTYPES, FLOAT8
 from ...workloads.gemm import contiguous_axis
 from ...workloads.views import COLUMN, ROW
@@ -18,7 +18,7 @@ from ..config import Config, Members
 from ..convolution.configs import tma_depth
 from . import hopper_cost
 from .hopper_cost import ROW_BYTES, Tilings
-from .tiled import operand_members
+from .tiled import operand_members, takes_width
 
 _MIN_STAGES, _MAX_STAGES = 3, 16  # Fewer stages cannot hide TMA's latency.
 SWIZZLE_SIZE = 8
@@ -107,7 +107,7 @@ class HopperGemm(Config[Gemm]):
         splits = (1,) if isinstance(gemm, GroupedGemm) else options.split_k_slices
         sees_rows = bool(gemm.moments) and contiguous_axis(gemm.a) == COLUMN
         for config in cls._legal(_Layout.of(gemm), promotes, _has_tma_output(gemm)):
-            if config.split_k in (splits or (config.split_k,)):
+            if config.split_k in (splits or (config.split_k,)) and takes_width(gemm, config.tile_n):
                 is_tall = rows > 2 * config.swizzle_size * config.tile_m * config.cluster_m
                 yield config
                 if is_tall:
@@ -275,6 +275,8 @@ class HopperGemm(Config[Gemm]):
 
 def promotes_sums(gemm: Gemm, options: Options) -> bool:
     """Tensor cores keep about 14 bits of an fp8 sum. Over a short K, quantizing loses far more."""
+    if isinstance(gemm, BlockScaledGemm):  # That is where its scales are applied.
+        return True
     is_short = not gemm.k.symbols and gemm.k.coefficient <= _SHORT_K
     return gemm.a.dtype in FLOAT8 and not (options.use_fast_math or (options.quantize and is_short))
 

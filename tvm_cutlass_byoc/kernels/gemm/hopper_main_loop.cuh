@@ -1,6 +1,7 @@
 // The main loop of Hopper's GEMM: a warpgroup multiplies the stages of one tile with wgmma.
 #pragma once
 
+#include "kernels/gemm/block_scales.cuh"
 #include "kernels/gemm/hopper_pipeline.cuh"
 
 namespace tvm_cutlass {
@@ -10,6 +11,7 @@ struct HopperMainLoop {
   using Tiling = HopperTiling<Config>;
   using Accumulators = typename Tiling::Accumulators;
   static constexpr int kAtoms = Tiling::kAtoms, kPeers = Tiling::kPeers;
+  using Scales = ScalesFor<Config, kAtoms, kAtomRows>;
 
   StageBarriers<Config>& barriers;
   uint64_t const a, b;   // The descriptors of the first stage.
@@ -33,14 +35,15 @@ struct HopperMainLoop {
   // Two functions overlap the products: `each_step(step, stage)` may read the stage, and
   // `while_last_runs()` comes before the last wait.
   template <class EachStep, class WhileLastRuns>
-  __device__ void run(Accumulators& totals, int depth, EachStep each_step,
-                      WhileLastRuns while_last_runs) {
+  __device__ void run(Accumulators& totals, Scales const& scales, int first_step, int depth,
+                      EachStep each_step, WhileLastRuns while_last_runs) {
     Accumulators of_one_stage;
     Accumulators& sums = Config::kPromotes ? of_one_stage : totals;
 #pragma unroll
     for (int i = 0; Config::kPromotes && i < kAtoms * Config::kTileN / 2; ++i)
       totals[i % kAtoms][i / kAtoms] = 0;
     int previous = 0, step = 0;
+    auto next_scales = scales.load(first_step * Tiling::kTileK);
     // Were the loop allowed not to run, ptxas would copy the sums, and serialize every wgmma.
 #pragma unroll 1
     do {
@@ -50,12 +53,15 @@ struct HopperMainLoop {
       each_step(step, state.stage);
       if constexpr (Config::kPromotes) {
         // Tensor cores keep only about 14 bits of an fp8 sum, so each stage's is added in fp32.
+        auto const own_scales = next_scales;
+        next_scales = scales.load((first_step + step + 1) * Tiling::kTileK);
         cute::warpgroup_wait<0>();
         fence_registers(sums);
         release(state.stage);
 #pragma unroll
         for (int i = 0; i < kAtoms * Config::kTileN / 2; ++i)
-          totals[i % kAtoms][i / kAtoms] += sums[i % kAtoms][i / kAtoms];
+          totals[i % kAtoms][i / kAtoms] +=
+              own_scales.apply(sums[i % kAtoms][i / kAtoms], i % kAtoms, i / kAtoms / 2 % 2);
       } else {
         cute::warpgroup_wait<1>();
         if (step > 0) release(previous);

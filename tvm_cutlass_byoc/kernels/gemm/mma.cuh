@@ -67,12 +67,13 @@ struct MmaGemm {
       if constexpr (kLoadsSourcesFirst) sources = epilogue.load(0);
 
       typename Tiling::Accumulators sums = {};
+      typename MainLoop::Scales const scales{operands, moved(tile, Tiling::warp_row(), 0)};
       std::conditional_t<Config::kFusesMoments, TileMoments<Config>, RowSums> moments;
       // A branch inside the loop would keep the sums of the rows from hiding among the products.
       if (!finds_moments) {
-        main_loop.run(sums, [](uint8_t const*) {});
+        main_loop.run(sums, scales, [](uint8_t const*) {});
       } else if constexpr (Config::kFusesMoments) {
-        main_loop.run(sums, [&](uint8_t const* stage) { moments.add_stage(stage); });
+        main_loop.run(sums, scales, [&](uint8_t const* stage) { moments.add_stage(stage); });
       }
       if constexpr (kSplitK > 1) {
         if (!split_k.reduce(sums, moments)) return;

@@ -19,7 +19,7 @@ from ..config import Config, Members, ceil_div
 from . import mma_cost
 from .hopper import SWIZZLE_SIZE, promotes_sums
 from .mma_cost import Tilings
-from .tiled import has_vectors, operand_members
+from .tiled import has_vectors, operand_members, takes_width
 
 # Rows and columns of a block's tile and of a warp's, the bytes of a row in a stage, and the stages.
 # All fit the 99 KiB of an L4. Those of under 50 KiB let such a card hold two blocks.
@@ -80,7 +80,7 @@ class MmaGemm(Config[Gemm]):
             return
         splits = [n for n in _SPLITS if n in (options.split_k_slices or _SPLITS)]
         for config in cls._legal(tuple(splits), promotes_sums(gemm, options)):
-            if config._has_workspace(gemm, ()):
+            if config._has_workspace(gemm, ()) and takes_width(gemm, config.tile_n):
                 yield config
                 # In row-major order, a block finds the moments once for a run of tiles.
                 if gemm.moments and gemm.m.coefficient > 2 * config.tile_m and config.split_k == 1:

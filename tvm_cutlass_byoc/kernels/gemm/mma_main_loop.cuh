@@ -7,6 +7,7 @@
 #include <cutlass/arch/memory_sm80.h>
 
 #include "kernels/common/mma_sync.cuh"
+#include "kernels/gemm/block_scales.cuh"
 #include "kernels/gemm/mma_loader.cuh"
 
 namespace tvm_cutlass {
@@ -21,6 +22,7 @@ struct MmaMainLoop {
   static constexpr int kStages = Config::kStages, kTileK = Tiling::kTileK;
   static constexpr int kAtoms = Tiling::kAtoms, kStrips = Config::kWarpN / 16;
   static constexpr int kSlices = Tiling::kRowBytes / 32;  // An mma.sync is 32 bytes deep.
+  using Scales = ScalesFor<Config, kAtoms>;
   // A burst of loads delays the products, but a short pipeline cannot wait for a second part.
   static constexpr int kLoadParts = (kStages - 1) * kSlices > 4 ? 2 : 1;
 
@@ -45,13 +47,14 @@ struct MmaMainLoop {
 
   // `each_step(tile of A)` may read a stage. A barrier must come before the next `start`.
   template <class EachStep>
-  __device__ void run(Accumulators& sums, EachStep each_step) const {
+  __device__ void run(Accumulators& sums, Scales const& scales, EachStep each_step) const {
     Fragments fragments[2];
     Stage *current = stages, *spare = stages + kStages - 1;
     wait_for_stage();
     fragments[0].load(*current, 0);
 #pragma unroll 1
     for (int k = first_k; k < last_k; k += kTileK) {
+      auto const own_scales = scales.load(k);
 #pragma unroll
       for (int slice = 0; slice < kSlices; ++slice) {
         bool const is_last = slice == kSlices - 1;
@@ -67,7 +70,7 @@ struct MmaMainLoop {
           spare = current, current = current == stages + kStages - 1 ? stages : current + 1;
           fragments[0].load(*current, 0);
         }
-        fragments[slice % 2].multiply(sums);
+        fragments[slice % 2].multiply(sums, own_scales);
       }
     }
     cutlass::arch::cp_async_wait<0>();  // Zeros from past the end must not land on the next tile.
@@ -95,7 +98,8 @@ struct MmaMainLoop {
       for (int i = 0; i < kStrips; ++i) b[i] = load_matrices(stage.b + in_b + i * kApart);
     }
 
-    __device__ void multiply(Accumulators& totals) const {
+    template <class Loaded>
+    __device__ void multiply(Accumulators& totals, Loaded const& scales) const {
 #pragma unroll
       for (int i = 0; i < kAtoms * kStrips * 2; ++i) {
         // The walk turns round at each edge, so that neighbours share an operand's registers.
@@ -106,7 +110,8 @@ struct MmaMainLoop {
                                                          b[column / 2].data() + column % 2 * 2);
         // Tensor cores keep only about 14 bits of an fp8 sum, so each one is added in fp32.
 #pragma unroll
-        for (int j = 0; Config::kPromotes && j < 4; ++j) total[j] += part[j];
+        for (int j = 0; Config::kPromotes && j < 4; ++j)
+          total[j] += scales.apply(part[j], atom, j / 2);
       }
     }
   };

@@ -7,7 +7,8 @@ from typing import Self, TypeVar
 
 from ...gpus import Gpu
 from ...options import Options
-from ...workloads import Gemm, GroupedGemm, View
+from ...workloads import BlockScaledGemm, Gemm, GroupedGemm, View
+from ...workloads.block_scaled import BLOCK
 from ...workloads.dtypes import DTYPES, FLOAT8
 from ...workloads.gemm import contiguous_axis
 from ...workloads.views import COLUMN, ROW
@@ -69,6 +70,7 @@ def operand_members(gemm: Gemm) -> Members:
         "kTransposedA": contiguous_axis(gemm.a) == ROW,
         "kTransposedB": contiguous_axis(gemm.b) == ROW,
         "kPaired": gemm.is_paired,
+        "kScalesBlocks": isinstance(gemm, BlockScaledGemm),
         "kScale": gemm.number_of(moments.scale if moments else None),
         "kMean": gemm.number_of(moments.mean if moments else None),
         "kSubtractsMean": bool(moments and moments.subtracts_mean),
@@ -135,7 +137,8 @@ class AmpereGemm(SplitKGemm[Gemm]):
     @classmethod
     def candidates(cls, gemm: Gemm, options: Options) -> Iterator[Self]:
         size, math = DTYPES[gemm.a.dtype].bytes, _math(gemm, options)
-        if size == 1 and ROW in map(contiguous_axis, (gemm.a, gemm.b)):
+        is_transposed = ROW in map(contiguous_axis, (gemm.a, gemm.b))
+        if (size == 1 and is_transposed) or isinstance(gemm, BlockScaledGemm):
             return
         # Hopper multiplies fp8 by wgmma alone, and would run mma.sync in fp16.
         if math == "float8" and (options.gpu.has_wgmma or not options.gpu.has_float8):
@@ -234,6 +237,11 @@ def _math(gemm: Gemm, options: Options) -> str:
     float64 = "hopper_float64" if options.gpu.has_wgmma else "float64"
     names = {"float32": options.float32, "float64": float64, "int8": "int8", "uint8": "int8"}
     return (names | dict.fromkeys(FLOAT8, "float8")).get(gemm.a.dtype, "16bit")
+
+
+def takes_width(gemm: Gemm, tile_n: int) -> bool:
+    """A tile of a block-scaled GEMM must lie within one block of B."""
+    return not isinstance(gemm, BlockScaledGemm) or BLOCK % tile_n == 0
 
 
 def has_vectors(view: View, axis: int, elements: int) -> bool:

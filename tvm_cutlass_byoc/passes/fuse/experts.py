@@ -24,6 +24,7 @@ from ..simplify.order import TIDY
 from ..simplify.ramps import Ramp, ramp_of
 from .columns import columns_read, under_views
 from .routers import fuse_routers
+from .unsorting import drop_sorts
 
 _FUSION = "experts"
 _MOST_GROUPS = 4096  # Each block of a GEMM walks the groups, and the sort has a block for each.
@@ -65,6 +66,7 @@ class _Layer:
 
 
 def route_experts(graph: Graph) -> None:
+    drop_sorts(graph)
     layers: dict[Node, _Layer] = {}
     for node in graph.nodes():
         with graph.attempt(_FUSION, node):
