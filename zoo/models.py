@@ -38,6 +38,7 @@ MIXTURES = {
         {**_ROUTED, "num_experts": 8, "moe_intermediate_size": 48, "norm_topk_prob": True},
     ),
     "mixtral": (hf.MixtralModel, {**_ROUTED, "num_local_experts": 4}),
+    "phimoe": (hf.PhimoeModel, {**_ROUTED, "num_local_experts": 4}),
     # Its experts have biases, and transposed matrices whose gates are every other column.
     "gpt-oss": (hf.GptOssModel, {**_ROUTED, "num_local_experts": 4, "head_dim": 16}),
     # It has a shared expert beside the routed ones.

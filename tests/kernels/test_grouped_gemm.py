@@ -7,7 +7,7 @@ from torch.nn import functional
 from tvm.relax import op
 
 from tests.support import models
-from tvm_cutlass_byoc import CutlassError, explain, partition_for_cutlass
+from tvm_cutlass_byoc import CutlassError, compile_model, explain, load, partition_for_cutlass
 from tvm_cutlass_byoc.frontend import from_torch
 from tvm_cutlass_byoc.workloads import GroupedGemm
 from zoo import programs
@@ -59,6 +59,19 @@ def test_one_build_serves_any_offsets(serve, is_transposed):
             (found,) = run(x=x.astype("bfloat16"), ends=np.int32(ends))
             expected = np.maximum(products * is_before[:, -1:], 0)
             assert_close(found.astype(float), expected, "bfloat16")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sm", [None, 80])
+def test_one_graph_replays_a_thousand_routings(sm, tmp_path):
+    torch.manual_seed(0)
+    layer, x = ByOffsets().requires_grad_(False), torch.randn(300, DEPTH).bfloat16()
+    model = load(compile_model(*by_offsets(layer), tmp_path, sm, tune=False))
+    each_group = functional.relu(x.double() @ layer.weight.double().mT)
+    for _ in range(1000):
+        ids = torch.multinomial(torch.rand(GROUPS) ** 8 + 1e-9, 300, True).sort().values
+        (found,) = model(x, ids.bincount(minlength=GROUPS).cumsum(0).int())
+        assert_close(found.double().numpy(), each_group[ids, range(300)].numpy(), "bfloat16")
 
 
 def test_offsets_along_k_are_refused_by_name():

@@ -34,7 +34,7 @@ class MockHarness:
             self.calls["compile"] += 1
             return Path("library.so")
 
-        patch.setattr(libraries.Libraries, "_link", link)
+        patch.setattr(libraries, "cached_library", link)
         patch.setattr(libraries, "compile_bundled", lambda *_: [])
         patch.setattr(libraries, "compile_objects", lambda *_: [])
         patch.setattr(timer, "LocalConnection", lambda _: self)

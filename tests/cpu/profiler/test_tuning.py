@@ -5,10 +5,12 @@ import json
 import math
 import multiprocessing
 
+import numpy as np
 import pytest
 import tvm
 from tvm.relax import op
 
+from tests.kernels.test_grouped_gemm import by_index
 from tests.support.configs import candidates
 from tests.support.mock_harness import MockHarness, kernel_of
 from tvm_cutlass_byoc import CutlassError, partition_for_cutlass, tune_cutlass_kernels
@@ -63,6 +65,14 @@ def test_the_fastest_is_chosen_and_the_log_spares_a_second_search(gpu, plans):
     gpu.calls.clear()
     assert plans(dense())[0].configs == plans(dense(), tune=False)[0].configs == (configs[5],)
     assert not gpu.calls
+
+
+def test_a_grouped_gemm_is_timed_on_offsets_that_spread_its_rows(gpu, plans):
+    copied = []
+    gpu.copy_in = lambda _, values: copied.append(np.frombuffer(values, "int32"))
+    plans(by_index(rows=1000))
+    assert copied
+    assert all(ends[-1] == 1000 and np.diff(ends, prepend=0).min() > 150 for ends in copied)
 
 
 def test_a_gpu_that_throttles_under_load_is_timed_at_its_full_clock(gpu, plans, log):

@@ -42,13 +42,19 @@ def tiny(family):
     return models.tiny_model(family, hidden=64)
 
 
-@pytest.mark.parametrize("family", models.MIXTURES)
+@pytest.mark.parametrize("family", sorted(models.MIXTURES.keys() - {"phimoe"}))
 def test_a_dynamic_build_groups_its_experts(serve, family):
     module = from_huggingface(model := tiny(family), *RANGES)
     workloads = models.workloads_in(*module)
     assert [w.is_paired for w in workloads if isinstance(w, GroupedGemm)] == [True, False] * 2
     assert [w.shares != "none" for w in workloads if isinstance(w, TopK)] == [True] * 2
     assert_as_right_as_pytorch(serve(*module), model, "float16", [(4, 96), (1, 1), (3, 37)])
+
+
+def test_a_layer_norm_and_a_router_that_tvm_keeps(serve):
+    module = from_huggingface(model := tiny("phimoe"), *RANGES)
+    assert sum(isinstance(w, GroupedGemm) for w in models.workloads_in(*module)) == 4
+    assert_as_right_as_pytorch(serve(*module), model, "float16", [(3, 37)])
 
 
 @pytest.mark.parametrize("sizes", [(1, 1), (2, 50)])

@@ -1,5 +1,6 @@
 """`compile_model` checks each build, and the default type and the names of outputs hold."""
 
+import contextlib
 import os
 
 import numpy as np
@@ -15,7 +16,7 @@ from tvm_cutlass_byoc.checking import own_graph
 from tvm_cutlass_byoc.cli import main
 from tvm_cutlass_byoc.frontend import from_huggingface, from_torch
 from tvm_cutlass_byoc.frontend.huggingface import sentences as heads
-from tvm_cutlass_byoc.frontend.sample import attached
+from tvm_cutlass_byoc.frontend.sample import attach, attached
 from tvm_cutlass_byoc.frontend.torch import ops
 from tvm_cutlass_byoc.passes.fuse import folding
 from tvm_cutlass_byoc.runtime.manifest import Manifest
@@ -70,6 +71,16 @@ def test_a_fault_of_a_converter_shows_beside_pytorch(monkeypatch, tmp_path):
     with pytest.raises(CutlassError, match=r"(?s)fails its check.*WRONG output_0"):
         compile_model(*from_torch(module, (x,)), tmp_path, tune=False)
     assert models.relative_error(load(tmp_path)(x.numpy())[0], module(x).detach()) < 1e-5
+
+
+@pytest.mark.parametrize(("tokens", "passes"), [(slice(5, 7), True), (slice(None, None, 2), False)])
+def test_a_few_tokens_may_take_other_experts(tokens, passes, tmp_path):
+    mod, params = from_huggingface(models.tiny_model("mixtral", layers=1), 1, 32)
+    sample = attached(mod, params)
+    sample.outputs[0][:, tokens] *= 1.3
+    changed = attach(mod, params, sample)
+    with contextlib.nullcontext() if passes else pytest.raises(CutlassError, match="WRONG"):
+        assert "limit 3e-01" in findings(changed, params, tmp_path)
 
 
 def test_a_dropped_setting_shows_beside_sentence_transformers(monkeypatch, tmp_path):

@@ -20,6 +20,7 @@ from ...patterns.operands import is_elementwise, is_lookup, is_view
 from ...patterns.reductions import is_short_norm
 from ...workloads import Declined
 from ...workloads.gemm import ACCUMULATORS
+from ..simplify.norms import norm_like
 from ..simplify.order import TIDY
 from ..simplify.ramps import Ramp, ramp_of
 from .columns import columns_read, under_views
@@ -262,12 +263,14 @@ def _ends_behind(pick: _Pick) -> Node | None:
 def _norms_on_rows(graph: Graph) -> dict[Node, Node]:
     """reshape(norm(x))  ->  norm(reshape(x)) before a gather, so that the router can fold it."""
     replacements = dict[Node, Node]()
-    for rows in (node.args[0] for node in graph.nodes() if node.op == "take"):
+    gathers = (node.args[0] for node in graph.nodes() if node.op == "grouped_matmul")
+    for rows in (gather.args[0] for gather in gathers if gather.op == "take"):
         norm = ops.under(rows, "reshape")
         if norm is not rows and is_short_norm(norm) and rows.shape[-1] == norm.shape[-1]:
-            moved = graph.rebuild(norm, [graph.reshape(norm.args[0], rows.shape), *norm.args[1:]])
-            is_along_rows = ops.is_last_axis(moved.attrs.axes, moved.rank)
-            replacements |= {norm: graph.reshape(moved, norm.shape)} if is_along_rows else {}
+            moved = norm_like(
+                graph, norm, [graph.reshape(norm.args[0], rows.shape), *norm.args[1:]], axes=-1
+            )
+            replacements[norm] = graph.reshape(moved, norm.shape)
     return replacements
 
 

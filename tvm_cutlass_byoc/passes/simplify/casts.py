@@ -3,6 +3,7 @@
 from tvm import relax
 
 from ...graph import HALVES, Graph, Node, ops, rule
+from .norms import norm_like
 
 # Kernels and `widen` compute these in fp32 whatever their operands' type.
 _WIDE_INSIDE = ("nn.softmax", "nn.avg_pool2d", "mean", "sum", *ops.SEVERAL_STEPS, *ops.NORMS)
@@ -113,11 +114,8 @@ def narrow_rows(graph: Graph, node: Node) -> Node | None:
         return None
     divisor = next(each for each in _DIVISORS if count <= each)
     mean = graph.times(norm.args[0], 1 / divisor)
-    settings = {"axes": [*map(int, norm.attrs.axes)], "epsilon": norm.attrs.epsilon / divisor**2}
-    if norm.op == "nn.layer_norm":
-        settings |= {"center": bool(norm.attrs.center), "scale": bool(norm.attrs.scale)}
-    operands = (graph.cast(each, "float16") for each in (mean, *norm.args[1:]))
-    return graph.call(getattr(relax.op.nn, norm.op.removeprefix("nn.")), *operands, **settings)
+    operands = [graph.cast(each, "float16") for each in (mean, *norm.args[1:])]
+    return norm_like(graph, norm, operands, epsilon=norm.attrs.epsilon / divisor**2)
 
 
 def _count_of_narrow_terms(total: Node) -> int:

@@ -1,6 +1,8 @@
 """LayerNorm and RMSNorm over the last axis, from their means, squares and roots."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from tvm import relax
@@ -110,6 +112,16 @@ def _reduced(node: Node, op: str) -> Node | None:
     x = reduction.args[0]
     keeps_axis = node.shape == (*x.shape[:-1], 1)
     return ops.uncast(x) if keeps_axis and ops.is_last_axis(reduction.attrs.axis, x.rank) else None
+
+
+def norm_like(graph: Graph, norm: Node, args: Sequence[Node], **changes: Any) -> Node:
+    """The same kind of norm on other operands, with some attributes changed."""
+    settings = {"axes": [*map(int, norm.attrs.axes)], "epsilon": norm.attrs.epsilon}
+    if norm.op == "nn.layer_norm":
+        settings |= {"center": bool(norm.attrs.center), "scale": bool(norm.attrs.scale)}
+    return graph.call(
+        getattr(relax.op.nn, norm.op.removeprefix("nn.")), *args, **settings | changes
+    )
 
 
 def is_all(node: Node, value: float) -> bool:
