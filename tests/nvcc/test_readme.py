@@ -1,6 +1,7 @@
 """The README's examples, and the scripts in models/ that need no download."""
 
 import contextlib
+import gzip
 import re
 import runpy
 import shlex
@@ -10,36 +11,46 @@ import pytest
 import tvm
 
 from tests.support import sentences
-from tvm_cutlass_byoc import CutlassError
+from tvm_cutlass_byoc import CutlassError, explain
 from tvm_cutlass_byoc.cli import main
 
 ROOT = Path(__file__).parents[2]
 README = (ROOT / "README.md").read_text()
+SCRIPT, FROM_RELAY = re.findall(r"```python\n(.*?)```", README, re.DOTALL)
+RELAY = ROOT / "tests/fixtures/relay"
 HAS_GPU = tvm.cuda().exist
 
 
 @pytest.fixture(autouse=True)
-def small_model(tmp_path, monkeypatch):
-    """A folder with the name that the README gives, which then stands in for the hub's model."""
+def files(tmp_path, monkeypatch):
+    """The files that the README names. A folder with the hub model's name stands in for it."""
     monkeypatch.chdir(tmp_path)
-    folder = re.search(r'name = "(.+)"', README)[1]
+    folder = re.search(r"compile (sentence-transformers/\S+)", README)[1]
     sentences.embedder(tmp_path)
     Path(folder).parent.mkdir()
     Path("checkpoint").rename(folder)
     Path("texts.txt").write_text("Hello, TVM.\n")
+    Path("bert.json").write_bytes(gzip.decompress((RELAY / "bert_fp32.json.gz").read_bytes()))
+    Path("bert.params").symlink_to(RELAY / "bert.params")
 
 
-def test_the_python_example(capsys):
-    example = re.findall(r"```python\n(.*?)```", README, re.DOTALL)[0]
+def test_the_script(capsys):
+    *building, running = SCRIPT.splitlines()
+    exec("\n".join(building + [running] * HAS_GPU), names := {})
+    assert len(explain(names["mod"]).offloaded) == 2
+    assert "gelu" in capsys.readouterr().out
+    assert Path("compile.so").exists()
+
+
+def test_bert_from_relay():
     with contextlib.nullcontext() if HAS_GPU else pytest.raises(CutlassError, match="NVIDIA GPU"):
-        exec(example, {})
-    assert Path("out/minilm/model.so").exists()
-    assert ("[[" in capsys.readouterr().out) == HAS_GPU
+        exec(FROM_RELAY, {})
+    assert Path("out/bert/model.so").exists()
 
 
 def test_the_shell_example(capsys):
     commands = map(shlex.split, re.findall(r"^tvm-cutlass (.*)", README, re.MULTILINE))
-    assert list(map(main, commands)) == [0, 0 if HAS_GPU else 2, 0]
+    assert list(map(main, commands)) == [0, 0, 0 if HAS_GPU else 2, 0]
     printed = capsys.readouterr()
     assert "output sentence_embedding" in printed.out
     assert re.search(r"Seconds: importing [\d.]+, fusing .*, checking [\d.]+\n", printed.out)
