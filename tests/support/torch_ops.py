@@ -30,6 +30,12 @@ def written(x, index, value):
     return x
 
 
+def folded(x, **windows):
+    """Each tap has a factor of its own, so one that lands in another's place shows."""
+    patches = F.unfold(x, **windows)
+    return F.fold(patches * weight(x, 64, 1)[: patches.shape[-2]], x.shape[-2:], **windows)
+
+
 ARITHMETIC = {
     "scalars": lambda x, n: (x / 1e5 * 1e5, x * 0.1 + 0.1, 0.3 / x, x**3, 1.7**x),
     "scalar_tensor": lambda x, n: x * torch.tensor(1e-5) / torch.tensor(1e-5),
@@ -195,6 +201,12 @@ IMAGES = {
         F.unfold(x[None], 2),
         x.unfold(2, 3, 2),
         F.pixel_shuffle(x[..., None], 2),
+    ),
+    "folds": lambda x, n: (
+        folded(x[None], kernel_size=2, stride=2),
+        folded(x, kernel_size=(1, 3), stride=(1, 3), padding=(0, 1)),
+        folded(x[None], kernel_size=3, stride=2, padding=1),
+        folded(x[None], kernel_size=(2, 3), stride=(3, 1), dilation=(1, 2)),
     ),
     "buckets": lambda x, n: torch.bucketize(x, torch.linspace(-1, 1, 5)),
 }

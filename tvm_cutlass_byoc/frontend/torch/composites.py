@@ -1,5 +1,6 @@
-"""PyTorch's fused layers, for which it has no decomposition, in terms of its plain functions."""
+"""PyTorch's layers that it decomposes badly or not at all, in terms of its plain functions."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -104,6 +105,29 @@ def _sum_by_matmul(rows: Tensor, holds: Tensor) -> Tensor:
     return total
 
 
+def _fold(patches: Tensor, *pairs: Sequence[int]) -> Tensor:
+    """Each pixel gathers from the patches over it. PyTorch's own spelling is a scatter."""
+    axes = list(zip(*pairs, strict=True))  # The size, taps, dilation, padding and stride of each.
+    counts = [(n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, d, p, s in axes]
+    x = patches.unflatten(-1, counts).unflatten(-3, (-1, *pairs[1])).transpose(-3, -2)
+    x = _overlap_add(x, *axes[1]).movedim(-1, -3)
+    return _overlap_add(x, *axes[0]).mT
+
+
+def _overlap_add(
+    x: Tensor, size: int, taps: int, dilation: int, padding: int, stride: int
+) -> Tensor:
+    """From [..., tap, patch] to [..., pixel]."""
+    count = x.shape[-1]
+    if (dilation, stride) == (1, taps):  # The patches lie end to end.
+        return functional.pad(x.mT.flatten(-2), (-padding, size + padding - taps * count))
+    tap = torch.arange(taps)
+    start = torch.arange(size)[:, None] + padding - tap * dilation
+    is_patch = (start >= 0) & (start < count * stride) & (start % stride == 0)
+    terms = x.flatten(-2)[..., tap * count + (start // stride).clamp(0, count - 1)]
+    return torch.where(is_patch, terms, 0).sum(-1)
+
+
 class EvenBags(torch.overrides.TorchFunctionMode):
     """Traces an embedding bag over a matrix of indices before its rows become offsets."""
 
@@ -125,6 +149,7 @@ class EvenBags(torch.overrides.TorchFunctionMode):
 DECOMPOSITIONS = {
     _aten._native_multi_head_attention.default: _attention,
     _aten._transformer_encoder_layer_fwd.default: _encoder_layer,
+    _aten.col2im.default: _fold,
     _aten.embedding_bag.default: _embedding_bag,
     _aten.embedding_bag.padding_idx: _embedding_bag,
 }
