@@ -62,6 +62,12 @@ def _is_open(node: Node) -> bool:
     return is_concat or is_view(node) or is_elementwise(node) or is_lookup(node)
 
 
+def _is_free(node: Node) -> bool:
+    """Views and widening casts cost nothing, so each region that reads them repeats them."""
+    is_read = not node.is_fixed or node.op == "broadcast_to"
+    return is_read and (is_view(node) or (is_free_cast(node) and node.is_float))
+
+
 def _region(root: Node, nodes: Sequence[Node], position: dict[Node, int]) -> Region:
     """An item comes with its tuple, and so does a concat."""
     tuples = (node.args[0] for node in nodes if node.op in ("item", "concat"))
@@ -99,20 +105,15 @@ class _Sweeper:
         return _region(root, nodes, self._position)
 
     def _grown(self, root: Node, cores: Sequence[str], is_owned: bool = True) -> list[Node]:
-        """The root, then its producers from the nearest on. At most one is of a kind in `cores`.
-
-        Views and widening casts cost nothing, so they are repeated for each region that reads them.
-        """
+        """The root, then its producers from the nearest on. At most one is of a kind in `cores`."""
         nodes, owned = list[Node](), {root} if is_owned else set()
         pending, seen = [-self._position[root]], {root}
         while pending and len(nodes) < MAX_TREE_OPS:
             node = self._nodes[-heapq.heappop(pending)]
             is_owned = node in owned or owned.issuperset(self._users[node])
             core = "reduction" if is_reduction(node) else "concat" if node.op == "concat" else None
-            is_free = not node.is_fixed or node.op == "broadcast_to"
-            is_free &= is_view(node) or (is_free_cast(node) and node.is_float)
             is_taken = is_owned and _is_open(node) and core in (None, *cores)
-            if is_free or is_taken or (node is root and not cores):
+            if _is_free(node) or is_taken or (node is root and not cores):
                 nodes.append(node)
                 owned.update([node] * is_owned)
                 cores = cores if core is None else ()
@@ -181,4 +182,13 @@ def _with_weights(workload: Workload, arguments: list[Node], kernels: list[Node]
 
 
 def _prefixes(nodes: list[Node]) -> Iterator[list[Node]]:
-    return (nodes[:count] for count in range(len(nodes), 0, -1))
+    """Ever fewer of the nodes. A prefix is first tried with the free nodes that lead to it."""
+    tried = set[frozenset[Node]]()
+    for count in range(len(nodes), 0, -1):
+        extended = nodes[:count]
+        for node in filter(_is_free, nodes[count:]):
+            extended += [node] * any(node in each.args for each in extended)
+        for prefix in (extended, nodes[:count]):
+            if (key := frozenset(prefix)) not in tried:
+                tried.add(key)
+                yield prefix

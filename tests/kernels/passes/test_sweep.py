@@ -11,6 +11,7 @@ from tvm import relax
 from tvm.relax import op
 
 from tests.support import models
+from tests.support.torch_ops import module_of
 from tvm_cutlass_byoc import explain, partition_for_cutlass, tune_cutlass_kernels
 from tvm_cutlass_byoc.backend.partitions import CONFIG, partitions, read_workload
 from tvm_cutlass_byoc.frontend import from_torch
@@ -139,6 +140,38 @@ def test_an_epilogue_stores_no_term_that_a_reduction_can_redo():
     dense, norm = models.workloads_in(programs.program(body, (512, 64), (64, 64)), {})
     assert [view.dtype for view in dense.outputs] == ["float16"]
     assert norm.label == "column_sum"
+
+
+def response_norm(x):
+    size = torch.linalg.vector_norm(x.float(), dim=1, keepdim=True)
+    return (x.float() * (size / size.mean(2, keepdim=True))).to(x.dtype)
+
+
+def cosine_attention(x):
+    q, k, v = (each.unflatten(2, (2, 16)).transpose(1, 2) for each in x.chunk(3, 2))
+    q, k = (F.normalize(each.float(), dim=3).to(x.dtype) for each in (q, k))
+    return F.scaled_dot_product_attention(q, k, v).transpose(1, 2)
+
+
+def attention_in_one_window(x):
+    q, k, v = x.reshape(len(x), -1, 1, 3, 2, 16).permute(3, 0, 4, 2, 1, 5)
+    return ((q @ k.mT / 4).softmax(-1) @ v).transpose(1, 3)
+
+
+@pytest.mark.parametrize(
+    ("function", "kernels"),
+    [
+        (response_norm, ["column_sum", "divide_multiply"]),
+        (cosine_attention, ["sum", "sum", "attention"]),
+        (attention_in_one_window, ["attention"]),
+    ],
+)
+def test_no_view_or_widening_cast_is_stored(serve, function, kernels):
+    x = torch.randn(4, 200, 96, generator=torch.Generator().manual_seed(0)).half()
+    module = from_torch(module_of(function), (x,))
+    assert [x for x in models.kernels_of(*module) if not x.startswith("tvm:")] == kernels
+    (found,) = serve(*module)(x=x.numpy())
+    assert models.relative_error(found, function(x.float()).numpy()) < 2e-3
 
 
 def test_a_tensor_that_a_kernel_reads_is_computed_once():

@@ -17,6 +17,7 @@ from tvm.relax import op
 
 from ...graph import Extent, Graph, Node, ops, sizes
 from ...graph.walks import Walk, recursive
+from ...patterns.operands import is_view
 from ...patterns.regions import is_large
 
 _NARROWEST = 8  # The elements of a row, which move as one vector.
@@ -95,8 +96,7 @@ def _extended(node: Node, chains: dict[Node, _Chain]) -> _Chain | None:
         return None
     assert isinstance(width, int)
     fill = node.args[2].number if node.op == "where" else None
-    # A permute of four axes leaves a kernel none to spare for the channels of a bias.
-    needs_table = node.op == "concat" or (node.op == "permute_dims" and _runs(node) > 3)
+    needs_table = node.op == "concat" or (node.op == "permute_dims" and _is_better_looked_up(node))
     # Lone elements move well where they are a pixel's few channels, or if nothing else moves them.
     is_narrow = isinstance(node.shape[-1], int) and node.shape[-1] <= _NARROWEST
     if width < _NARROWEST and not (is_narrow or (node.op == "permute_dims" and _runs(node) > 4)):
@@ -110,6 +110,15 @@ def _extended(node: Node, chains: dict[Node, _Chain]) -> _Chain | None:
         if _has_table(node, chain):
             return chain
     return None
+
+
+def _is_better_looked_up(permute: Node) -> bool:
+    """A permute of four axes leaves a kernel none to spare for the channels of a bias.
+
+    A table numbers evenly spaced rows, though, so a slice would be copied for it first.
+    """
+    is_of_slice = is_view(ops.under(permute.args[0], "reshape", "astype"))
+    return _runs(permute) > 3 + is_of_slice
 
 
 def _runs(permute: Node) -> int:

@@ -185,8 +185,9 @@ def _batch_and_heads(q: Node, frames: list[Extents]) -> Extents:
     count = sizes.product(q.shape[:-2])
     chain = [view.args[0].shape for view in reversed(views.chain_of(q)[0])]
     for shape in (q.shape, *frames, *(each for each in chain if each[-2:] == q.shape[-2:])):
-        if len(shape) == 4 and sizes.product(shape[:2]) == count:
-            return shape[:2]
+        leading = shape[:-2] if len(shape) == 4 else sizes.squeezed(shape[:-2])
+        if len(leading) == 2 and sizes.product(leading) == count:
+            return leading
     was_split = ops.under(ops.uncast((ops.scaled(q) or (q,))[0]), "reshape").op == "permute_dims"
     return (1, count) if was_split else (count, 1)
 
