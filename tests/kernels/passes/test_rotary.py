@@ -37,6 +37,19 @@ def scaled(x, angles):
     return 1.2 * halves(x, angles / 4)
 
 
+def after_a_class_token(x, angles):
+    return torch.cat([x[:, :, :1], neighbours(x[:, :, 1:], angles[1:])], 2)
+
+
+def between_registers(x, angles):
+    before, patches, after = x.split([3, 145, 2], 2)
+    return torch.cat([before, halves(patches, angles[:145]), after], 2)
+
+
+def class_token_moved(x, angles):
+    return torch.cat([halves(x[:, :, 1:], angles[1:]), x[:, :, :1]], 2)
+
+
 def mirrored(x, angles):
     angles = torch.cat([angles, angles], -1)
     return x * angles.cos().to(x.dtype) + x.flip(-1) * angles.sin().to(x.dtype)
@@ -84,7 +97,14 @@ def assert_right(run, layer, lengths):
 
 
 @pytest.mark.parametrize(
-    ("rotate", "norm_axis"), [(halves, -1), (neighbours, None), (partial, None)]
+    ("rotate", "norm_axis"),
+    [
+        (halves, -1),
+        (neighbours, None),
+        (partial, None),
+        (after_a_class_token, None),
+        (between_registers, -1),
+    ],
 )
 def test_the_kernels_rotate(serve, rotate, norm_axis):
     layer, module = imported(rotate, norm_axis, is_dynamic=False)
@@ -103,15 +123,17 @@ def test_each_spelling_is_fused_at_any_length(rotate):
 
 
 @pytest.mark.parametrize(
-    ("rotate", "norm_axis", "reason"),
+    ("rotate", "norm_axis", "is_dynamic", "reason"),
     [
-        (mirrored, None, "paired neither as neighbours nor as halves"),
-        (by_head, None, "differ from head to head"),
-        (halves, -2, "multiplied by two tables"),
+        (mirrored, None, False, "paired neither as neighbours nor as halves"),
+        (class_token_moved, None, False, "not those of one tensor, in their order"),
+        (after_a_class_token, None, True, "off a sequence of dynamic length"),
+        (by_head, None, False, "differ from head to head"),
+        (halves, -2, False, "multiplied by two tables"),
     ],
 )
-def test_a_near_miss_stays_right_and_says_why(rotate, norm_axis, reason):
-    layer, module = imported(rotate, norm_axis, is_dynamic=False)
+def test_a_near_miss_stays_right_and_says_why(rotate, norm_axis, is_dynamic, reason):
+    layer, module = imported(rotate, norm_axis, is_dynamic)
     report = report_on(models.compiled(*module))
     assert not [name for name in report.launches if "rotary" in name]
     assert [line for line in report.unfused if line.startswith("rotary") and reason in line]

@@ -13,6 +13,8 @@ import numpy as np
 from tvm.relax import op
 
 from ...graph import HALVES, Graph, Node, ops, sizes
+from ...patterns.access import Access
+from ...patterns.operands import Operands, is_view
 from ...workloads import Declined, Rotation
 from ..simplify import views
 from ..simplify.broadcasts import compact
@@ -21,7 +23,7 @@ from ..simplify.order import TIDY
 from .columns import Columns
 from .merging import split_like
 from .mixing import Mix, MixReader, Weight
-from .tables import are_equal, computed_at_load, is_outer_product, table_of
+from .tables import are_equal, computed_at_load, is_outer_product, joined_like, table_of
 
 _WIDEST_HEAD = 512
 
@@ -91,30 +93,19 @@ def _fused(graph: Graph, attention: Node, activations: set[Node], tables: set[No
 
 def _read_rotation(graph: Graph, operand: Node, activations: set[Node]) -> _Rotated:
     chain, mixed = _views_of_heads(operand)
-    reader = MixReader(graph, mixed.shape[:-1], activations)
-    mixes, source = list(reader.read(mixed)), reader.source
-    assert source is not None
-    # The source may hold Q, K and V side by side in each head.
-    first = min(min(mix) for mix in mixes)
-    mixes = [{column - first: weight for column, weight in mix.items()} for mix in mixes]
-    rotation = _pairing(mixes)
-    columns = graph.slice(source, source.rank - 1, first, first + len(mixes))
-    heads = views.replay(graph, chain, columns)
-
-    weights = []
-    for column, (mix, partner) in enumerate(zip(mixes, rotation.partners, strict=True)):
-        weights += [mix.pop(column, Weight(0)), mix.pop(partner, Weight(0))]
-    table = graph.broadcast(table_of(graph, weights), (*mixed.shape[:-1], len(weights)))
+    columns, table, distance = _read_columns(graph, mixed, activations)
+    heads, width = views.replay(graph, chain, columns), table.shape[-1]
+    table = graph.broadcast(table, (*mixed.shape[:-1], width))
     for view in chain:
         if view.op == "reshape":
-            table = graph.reshape(table, (*view.shape[:-1], len(weights)))
+            table = graph.reshape(table, (*view.shape[:-1], width))
         else:
             table = graph.permute(table, ops.axes_of(view))
     table = compact(graph, table)
     batch, seq, count, _ = sizes.pad(table.shape, 4)
     if count != 1:
         raise Declined("its angles differ from head to head")
-    found = _Rotated(heads, graph.reshape(table, (batch, seq, len(weights))), rotation.distance)
+    found = _Rotated(heads, graph.reshape(table, (batch, seq, width)), distance)
 
     chain, norm = _views_of_heads(heads)
     if norm.op != "nn.rms_norm":
@@ -123,6 +114,48 @@ def _read_rotation(graph: Graph, operand: Node, activations: set[Node]) -> _Rota
         raise Declined("the norm before it is not over each head, with a weight for its gain")
     heads = views.replay(graph, chain, norm.args[0])
     return replace(found, heads=heads, gain=norm.args[1], epsilon=norm.attrs.epsilon)
+
+
+def _read_columns(graph: Graph, mixed: Node, activations: set[Node]) -> tuple[Node, Node, int]:
+    """The columns before the rotation, its table, and the distance within a pair.
+
+    Tokens that are cut off and joined on again, as a class token is, get an angle of zero.
+    """
+    is_joined = mixed.op == "concat" and not ops.is_last_axis([mixed.attrs.axis], mixed.rank)
+    pieces = mixed.args[0].args if is_joined else (mixed,)
+    readers = [MixReader(graph, piece.shape[:-1], activations) for piece in pieces]
+    read = [list(reader.read(piece)) for reader, piece in zip(readers, pieces, strict=True)]
+    sources = [reader.source for reader in readers if reader.source]
+    source = _uncut(mixed, sources) if is_joined else sources[0]
+    # The source may hold Q, K and V side by side in each head.
+    first = min(min(mix) for mixes in read for mix in mixes)
+    read = [[{n - first: weight for n, weight in mix.items()} for mix in mixes] for mixes in read]
+    rotation = _pairing(read)
+    tables = [table_of(graph, _in_pairs(mixes, rotation)) for mixes in read]
+    table = joined_like(graph, mixed, tables) if is_joined else tables[0]
+    columns = graph.slice(source, source.rank - 1, first, first + len(read[0]))
+    return columns, table, rotation.distance
+
+
+def _uncut(concat: Node, pieces: list[Node]) -> Node:
+    """The tensor of which each piece is the slice that it fills in `concat`."""
+    if not isinstance(concat.shape[concat.attrs.axis], int):
+        raise Declined("it cuts tokens off a sequence of dynamic length")
+    whole = ops.under(pieces[0].args[0], "split") if is_view(pieces[0]) else pieces[0]
+    if whole.shape[:-1] == concat.shape[:-1] and all(piece.rank == whole.rank for piece in pieces):
+        operands = Operands([whole], [concat, *pieces])
+        slots = [
+            Access(operands.view(whole)).moved([move]).view for move in operands.pieces(concat)
+        ]
+        if slots == list(map(operands.view, pieces)):
+            return whole
+    raise Declined("it joins tokens that are not those of one tensor, in their order")
+
+
+def _in_pairs(mixes: list[Mix], rotation: Rotation) -> list[Weight]:
+    """Each column's weight for itself, and then for its partner, which may be itself again."""
+    pairs = zip(mixes, enumerate(rotation.partners), strict=True)
+    return [mix.pop(column, Weight(0)) for mix, pair in pairs for column in pair]
 
 
 def _views_of_heads(node: Node) -> tuple[list[Node], Node]:
@@ -137,13 +170,16 @@ def _views_of_heads(node: Node) -> tuple[list[Node], Node]:
     return chain, node
 
 
-def _pairing(mixes: list[Mix]) -> Rotation:
-    distance = max(mixes[0])
-    rotation = Rotation(len(mixes), distance, 0)
-    fits = 0 < 2 * distance <= len(mixes) and all(
-        mix.keys() <= {column, partner}
-        for column, (mix, partner) in enumerate(zip(mixes, rotation.partners, strict=True))
+def _pairing(pieces: list[list[Mix]]) -> Rotation:
+    head, distance = len(pieces[0]), max(max(mixes[0]) for mixes in pieces)
+    rotation = Rotation(head, distance, 0)
+    fits = 0 < 2 * distance <= head and all(
+        mix.keys() <= set(pair)
+        for mixes in pieces
+        for mix, pair in zip(mixes, enumerate(rotation.partners), strict=True)
     )
     if not fits:
         raise Declined("its columns are paired neither as neighbours nor as halves")
+    if not any(weight.table for mixes in pieces for mix in mixes for weight in mix.values()):
+        raise Declined("it multiplies by no table")
     return rotation

@@ -5,7 +5,7 @@ from tvm.relax import op
 
 from ...graph import Extent, Graph, Node, ops, post_order, sizes
 from ...graph.walks import Walk, recursive
-from ...workloads import Declined
+from ..simplify.broadcasts import compact
 from .mixing import Weight
 
 _MOST_POSITIONS = 1 << 16  # A longer table is computed for each call, rather than stored.
@@ -14,8 +14,9 @@ _MOST_POSITIONS = 1 << 16  # A longer table is computed for each call, rather th
 def table_of(graph: Graph, weights: list[Weight]) -> Node:
     """The weights as the columns of one fp32 tensor."""
     tables = list(dict.fromkeys(weight.table for weight in weights if weight.table))
+    factors = graph.const([weight.factor for weight in weights], "float32")
     if not tables:
-        raise Declined("it multiplies by no table")
+        return factors
     wide = [_without_products(graph, table) for table in tables]
     rows = sizes.broadcast(*(table.shape[:-1] for table in tables))
     parts = [graph.full(1, (*rows, 1), "float32")]
@@ -24,7 +25,20 @@ def table_of(graph: Graph, weights: list[Weight]) -> Node:
     starts = dict(zip((None, *tables), (0, *ends), strict=False))
     columns = np.array([starts[weight.table] + weight.column for weight in weights])
     picked = graph.take_columns(graph.call(op.concat, parts, axis=-1), columns)
-    return graph.call(op.multiply, picked, graph.const([w.factor for w in weights], "float32"))
+    return graph.call(op.multiply, picked, factors)
+
+
+def joined_like(graph: Graph, concat: Node, tables: list[Node]) -> Node:
+    """The table of `concat` from those of its pieces, with no axis along which none varies."""
+    axis = concat.attrs.axis % concat.rank
+    tables = [compact(graph, table) for table in tables]
+    shapes = [sizes.pad(table.shape, concat.rank) for table in tables]
+    common = sizes.broadcast(*((*shape[:axis], 1, *shape[axis + 1 :]) for shape in shapes))
+    parts = [
+        graph.broadcast(table, (*common[:axis], piece.shape[axis], *common[axis + 1 :]))
+        for table, piece in zip(tables, concat.args[0].args, strict=True)
+    ]
+    return graph.call(op.concat, parts, axis=axis)
 
 
 def are_equal(graph: Graph, first: Node, second: Node) -> bool:
