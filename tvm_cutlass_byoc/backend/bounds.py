@@ -52,8 +52,7 @@ def _clamp_indices(graph: Graph) -> None:
         if node.op in _ALONG_AN_AXIS:
             indices = _clamped(graph, indices, [x.shape[node.attrs.axis]])
         elif node.op in _BY_TUPLE:
-            fields = indices.args if indices.op == "tuple" else _items(graph, indices)
-            pairs = zip(fields, x.shape, strict=False)
+            pairs = zip(graph.fields(indices), x.shape, strict=False)
             indices = graph.call(relax.Tuple, [_clamped(graph, each, [n]) for each, n in pairs])
         elif isinstance(count := indices.shape[-1], int):
             extents = x.shape[getattr(node.attrs, "batch_dims", 0) :]
@@ -61,12 +60,6 @@ def _clamp_indices(graph: Graph) -> None:
         return graph.rebuild(node, [x, indices, *rest])
 
     graph.apply((clamp_take,), rebuild)
-
-
-def _items(graph: Graph, node: Node) -> list[Node]:
-    if node.is_tensor:
-        return [node]
-    return [graph.item(node, number) for number in range(len(node.expr.ty.fields))]
 
 
 def _clamped(graph: Graph, indices: Node, extents: Sequence[Extent]) -> Node:

@@ -160,9 +160,13 @@ class Graph:
             return self._intern("item", (self.add(expr.tuple_value),), expr, name)
         if isinstance(expr, relax.Call) and not tvm.ir.is_prim_expr(expr):
             args = tuple(map(self.add, expr.args))
-            if isinstance(expr.op, tvm.ir.Op):
-                return self._intern(expr.op.name.removeprefix("relax."), args, expr, name)
-            return self._intern("call", (self.add(expr.op), *args), expr, name)
+            if not isinstance(expr.op, tvm.ir.Op):
+                return self._intern("call", (self.add(expr.op), *args), expr, name)
+            op = expr.op.name.removeprefix("relax.")
+            if op == "concat" and args[0].op != "tuple":
+                # Passes read a concat's pieces as its tuple's operands, which a split's are not.
+                args = (self.call(relax.Tuple, self.fields(args[0])),)
+            return self._intern(op, args, expr, name)
         op = "const" if relax_ir.is_tensor_constant(expr) else "leaf"
         return self._intern(op, (), expr, name)
 
@@ -186,6 +190,14 @@ class Graph:
 
     def item(self, node: Node, index: int) -> Node:
         return self.call(relax.TupleGetItem, node, index)
+
+    def fields(self, node: Node) -> list[Node]:
+        """The values that a tuple holds. A tensor holds itself."""
+        if node.is_tensor:
+            return [node]
+        if node.op == "tuple":
+            return list(node.args)
+        return [self.item(node, index) for index in range(len(node.expr.ty.fields))]
 
     def adopt(self, nodes: Sequence[Node]) -> None:
         """Let this graph build on nodes of others."""

@@ -58,7 +58,7 @@ def _is_open(node: Node) -> bool:
         return False
     if is_reduction(node):
         return node.is_float and not is_short_norm(node)
-    is_concat = node.op == "concat" and node.args[0].op == "tuple" and node.attrs.axis is not None
+    is_concat = node.op == "concat" and node.attrs.axis is not None
     return is_concat or is_view(node) or is_elementwise(node) or is_lookup(node)
 
 

@@ -48,7 +48,7 @@ def _from_pad(graph: Graph, node: Node) -> Node | None:
 
 
 def _from_concat(graph: Graph, node: Node) -> Node | None:
-    if node.args[0].op != "tuple" or node.attrs.axis is None:
+    if node.attrs.axis is None:
         return None
     axis, pieces = node.attrs.axis % node.rank, node.args[0].args
     fills = [ops.under(piece, *ops.VIEWS).number for piece in pieces]
@@ -68,8 +68,7 @@ def _writes_in_place(x: Node) -> bool:
 
 
 def _is_concat(x: Node, axis: int) -> bool:
-    is_concat = x.op == "concat" and x.args[0].op == "tuple" and not x.is_fixed
-    return is_concat and x.attrs.axis in (axis, axis - x.rank)
+    return x.op == "concat" and not x.is_fixed and x.attrs.axis in (axis, axis - x.rank)
 
 
 def _joined(graph: Graph, pieces: Sequence[Node], axis: int) -> Node:

@@ -69,7 +69,7 @@ def _step(node: Node) -> tuple[list[int], Callable[..., np.ndarray]] | None:
         axes = [axis for axis in range(rank) if args[0].shape[axis] != node.shape[axis]]
         copies: Any = [node.shape[axis] if axis in axes else 1 for axis in range(rank)]
         return axes, lambda x: np.tile(x, copies)
-    if node.op == "concat" and args[0].op == "tuple" and node.attrs.axis is not None:
+    if node.op == "concat" and node.attrs.axis is not None:
         return [node.attrs.axis % rank], lambda *pieces: np.concatenate(pieces, node.attrs.axis)
     if node.op == "take" and args[1].op == "const" and args[1].rank == 1:
         axis, mode = node.attrs.axis, node.attrs.mode

@@ -62,7 +62,7 @@ def narrow_before_selecting(graph: Graph, node: Node) -> Node | None:
     wide = node.args[0]
     if node.dtype not in HALVES or wide.dtype != "float32" or graph.is_shared(wide):
         return None
-    if wide.op == "concat" and wide.args[0].op == "tuple":
+    if wide.op == "concat":
         parts = [graph.cast(part, node.dtype) for part in wide.args[0].args]
         return graph.call(relax.op.concat, parts, axis=wide.attrs.axis)
     if wide.op in ("max", "min") and not graph.is_shared(wide.args[0]):

@@ -156,7 +156,7 @@ def _unstacked(graph: Graph, x: Node, axis: int) -> tuple[Node, _Stretch] | None
         return None
     if x.op == "broadcast_to" and sizes.pad(x.args[0].shape, x.rank)[axis] == 1:
         return graph.broadcast(x.args[0], thin), _Stretch(factor, repeats=True)
-    if x.op == "concat" and x.args[0].op == "tuple":
+    if x.op == "concat":
         first, *rest = x.args[0].args
         if first.shape == thin and all(ops.under(each, *ops.VIEWS).number == 0 for each in rest):
             return first, _Stretch(factor)
