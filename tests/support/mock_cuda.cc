@@ -6,21 +6,30 @@
 
 #include <cstring>
 #include <map>
+#include <utility>
 
 static uint3 blockIdx, threadIdx;
-static dim3 blockDim;
+#define TVM_CUTLASS_SM 80
+static dim3 gridDim, blockDim;
+static void __syncthreads() {}
+static void __threadfence_system() {}
+static unsigned atomicInc(unsigned* count, unsigned most) {
+  return std::exchange(*count, *count < most ? *count + 1 : 0);
+}
 static uint4 __ldcs(const uint4* address) { return *address; }
 #include "runtime/native/model.h"
 
 namespace ffi = tvm::ffi;
 
+struct CUgraphNode_st {
+  dim3 grid, block;
+  serving::Batch batch;
+};
 struct CUgraph_st {
+  std::vector<std::shared_ptr<CUgraphNode_st>> copies;  // Of the inputs, and maybe of the outputs.
   std::vector<std::pair<ffi::Function, std::vector<ffi::Any>>> calls;
 };
-struct CUgraphExec_st : CUgraph_st {
-  dim3 grid, block;
-  serving::Batch root;
-};
+struct CUgraphExec_st : CUgraph_st {};
 
 static CUgraph_st* capturing;
 static std::map<void*, size_t> allocations;
@@ -46,12 +55,15 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyK
   return memcpy(to, from, size), cudaSuccess;
 }
 
-cudaError_t cudaLaunchKernel(const void*, dim3 grid, dim3 block, void** arg, size_t, cudaStream_t) {
-  if (capturing) return cudaSuccess;  // The graph's root, which every call replaces.
-  blockDim = block;
-  for (blockIdx.x = 0; blockIdx.x < grid.x; ++blockIdx.x)
-    for (threadIdx.x = 0; threadIdx.x < block.x; ++threadIdx.x)
-      serving::copy_tensors(*(serving::Batch*)arg[0]);
+static void run(const CUgraphNode_st& copy) {
+  gridDim = copy.grid, blockDim = copy.block;
+  for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x)
+    for (threadIdx.x = 0; threadIdx.x < blockDim.x; ++threadIdx.x)
+      serving::copy_tensors(copy.batch);
+}
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void*, void** arguments) {
+  const CUgraphNode_st copy{config->gridDim, config->blockDim, *(serving::Batch*)arguments[0]};
+  capturing ? capturing->copies.push_back(std::make_shared<CUgraphNode_st>(copy)) : run(copy);
   return cudaSuccess;
 }
 
@@ -67,20 +79,25 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status)
 cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* to, cudaGraph_t in, unsigned long long) {
   return ++live_graphs, *to = new CUgraphExec_st{*in}, cudaSuccess;
 }
-cudaError_t cudaGraphGetRootNodes(cudaGraph_t, cudaGraphNode_t*, size_t*) { return cudaSuccess; }
-cudaError_t cudaGraphExecKernelNodeSetParams(cudaGraphExec_t graph, cudaGraphNode_t,
-                                             const cudaKernelNodeParams* launch) {
-  graph->grid = launch->gridDim, graph->block = launch->blockDim;
-  return graph->root = *(serving::Batch*)launch->kernelParams[0], cudaSuccess;
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t, cudaStreamCaptureStatus*, unsigned long long*,
+                                     cudaGraph_t*, const cudaGraphNode_t** nodes,
+                                     const cudaGraphEdgeData**, size_t*) {
+  static cudaGraphNode_t last;
+  return last = capturing->copies.back().get(), *nodes = &last, cudaSuccess;
 }
-cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t stream) {
-  void* root = &graph->root;
-  cudaLaunchKernel(nullptr, graph->grid, graph->block, &root, 0, stream);
+cudaError_t cudaGraphExecKernelNodeSetParams(cudaGraphExec_t, cudaGraphNode_t node,
+                                             const cudaKernelNodeParams* launch) {
+  *node = {launch->gridDim, launch->blockDim, *(serving::Batch*)launch->kernelParams[0]};
+  return cudaSuccess;
+}
+cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t) {
+  run(*graph->copies[0]);
   for (auto& [function, arguments] : graph->calls) {
     std::vector<ffi::AnyView> views(arguments.begin(), arguments.end());
     ffi::Any result;
     function.CallPacked(views.data(), views.size(), &result);
   }
+  if (graph->copies.size() > 1) run(*graph->copies[1]);
   return cudaSuccess;
 }
 cudaError_t cudaGraphDestroy(cudaGraph_t graph) { return delete graph, cudaSuccess; }
@@ -92,7 +109,7 @@ cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
 cudaError_t cudaSetDevice(int) { return cudaSuccess; }
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t*, unsigned) { return cudaSuccess; }
 cudaError_t cudaEventRecord(cudaEvent_t, cudaStream_t) { return cudaSuccess; }
-cudaError_t cudaEventRecordWithFlags(cudaEvent_t, cudaStream_t, unsigned) { return cudaSuccess; }
+cudaError_t cudaEventQuery(cudaEvent_t) { return cudaSuccess; }
 cudaError_t cudaEventSynchronize(cudaEvent_t) { return cudaSuccess; }
 cudaError_t cudaEventDestroy(cudaEvent_t) { return cudaSuccess; }
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t*, unsigned) { return cudaSuccess; }

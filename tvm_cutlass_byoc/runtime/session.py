@@ -49,7 +49,7 @@ class Session:
 
     def capture(self, shapes: Shapes) -> None:
         borrowed = self._borrowed and list(map(tvm_ffi.from_dlpack, self._borrowed()))
-        self._methods["capture"](list(map(tvm_ffi.Shape, shapes)), borrowed)
+        self._methods["capture"](list(map(tvm_ffi.Shape, shapes)), borrowed, False)
 
     def with_weights(self, weights: Held) -> "Session":
         """A session that shares this one's memory, and whose graphs read other weights."""

@@ -149,6 +149,14 @@ __host__ __device__ inline int64_t vectors_of(const Copy& copy) {
 struct Reports {
   Fault* fault;
   Overflows overflows;
+  // With these, the last block to end raises a flag of the host. An event would hold the graph up.
+  unsigned* ended_blocks;
+  volatile int* has_ended;
+
+  bool operator==(const Reports& other) const {
+    return fault == other.fault && overflows.flags == other.overflows.flags &&
+           has_ended == other.has_ended;
+  }
 };
 
 struct Batch {
@@ -159,19 +167,20 @@ struct Batch {
   Reports reports;
 
   bool operator==(const Batch& other) const {
-    return reports.fault == other.reports.fault && first == other.first &&
+    return reports == other.reports && first == other.first &&
            std::equal(copies, copies + kSize, other.copies);
   }
 };
 
-__global__ void copy_tensors(const __grid_constant__ Batch batch) {
+// A block's share of one copy.
+__device__ inline void copy_share(const Batch& batch) {
   int number = 0;
   while (blockIdx.x >= batch.starts[number + 1]) ++number;
   const Copy& copy = batch.copies[number];
   const int64_t start = int64_t(blockIdx.x - batch.starts[number]) * blockDim.x + threadIdx.x;
   const int64_t step = int64_t(batch.starts[number + 1] - batch.starts[number]) * blockDim.x;
   const Overflows& overflows = batch.reports.overflows;
-  if (batch.first == 0 && number == 0 && start == 0) overflows.end_call();
+  if (batch.first == 0 && number == 0 && start == 0) overflows.advance();
   const int64_t vectors = vectors_of(copy);
   for (int64_t i = start; i < vectors; i += step) {
     // The source is read once, so it yields its place in L2 to the target.
@@ -187,6 +196,21 @@ __global__ void copy_tensors(const __grid_constant__ Batch batch) {
     uint64_t word;
     memcpy(&word, &found, sizeof(word));
     *reinterpret_cast<volatile uint64_t*>(batch.reports.fault) = word;
+    __threadfence_system();  // The host must see the fault no later than `has_ended`.
+  }
+}
+
+__global__ void copy_tensors(const __grid_constant__ Batch batch) {
+#if __CUDA_ARCH__ >= 900
+  cudaGridDependencySynchronize();
+  cudaTriggerProgrammaticLaunchCompletion();
+#endif
+  copy_share(batch);
+  if (!batch.reports.has_ended) return;
+  __syncthreads();
+  const unsigned last = gridDim.x - 1;
+  if (threadIdx.x == blockDim.x - 1 && atomicInc(batch.reports.ended_blocks, last) == last) {
+    *batch.reports.has_ended = 1;
   }
 }
 
@@ -202,10 +226,15 @@ inline Batch batch_from(const std::vector<Copy>& copies, size_t first, Reports r
   return batch;
 }
 
-inline void launch_batch(Batch batch, cudaStream_t stream) {
+// With `overlaps`, this is a dependent launch on the cards that have those.
+inline void launch_batch(Batch batch, cudaStream_t stream, bool overlaps = false) {
   void* argument = &batch;
-  check(cudaLaunchKernel((const void*)copy_tensors, batch.starts[Batch::kSize], Batch::kThreads,
-                         &argument, 0, stream));
+  cudaLaunchAttribute dependent{cudaLaunchAttributeProgrammaticStreamSerialization};
+  dependent.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{
+      batch.starts[Batch::kSize],      Batch::kThreads, 0, stream, &dependent,
+      overlaps && TVM_CUTLASS_SM >= 90};
+  check(cudaLaunchKernelExC(&config, (const void*)copy_tensors, &argument));
 }
 
 inline void launch_copies(const std::vector<Copy>& copies, size_t first, Reports reports,
@@ -215,12 +244,37 @@ inline void launch_copies(const std::vector<Copy>& copies, size_t first, Reports
   }
 }
 
-// Gives a captured launch other work. Launches of the graph that are already queued keep theirs.
-inline void replace_batch(cudaGraphExec_t graph, cudaGraphNode_t node, Batch batch) {
-  void* argument = &batch;
-  const cudaKernelNodeParams launch{(void*)copy_tensors, batch.starts[Batch::kSize],
-                                    Batch::kThreads, 0, &argument};
-  check(cudaGraphExecKernelNodeSetParams(graph, node, &launch));
-}
+// A launch in a graph, whose work each call may change.
+class CopyNode {
+ public:
+  CopyNode() = default;
+
+  // `stream` is being captured.
+  CopyNode(cudaStream_t stream, bool overlaps) {
+    launch_batch(batch_from({}, 0, {}), stream, overlaps);
+    cudaStreamCaptureStatus status;
+    const cudaGraphNode_t* last;
+    size_t count;
+    check(cudaStreamGetCaptureInfo(stream, &status, nullptr, nullptr, &last, nullptr, &count));
+    node_ = *last;
+  }
+
+  explicit operator bool() const { return node_; }
+
+  // Launches of the graph that are already queued keep their work.
+  void assign(cudaGraphExec_t graph, Batch batch) {
+    // Changing a graph delays its launch, and an allocator tends to give the same addresses again.
+    if (batch == batch_) return;
+    void* argument = &batch;
+    const cudaKernelNodeParams launch{(void*)copy_tensors, batch.starts[Batch::kSize],
+                                      Batch::kThreads, 0, &argument};
+    check(cudaGraphExecKernelNodeSetParams(graph, node_, &launch));
+    batch_ = batch;
+  }
+
+ private:
+  cudaGraphNode_t node_ = nullptr;
+  Batch batch_{};
+};
 
 }  // namespace serving

@@ -57,18 +57,19 @@ class Model {
 
   DLDevice device() const { return session_->device; }
 
-  // Makes the graph of these shapes the current one.
-  void capture(const Shapes& shapes, const ffi::Optional<ffi::Array<ffi::Any>>& borrowed = {}) {
+  // Makes the graph of these shapes the current one. A graph that `collects` serves only `run`.
+  void capture(const Shapes& shapes, const ffi::Optional<ffi::Array<ffi::Any>>& borrowed = {},
+               bool collects = false) {
     auto is_equal = [](const ffi::Shape& a, const ffi::Shape& b) {
       return std::equal(a.begin(), a.end(), b.begin(), b.end());
     };
-    if (select([&](const Replay& each) {
+    if (select(collects, [&](const Replay& each) {
           return std::equal(shapes.begin(), shapes.end(), each.input_shapes.begin(), is_equal);
         })) {
       return;
     }
     const Sizes sizes = manifest_.check_shapes(shapes);
-    graphs_.push_front(session_->capture(shapes, sizes, borrowed.value_or(weights_)));
+    graphs_.push_front(session_->capture(shapes, sizes, borrowed.value_or(weights_), collects));
     graphs_.front().number = ++captures_;
     if (graphs_.size() > kMaxGraphs) graphs_.pop_back();
   }
@@ -77,7 +78,7 @@ class Model {
 
   // Starts a call, and returns the number of its graph, or 0 if no graph takes these tensors.
   int64_t launch(const Tensors& inputs) {
-    if (!select([&](const Replay& each) { return each.takes(inputs); })) return 0;
+    if (!select(false, [&](const Replay& each) { return each.takes(inputs); })) return 0;
     session_->launch(graphs_.front(), inputs, current_stream(device()));
     return graphs_.front().number;
   }
@@ -95,30 +96,30 @@ class Model {
     Tensors inputs(manifest_.inputs.size()), outputs(manifest_.outputs.size());
     std::iota(inputs.begin(), inputs.end(), first_input);
     std::iota(outputs.begin(), outputs.end(), first_output);
-    if (!select([&](const Replay& each) { return each.takes(inputs); })) {
+    if (!select(true, [&](const Replay& each) { return each.takes(inputs); })) {
       require_no_capture(stream);  // Making a graph would break the caller's capture.
       Shapes shapes;
       for (const DLTensor* input : inputs) shapes.push_back(shape_of(*input));
-      capture(shapes);
+      capture(shapes, {}, true);
     }
     for (size_t i = 0; i < inputs.size(); ++i) {
       check_memory(*inputs[i], "Input", manifest_.inputs[i], device());
     }
-    session_->launch(graphs_.front(), inputs, stream);
-    // The GPU is at work now, and has yet to be told of the outputs.
-    session_->or_abandon([&] {
-      for (size_t i = 0; i < outputs.size(); ++i) {
-        check_output(*outputs[i], manifest_.outputs[i], output_shapes()[i], *first_output);
-        check_memory(*outputs[i], "Output", manifest_.outputs[i], device());
-      }
-    });
-    collect(!is_on_host(*first_output), outputs);
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      check_output(*outputs[i], manifest_.outputs[i], output_shapes()[i], *first_output);
+      check_memory(*outputs[i], "Output", manifest_.outputs[i], device());
+    }
+    const bool is_queued = !is_on_host(*first_output);
+    session_->launch(graphs_.front(), inputs, stream, is_queued, outputs);
+    collect(is_queued, outputs);
   }
 
  private:
   template <typename Predicate>
-  bool select(Predicate fits) {
-    const auto found = std::find_if(graphs_.begin(), graphs_.end(), fits);
+  bool select(bool collects, Predicate fits) {
+    const auto found = std::find_if(graphs_.begin(), graphs_.end(), [&](const Replay& each) {
+      return bool(each.collecting) == collects && fits(each);
+    });
     if (found != graphs_.end()) graphs_.splice(graphs_.begin(), graphs_, found);
     return found != graphs_.end();
   }
@@ -156,8 +157,9 @@ inline Functions functions_of(Model&& opened) {
   auto collect = [=](ffi::PackedArgs arguments, ffi::Any*) {
     model->collect(arguments[0].cast<bool>(), tensors(arguments.Slice(1)));
   };
-  auto capture = [=](ffi::Array<ffi::Shape> shapes, ffi::Optional<ffi::Array<ffi::Any>> borrowed) {
-    model->capture({shapes.begin(), shapes.end()}, borrowed);
+  auto capture = [=](ffi::Array<ffi::Shape> shapes, ffi::Optional<ffi::Array<ffi::Any>> borrowed,
+                     bool collects) {
+    model->capture({shapes.begin(), shapes.end()}, borrowed, collects);
   };
   auto output_shapes = [=] { return ffi::Array<ffi::Shape>(model->output_shapes()); };
   auto run = [=](void* inputs, void* outputs, void* stream) {

@@ -2,7 +2,7 @@
 //
 // The copy of the inputs runs first, and notes what it saw under the number of the call. The copy
 // of the outputs reads those notes, and advances the number. Nothing needs a reset between calls,
-// and the copy in the graph keeps its arguments, so a call costs no further launch.
+// and a copy in a graph keeps its arguments, so a call costs no further launch.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -74,22 +74,22 @@ inline void raise_overflow(const Manifest& manifest, volatile int* flags, const 
 // A session's notes, in the GPU's memory. Calls count from 1.
 struct Ledger {
   uint64_t call = 1;
+  uint64_t staged = 0;   // The last call whose inputs were copied.
   uint64_t excused = 0;  // The last call with NaN, an infinity or a refused value among its inputs.
   uint64_t out_of_range = 0;  // The last call with a finite input past its limit.
   int input = 0;              // The input that was past its limit.
 };
 
-// One launch's view of the ledger. `call` and `flags` are set only for the copy of the outputs.
+// One launch's view of the ledger. `flags` is set only for the copy of the outputs.
 struct Overflows {
   volatile Ledger* ledger;
-  uint64_t call;
   volatile int* flags;  // A flag in the host's memory for each input and output.
 
   __device__ void inspect(const Watch& watch, double value) const {
     if (std::abs(value) <= watch.limit) return;
     if (flags) {
       const Sign sign = value > 0 ? kPlusInf : value < 0 ? kMinusInf : kNaN;
-      if ((watch.signs & sign) && ledger->excused != call) flags[watch.tensor] = 1;
+      if ((watch.signs & sign) && ledger->excused != ledger->staged) flags[watch.tensor] = 1;
     } else if (value > kMaskFill && value < INFINITY) {
       ledger->out_of_range = ledger->call;
       ledger->input = watch.tensor;
@@ -100,11 +100,11 @@ struct Overflows {
 
   __device__ void excuse_call() const { ledger->excused = ledger->call; }
 
-  // One thread of each launch calls this.
-  __device__ void end_call() const {
-    if (!flags) return;
-    if (ledger->out_of_range == call) flags[ledger->input] = 1;
-    ledger->call = call + 1;
+  // One thread of the inputs' copy calls this, and then one of the outputs'.
+  __device__ void advance() const {
+    if (!flags) return void(ledger->staged = ledger->call);
+    if (ledger->out_of_range == ledger->staged) flags[ledger->input] = 1;
+    ledger->call = ledger->staged + 1;
   }
 };
 

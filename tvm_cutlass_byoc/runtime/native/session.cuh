@@ -1,7 +1,8 @@
 // Captures a model's VM call as a CUDA graph, and replays it.
 //
 // A call is `launch` and then `collect`, so that the caller allocates the outputs while the GPU
-// works. The caller holds a lock over both; an event orders calls that come on different streams.
+// works. A caller that has them already gives them to both, and the graph itself fills them. The
+// caller holds a lock over both; an event orders calls that come on different streams.
 #pragma once
 
 #include <tvm/ffi/container/array.h>
@@ -10,6 +11,7 @@
 #include <tvm/ffi/function.h>
 
 #include <optional>
+#include <thread>
 #include <utility>
 
 #include "input.h"
@@ -39,10 +41,9 @@ inline void require_no_capture(cudaStream_t stream) {
 struct Replay {
   int64_t number;  // No other graph of its model has had it.
   Graph captured;
-  // The root of `captured`. It fills the inputs' buffers, which saves a launch before the graph's.
-  cudaGraphNode_t staging;
+  // The graph's first node fills the inputs' buffers, and its last may copy the outputs.
+  CopyNode staging, collecting;
   GraphExec graph;
-  Batch staged{};  // What `staging` does now.
   Shapes input_shapes;
   std::vector<char*> input_buffers;
   std::vector<Range> input_ranges;
@@ -79,12 +80,11 @@ class Session {
       inputs_.emplace_back(manifest.inputs[i], manifest.grows ? 0 : largest[i].Product(), device);
     }
     capture_stream_ = create<Stream>(cudaStreamCreateWithFlags, cudaStreamNonBlocking);
-    staged_ = create<Event>(cudaEventCreateWithFlags, cudaEventDisableTiming);
     finished_ = create<Event>(cudaEventCreateWithFlags, cudaEventDisableTiming);
-    reports_ = allocate_mapped(sizeof(Fault) + 2 * watches_.size() * sizeof(int));
+    reports_ = allocate_mapped(sizeof(Fault) + (1 + 2 * watches_.size()) * sizeof(int));
     relay_ = allocate_mapped(kRelayBytes);
     std::fill_n(overflow_flags(false), 2 * watches_.size(), 0);
-    ledger_ = allocate(sizeof(Ledger));
+    notes_ = allocate(sizeof(Notes));
     open_ledger(capture_stream_.get());
   }
 
@@ -92,7 +92,8 @@ class Session {
   bool drain() const { return cudaEventSynchronize(finished_.get()) == cudaSuccess; }
 
   // The graph keeps only the addresses of `weights`.
-  Replay capture(const Shapes& shapes, const Sizes& sizes, const ffi::Array<ffi::Any>& weights) {
+  Replay capture(const Shapes& shapes, const Sizes& sizes, const ffi::Array<ffi::Any>& weights,
+                 bool collects) {
     ffi::CUDADeviceGuard guard(device.device_id);
     std::vector<ffi::Any> arguments;
     Replay replay;
@@ -105,12 +106,10 @@ class Session {
 
     ffi::Any result;
     replay.captured = record([&](cudaStream_t stream) {
-      launch_batch(batch_from({}, 0, reports()), stream);
-      check(cudaEventRecordWithFlags(staged_.get(), stream, cudaEventRecordExternal));
+      replay.staging = CopyNode(stream, false);
       result = call(main_, arguments);
+      if (collects) replay.collecting = CopyNode(stream, true);
     });
-    size_t roots = 1;
-    check(cudaGraphGetRootNodes(replay.captured.get(), &replay.staging, &roots));
     replay.graph = create<GraphExec>(cudaGraphInstantiateWithFlags, replay.captured.get(), 0);
     replay.input_shapes = shapes;
     for (const TensorSpec& spec : manifest.inputs) {
@@ -134,22 +133,20 @@ class Session {
     return replay;
   }
 
-  void launch(Replay& replay, const Tensors& tensors, cudaStream_t stream) {
+  // `is_queued` and `outputs` are as `collect` takes them, and only for a graph that collects.
+  void launch(Replay& replay, const Tensors& inputs, cudaStream_t stream, bool is_queued = false,
+              const Tensors& outputs = {}) {
     ffi::CUDADeviceGuard guard(device.device_id);
     begin_call(stream);
-    or_abandon([&] {
-      stage(replay, tensors, stream);
-      check(cudaGraphLaunch(replay.graph.get(), stream));
-    });
-  }
-
-  // A step that fails ends its call at once, since the caller may then destroy its stream.
-  template <typename Step>
-  void or_abandon(Step step) {
     try {
-      step();
+      stage(replay, inputs, stream);
+      if (replay.collecting) {
+        const Reports reports = plan_outputs(replay, is_queued, outputs);
+        replay.collecting.assign(replay.graph.get(), batch_from(collecting_, 0, reports));
+      }
+      check(cudaGraphLaunch(replay.graph.get(), stream));
     } catch (...) {
-      abandon_call();
+      abandon_call();  // The caller may now destroy its stream.
       throw;
     }
   }
@@ -159,30 +156,15 @@ class Session {
   void collect(const Replay& replay, bool is_queued, const Tensors& tensors) {
     ffi::CUDADeviceGuard guard(device.device_id);
     cudaStream_t stream = open_call_.value();
-    std::vector<size_t> wanted;
+    if (replay.collecting) {
+      launch_copies(collecting_, Batch::kSize, output_reports(is_queued), stream);
+    } else {
+      const Reports reports = plan_outputs(replay, is_queued, tensors);
+      launch_copies(collecting_, 0, reports, stream);
+    }
+    const DLTensor* relayed = relayed_output(tensors);
     for (size_t i = 0; i < replay.outputs.size(); ++i) {
-      if (tensors[i]) wanted.push_back(i);
-    }
-    const bool to_host = is_on_host(*tensors[wanted.at(0)]);
-    // A lone small output comes back as small inputs go.
-    const size_t first_bytes = ffi::GetDataSize(replay.outputs[wanted[0]]);
-    const bool relays = to_host && wanted.size() == 1 && first_bytes <= kRelayBytes;
-    char* const relay = relays ? static_cast<char*>(relay_.get()) : nullptr;
-    std::vector<Copy> copies;
-    for (size_t i : wanted) {
-      const DLTensor &from = replay.outputs[i], &to = *tensors[i];
-      TVM_FFI_ICHECK_EQ(ffi::GetDataSize(from), ffi::GetDataSize(to));
-      Copy copy =
-          describe_copy(from, address_of(from), to_host ? relay : address_of(to), from.dtype);
-      copy.watch = watches_[inputs_.size() + i];
-      // The GPU reads a host's output for overflow in a small part of the time that the host would.
-      if (copy.target || copy.watch) copies.push_back(copy);
-    }
-    if (is_watched_ && copies.empty()) copies.emplace_back();  // Its launch ends the ledger's call.
-    if (!is_queued) std::fill_n(overflow_flags(false), watches_.size(), 0);
-    launch_copies(copies, 0, is_watched_ ? reports(overflow_flags(is_queued)) : reports(), stream);
-    ++call_;
-    for (size_t i : to_host && !relays ? wanted : std::vector<size_t>()) {
+      if (!tensors[i] || !is_on_host(*tensors[i]) || relayed) continue;
       const DLTensor& from = replay.outputs[i];
       check(cudaMemcpyAsync(address_of(*tensors[i]), address_of(from), ffi::GetDataSize(from),
                             cudaMemcpyDeviceToHost, stream));
@@ -190,9 +172,8 @@ class Session {
     check(cudaEventRecord(finished_.get(), stream));
     open_call_.reset();
     if (!is_queued) check(cudaEventSynchronize(finished_.get()));
-    if (relays) std::memcpy(address_of(*tensors[wanted[0]]), relay, first_bytes);
-    // Waiting for the staging does not idle the GPU: the model is already queued behind it.
-    if (checks_ || uploads_) check(cudaEventSynchronize(staged_.get()));
+    if (relayed) std::memcpy(address_of(*relayed), relay_.get(), ffi::GetDataSize(*relayed));
+    wait_for_staging();
     if (fault()->raised) refuse(replay, stream);
     if (!is_queued) raise_overflow(manifest, overflow_flags(false), "this call");
   }
@@ -204,40 +185,83 @@ class Session {
   }
 
  private:
+  struct Notes {
+    Ledger ledger;
+    unsigned ended_blocks = 0;
+  };
+
   void stage(Replay& replay, const Tensors& tensors, cudaStream_t stream) {
     staging_.clear();
-    checks_ = uploads_ = false;
+    bool is_awaited = false;
     for (size_t i = 0; i < inputs_.size(); ++i) {
       staging_.push_back(
           inputs_[i].stage(*tensors[i], replay.input_buffers[i], replay.input_ranges[i], stream));
       staging_.back().watch = watches_[i];
-      checks_ |= staging_.back().checked;
-      uploads_ |= is_on_host(*tensors[i]);
+      is_awaited |= staging_.back().checked || is_on_host(*tensors[i]);
     }
-    *fault() = {};
-    // Changing a graph delays its launch, and an allocator tends to give the same addresses again.
-    if (const Batch batch = batch_from(staging_, 0, reports()); !(batch == replay.staged)) {
-      replace_batch(replay.graph.get(), replay.staging, batch);
-      replay.staged = batch;
-    }
-    launch_copies(staging_, Batch::kSize, reports(), stream);
+    *fault() = {}, *is_staged() = !is_awaited;
+    Reports reports{fault(), {&notes()->ledger}, &notes()->ended_blocks};
+    launch_copies(staging_, Batch::kSize, reports, stream);
+    if (is_awaited) reports.has_ended = is_staged();
+    replay.staging.assign(replay.graph.get(), batch_from(staging_, 0, reports));
   }
 
+  // This does not idle the GPU: the model is already queued behind the staging.
+  void wait_for_staging() const {
+    while (!*is_staged()) {
+      const cudaError_t status = cudaEventQuery(finished_.get());
+      if (status != cudaErrorNotReady) return check(status);
+      std::this_thread::yield();
+    }
+    std::atomic_thread_fence(std::memory_order_acquire);
+  }
+
+  // A lone small output comes back to the host as small inputs go.
+  static const DLTensor* relayed_output(const Tensors& tensors) {
+    const DLTensor* lone = nullptr;
+    for (const DLTensor* tensor : tensors) {
+      if (tensor && std::exchange(lone, tensor)) return nullptr;
+    }
+    return lone && is_on_host(*lone) && ffi::GetDataSize(*lone) <= kRelayBytes ? lone : nullptr;
+  }
+
+  // Lists the copies of the outputs in `collecting_`.
+  Reports plan_outputs(const Replay& replay, bool is_queued, const Tensors& tensors) {
+    char* const relay = relayed_output(tensors) ? static_cast<char*>(relay_.get()) : nullptr;
+    collecting_.clear();
+    for (size_t i = 0; i < replay.outputs.size(); ++i) {
+      if (!tensors[i]) continue;
+      const DLTensor &from = replay.outputs[i], &to = *tensors[i];
+      TVM_FFI_ICHECK_EQ(ffi::GetDataSize(from), ffi::GetDataSize(to));
+      Copy copy = describe_copy(from, address_of(from), is_on_host(to) ? relay : address_of(to),
+                                from.dtype);
+      copy.watch = watches_[inputs_.size() + i];
+      // The GPU reads a host's output for overflow in a small part of the time that the host would.
+      if (copy.target || copy.watch) collecting_.push_back(copy);
+    }
+    // An empty copy still ends the ledger's call.
+    if (is_watched_ && collecting_.empty()) collecting_.emplace_back();
+    if (!is_queued) std::fill_n(overflow_flags(false), watches_.size(), 0);
+    return output_reports(is_queued);
+  }
+
+  Reports output_reports(bool is_queued) const {
+    return {fault(), {&notes()->ledger, overflow_flags(is_queued)}};
+  }
+
+  Notes* notes() const { return static_cast<Notes*>(notes_.get()); }
   Fault* fault() const { return static_cast<Fault*>(reports_.get()); }
+  volatile int* is_staged() const { return reinterpret_cast<int*>(fault() + 1); }
 
   // Queued calls have flags of their own, so that no other call fails for their inputs.
-  int* overflow_flags(bool is_queued) const {
-    return reinterpret_cast<int*>(fault() + 1) + is_queued * watches_.size();
-  }
-
-  Reports reports(int* flags = nullptr) const {
-    return {fault(), {static_cast<Ledger*>(ledger_.get()), flags ? call_ : 0, flags}};
+  volatile int* overflow_flags(bool is_queued) const {
+    return is_staged() + 1 + is_queued * watches_.size();
   }
 
   // Waits for `stream`, and starts the ledger afresh at the next call.
   void open_ledger(cudaStream_t stream) {
-    const Ledger fresh{call_};
-    check(cudaMemcpyAsync(ledger_.get(), &fresh, sizeof(fresh), cudaMemcpyHostToDevice, stream));
+    const Notes fresh;
+    check(cudaMemcpyAsync(notes(), &fresh, sizeof(fresh), cudaMemcpyHostToDevice, stream));
     check(cudaStreamSynchronize(stream));
   }
 
@@ -296,18 +320,16 @@ class Session {
   std::shared_ptr<Pool> pool_;
   std::vector<Watch> watches_;
   bool is_watched_ = false;
-  DeviceMemory ledger_;
-  uint64_t call_ = 1;
+  DeviceMemory notes_;
   std::vector<Input> inputs_;
   Stream capture_stream_;
-  Event staged_, finished_;
-  MappedMemory reports_;  // A Fault, and then the flags of overflow.
+  Event finished_;
+  MappedMemory reports_;  // A Fault, the flag of the staging, and the flags of overflow.
   MappedMemory relay_;
   std::optional<unsigned long long> last_stream_;
   // The call in progress.
   std::optional<cudaStream_t> open_call_;
-  std::vector<Copy> staging_;
-  bool checks_ = false, uploads_ = false;
+  std::vector<Copy> staging_, collecting_;
 };
 
 }  // namespace serving

@@ -91,7 +91,7 @@ struct tvm_cutlass_model {
 
   ffi::Array<ffi::Shape> output_shapes(const Shapes& shapes) {
     const std::lock_guard<std::mutex> guard(lock);
-    methods["capture"](ffi::Array<ffi::Shape>(shapes), nullptr);
+    methods["capture"](ffi::Array<ffi::Shape>(shapes), nullptr, true);
     return methods["output_shapes"]().cast<ffi::Array<ffi::Shape>>();
   }
 
