@@ -9,10 +9,12 @@ from ..workloads import (
     Declined,
     Gemm,
     GroupedGemm,
+    Index,
     Moments,
     QuantizedGemm,
     Signature,
     Size,
+    Source,
     Step,
     View,
 )
@@ -20,7 +22,7 @@ from ..workloads.dtypes import DTYPES
 from ..workloads.gemm import ACCUMULATORS, contiguous_axis
 from ..workloads.sizes import ONE, ZERO, Shape
 from ..workloads.views import COLUMN, ROW, to_four_axes
-from .operands import Operands, TreeBuilder, outputs_of
+from .operands import Operands, TreeBuilder, is_row_lookup, outputs_of
 
 
 def read_matmul(operands: Operands, node: Node, results: Sequence[Node]) -> Gemm:
@@ -45,7 +47,8 @@ def read_quantized_matmul(operands: Operands, node: Node, results: Sequence[Node
 
 
 def read_grouped_matmul(operands: Operands, node: Node, results: Sequence[Node]) -> Gemm:
-    a, weights, ends = map(operands.view, node.args)
+    weights, ends = map(operands.view, node.args[1:])
+    a, picked = _rows_of(operands, node.args[0])
     if not ends.is_aligned(0, 1) or ends.dtype not in ("int32", "int64"):
         raise Declined("its offsets are not a contiguous vector of int32 or int64")
     tables = [each for each in operands.nodes_behind(results) if each.op == "by_group"]
@@ -56,7 +59,22 @@ def read_grouped_matmul(operands: Operands, node: Node, results: Sequence[Node])
     gemm = _read_product(operands, node, results, a, b, ends.shape, vectors)
     if (gemm.batch, gemm.m) != (ends.shape[0], a.shape[0]):
         raise Declined("its groups share one matrix and one row")
-    return GroupedGemm(**vars(gemm), ends=ends.as_rows())
+    return GroupedGemm(**vars(gemm), ends=ends.as_rows(), picked=picked)
+
+
+def _rows_of(operands: Operands, x: Node) -> tuple[View, Source | None]:
+    """A grouped matmul's rows, and the table that they are looked up in, if its region has that."""
+    if operands.is_argument(x) or not is_row_lookup(x):
+        return operands.view(x), None
+    table, numbers = map(operands.view, x.args)
+    if numbers.dtype != "int32" or x.attrs.mode == "wrap" or not table.is_aligned(1, 1):
+        raise Declined("its rows are not looked up by clamped int32 in a table of whole rows")
+    shape = operands.shape(x)
+    index = Index(numbers.select([None, None, 0, None]).broadcast((ONE, ONE, *shape)), ROW)
+    # A table of one row has no stride there, and A must have one.
+    pitch = shape[1] if table.strides[0] == ZERO else table.strides[0]
+    rows = replace(table, shape=shape, strides=(ZERO if shape[0] == ONE else pitch, ONE))
+    return rows, Source(table.select([None, None, 0, 1]), (index,))
 
 
 def _read_product(

@@ -109,8 +109,10 @@ class RegionFinder:
         """Regions to try for an anchor, the largest first. Earlier anchors have theirs."""
         tried = set()
         moments = self._moments_of(anchor)
+        with_trees = self._with_trees(anchor, moments)
         for owned, last in (
-            (self._with_trees(anchor, moments), moments[1:]),
+            *([(with_trees | {anchor.args[0]}, [])] if self._can_gather(anchor) else []),
+            (with_trees, moments[1:]),
             ({anchor, *self._products(anchor)}, []),
         ):
             owned |= self._trailing_reshapes(owned.difference(moments))
@@ -122,6 +124,12 @@ class RegionFinder:
                 if region not in tried:
                     tried.add(region)
                     yield region
+
+    def _can_gather(self, anchor: Node) -> bool:
+        """Whether the anchor is a grouped matmul, and the only reader of a lookup of its rows."""
+        rows = anchor.args[0]
+        is_lookup = anchor.op == "grouped_matmul" and is_row_lookup(rows)
+        return is_lookup and len(self._users[rows]) == 1 and self._is_open(rows, anchor, set())
 
     def _products(self, anchor: Node) -> list[Node]:
         """What an epilogue starts from: the anchor, or each item of a pair."""

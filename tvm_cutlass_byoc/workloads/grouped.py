@@ -3,14 +3,15 @@
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
 
 from .base import mapped
 from .gemm import Gemm
-from .sizes import ONE, Size
+from .sizes import ONE, Size, product
+from .trees import Source
 from .views import INNER, ROW, View
 
 
@@ -20,9 +21,12 @@ class GroupedGemm(Gemm):
     computed for one group alone, while B and any vector of the epilogue may differ by group.
 
     A group ends at the largest of `ends` so far, within the rows. The last takes all that are left.
+
+    With `picked`, A's rows are looked up in a table, and `a` only has their sizes and alignment.
     """
 
     ends: View = field(kw_only=True)  # (1, 1, 1, groups)
+    picked: Source | None = field(default=None, kw_only=True)  # Its indices are int32.
 
     __hash__ = Gemm.__hash__
 
@@ -43,11 +47,13 @@ class GroupedGemm(Gemm):
 
     @property
     def inputs(self) -> tuple[View, ...]:
-        return (self.a, self.b, self.ends, *self.epilogue.views)
+        picked = self.picked.views if self.picked else ()
+        return (self.a, self.b, self.ends, *picked, *self.epilogue.views)
 
     @property
     def stored_name(self) -> str:
-        return super().stored_name.replace("batch_matmul", "grouped_matmul")
+        name = "gather_grouped_matmul" if self.picked else "grouped_matmul"
+        return super().stored_name.replace("batch_matmul", name)
 
     def dimensions(self) -> dict[str, Size]:
         return {"groups": self.groups, **super().dimensions()}
@@ -56,10 +62,15 @@ class GroupedGemm(Gemm):
         return [], []
 
     def typical_values(self, buffer: int) -> np.ndarray | None:
+        random = np.random.default_rng(0)
+        table, numbers = self.picked.views if self.picked else (None, None)
+        if table and numbers and buffer == numbers.buffer:
+            count = product(self.signature.buffers[buffer].shape).coefficient
+            return random.integers(max(table.shape[ROW].coefficient, 1), size=count, dtype="int32")
         if buffer != self.ends.buffer or not self.ends.is_whole:
             return None
         groups = self.groups.coefficient
-        counts = np.random.default_rng(0).multinomial(self.m.coefficient, [1 / groups] * groups)
+        counts = random.multinomial(self.m.coefficient, [1 / groups] * groups)
         return counts.cumsum().astype(self.ends.dtype)
 
     def useful_workspace_bytes(self) -> int:
@@ -70,6 +81,10 @@ class GroupedGemm(Gemm):
 
     def reference(self, arrays: Sequence[np.ndarray], values: Sequence[int]) -> None:
         static, rows = self.at(values), self.m.at(values)
+        if self.picked and rows:  # The gathered rows become one more buffer.
+            gathered = np.ascontiguousarray(self.picked.of(arrays, values), self.a.dtype)
+            dense = View.whole(len(arrays), self.a.dtype, (ONE, ONE, static.m, static.k))
+            static, arrays = replace(static, a=dense.broadcast(static.a.shape)), [*arrays, gathered]
         ends = np.maximum.accumulate(self.ends.of(arrays, values).ravel()[:-1]).clip(0, rows)
         for group, (start, end) in enumerate(itertools.pairwise([0, *ends.tolist(), rows])):
             if start < end:

@@ -71,10 +71,10 @@ def convolution(image, filters, **attributes):
     return alone(body, image, filters, (filters[layout.index("O")],))
 
 
-def grouped(family):
-    """The gated GEMM of a mixture's experts."""
+def grouped(family, number=0):
+    """One of the two GEMMs of a mixture's experts. The first gathers its rows, and is gated."""
     module = from_huggingface(models.tiny_model(family, hidden=144, layers=1), 3, 111)
-    return next(w for w in models.workloads_in(*module) if isinstance(w, GroupedGemm))
+    return [w for w in models.workloads_in(*module) if isinstance(w, GroupedGemm)][number]
 
 
 def block_scaled():
@@ -99,6 +99,7 @@ CASES = {
     ),
     "moments": (lambda: with_moments(300, 328, 264), 3),
     "moments in runs": (lambda: with_moments(5000, 72, 2600), 3),
+    "summers": (lambda: with_moments(1300, 328, 1100), 2),
     "rotary": (rotary, 3),
     "convolution": (
         lambda: convolution(
@@ -121,9 +122,10 @@ CASES = {
     "int4 in groups": (lambda: packed(4, 66), 1),
     "int8 by column": (lambda: packed(8, 1), 1),
     "fp8": (lambda: alone(in_fp8, (200, 528, "float8_e4m3fn"), (264, 528, "float8_e5m2")), 2),
-    "grouped": (
+    "grouped": (lambda: grouped("gpt-oss", 1), 3),
+    "gathered": (
         lambda: next(w for w in workloads_of(by_index(rows=700)) if isinstance(w, GroupedGemm)),
-        4,
+        2,
     ),
     "grouped and gated": (lambda: grouped("gpt-oss"), 2),
     "block-scaled": (block_scaled, 2),
@@ -153,20 +155,23 @@ def sweep(case, part):
     configs = [config for config in configs if config.template(workload)]
     if case == "moments in runs":
         configs = [c for c in configs if "swizzle=1 moments" in str(c)]
+    if case == "summers":
+        configs = [c for c in configs if case in str(c)]
     sample = np.unique(np.linspace(0, len(configs) - 1, parts * A_TEST).round().astype(int))
     return workload, [configs[index] for index in sample[part::parts]], options
 
 
-@pytest.mark.parametrize(("case", "part"), PARTS)
-def test_every_config_gives_the_references_values(case, part):
-    workload, configs, options = sweep(case, part)
+def awkward_buffers(case, workload):
     arrays = launcher.random_buffers(workload)
-    if case == "moments":  # A constant row, and rows whose variance cancels.
-        rows = arrays[workload.a.buffer].reshape(300, -1)
+    if case in ("moments", "summers"):  # A constant row, and rows whose variance cancels.
+        rows = arrays[workload.a.buffer].reshape(-1, 328)
         rows[:3] = np.array([[0], [1e-3], [0.1]]) * rows[:3] + 30
     if isinstance(workload, GroupedGemm):  # One group has one row, and one has none.
         arrays[workload.ends.buffer][:3] = 1, 1, 317
         arrays[workload.ends.buffer][3:] = 650
+        for numbers in workload.picked.views[1:] if workload.picked else ():
+            arrays[numbers.buffer] = workload.typical_values(numbers.buffer)
+            arrays[numbers.buffer][5:7] = -1, 2**30
     if case == "masked attention":  # Whole blocks of keys are hidden.
         arrays[workload.mask.bias.buffer][50:300] = -np.inf
     if case in ("window", "lookups"):  # Some queries see no key.
@@ -175,4 +180,11 @@ def test_every_config_gives_the_references_values(case, part):
         for lookup in workload.mask.lookups:
             columns = arrays[lookup.columns.buffer]
             columns[:] = (np.arange(columns.size) // 2 - 140).clip(0, 15)
+    return arrays
+
+
+@pytest.mark.parametrize(("case", "part"), PARTS)
+def test_every_config_gives_the_references_values(case, part):
+    workload, configs, options = sweep(case, part)
+    arrays = awkward_buffers(case, workload)
     assert launcher.wrong_configs(workload, configs, options, arrays) == {}

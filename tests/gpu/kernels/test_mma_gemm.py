@@ -6,7 +6,13 @@ import numpy as np
 import pytest
 from tvm.relax import op
 
-from tests.gpu.kernels.test_every_config import CASES, alone, with_moments, with_residual
+from tests.gpu.kernels.test_every_config import (
+    CASES,
+    alone,
+    awkward_buffers,
+    with_moments,
+    with_residual,
+)
 from tests.kernels.passes import test_rotary
 from tests.support import launcher, models
 from tests.support.configs import candidates
@@ -44,6 +50,7 @@ MMA_CASES = {
     "rotary": (CASES["rotary"][0], 4),
     "wide rotary": (wide_rotary, 4),
     **{name: (CASES[name][0], 3) for name in CASES if "convolution" in name},
+    **{name: (CASES[name][0], 4) for name in ("grouped", "grouped and gated")},
     "int8": (lambda: alone(in_bytes, (200, 528, "int8"), (264, 528, "uint8")), 3),
     "fp8": (CASES["fp8"][0], 3),
 }
@@ -66,12 +73,9 @@ def test_each_config_gives_the_references_values(case):
     workload, configs, options = sweep(case)
     if gpu_info().sm < options.sm:
         pytest.skip("needs fp8 tensor cores")
-    arrays = launcher.random_buffers(workload)
+    arrays = awkward_buffers(case, workload)
     if case == "int8":
         arrays = [np.random.default_rng(0).integers(0, 256, x.size).astype(x.dtype) for x in arrays]
-    if case == "moments":  # A constant row, and rows whose variance cancels.
-        rows = arrays[workload.a.buffer].reshape(300, -1)
-        rows[:3] = np.array([[0], [1e-3], [0.1]]) * rows[:3] + 30
     assert launcher.wrong_configs(workload, configs, options, arrays) == {}
 
 

@@ -46,7 +46,8 @@ def tiny(family):
 def test_a_dynamic_build_groups_its_experts(serve, family):
     module = from_huggingface(model := tiny(family), *RANGES)
     workloads = models.workloads_in(*module)
-    assert [w.is_paired for w in workloads if isinstance(w, GroupedGemm)] == [True, False] * 2
+    grouped = [(w.is_paired, bool(w.picked)) for w in workloads if isinstance(w, GroupedGemm)]
+    assert grouped == [(True, True), (False, False)] * 2
     assert [w.shares != "none" for w in workloads if isinstance(w, TopK)] == [True] * 2
     assert_as_right_as_pytorch(serve(*module), model, "float16", [(4, 96), (1, 1), (3, 37)])
 
@@ -82,6 +83,15 @@ def test_float8_covers_the_experts():
     run = simulate(*module, options, recipe=calibrated(*module, options).recipe)
     inputs = models.sample_inputs(model, 3, 40)
     assert 0.01 < np.median(token_errors(run(**inputs)[0], model, inputs)) < 0.15
+
+
+def test_float8_leaves_the_router_in_16_bits():
+    model = models.tiny_model("mixtral", hidden=64, layers=1, num_local_experts=16)
+    workloads = models.workloads_in(*from_huggingface(model, *RANGES), quantize="float8")
+    place = next(n for n, each in enumerate(workloads) if isinstance(each, TopK))
+    router, _, _, experts = workloads[place - 1 : place + 3]
+    assert (router.dtype, experts.dtype) == ("float16", "float8_e4m3fn")
+    assert experts.picked
 
 
 def scaled_to_one(x):

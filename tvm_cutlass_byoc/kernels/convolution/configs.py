@@ -6,7 +6,7 @@ from typing import Self
 
 from ...gpus import Gpu
 from ...options import Options
-from ...workloads import Convolution, Depthwise, Gemm, Sliding
+from ...workloads import Convolution, Depthwise, Gemm, GroupedGemm, Sliding
 from ...workloads.dtypes import DTYPES
 from ...workloads.views import COLUMN
 from ..config import Config, Members, ceil_div
@@ -17,6 +17,8 @@ _TMA_REACH, _TMA_STRIDE = 127, 8
 
 def patches_member(gemm: Gemm) -> str:
     """The type that says where A's elements are, as kernels/convolution/windows.cuh declares it."""
+    if isinstance(gemm, GroupedGemm) and gemm.picked:
+        return f"PickedRows<{gemm.inputs.index(gemm.ends) + 1}>"
     if not isinstance(gemm, Convolution):
         return "void"
     image, (down, across) = gemm.number_of(gemm.image), map(_window, gemm.windows)

@@ -57,4 +57,23 @@ struct Im2col {
   }
 };
 
+// The A of a mixture's first layer, whose patches are rows of a table. The operand after the table
+// holds each row's number there. No number reads outside the table.
+template <int Table>
+struct PickedRows {
+  static constexpr int kImage = Table;
+
+  __device__ static Pixel corner(Operand const& table, unsigned row) {
+    Operand const& numbers = (&table)[1];
+    if (row >= numbers.size[kRow]) return {-1};
+    int const number = *row_start<int>(numbers, {0, 0, int(row), 0});
+    return {min(max(number, 0), int(table.size[kRow]) - 1)};
+  }
+
+  template <class T>
+  __device__ static T const* element(Operand const& table, Pixel corner, int, unsigned k) {
+    return corner.image < 0 ? nullptr : row_start<T>(table, {0, 0, corner.image, 0}) + k;
+  }
+};
+
 }  // namespace tvm_cutlass

@@ -10,6 +10,7 @@
 #include <cutlass/arch/reg_reconfig.h>
 
 #include "kernels/gemm/hopper_epilogue.cuh"
+#include "kernels/gemm/hopper_gather.cuh"
 #include "kernels/gemm/hopper_loader.cuh"
 #include "kernels/gemm/hopper_main_loop.cuh"
 #include "kernels/gemm/hopper_moments.cuh"
@@ -33,7 +34,7 @@ struct HopperGemm {
   using Tiling = HopperTiling<Config>;
   using SplitK = ClusterSplitK<Config>;
   static constexpr int kAtoms = Tiling::kAtoms, kConsumerThreads = Tiling::kConsumerThreads;
-  static constexpr int kTransposers = Tiling::kTransposers, kSplitK = Config::kSplitK;
+  static constexpr int kHelpers = Tiling::kHelpers, kSplitK = Config::kSplitK;
   static constexpr int kPerResult = kColumnsPerResult<Config>, kBlocksPerSm = Config::kBlocksPerSm;
   static constexpr bool kPingPong = Config::kPingPong;
   static_assert(kSplitK == 1 || !(kPingPong || Config::kFusesMoments));
@@ -48,10 +49,11 @@ struct HopperGemm {
   static constexpr bool kMovesRegisters =
       Config::kConsumers == 2 && (kAccumulated >= 256 || Epilogue::kNeedsRegisters);
   // One producer and two consumer warpgroups divide 504 registers a thread among them.
-  static constexpr int kProducerRegisters = kTransposers ? 72 : 40;
+  static constexpr int kProducerRegisters = kHelpers ? 72 : 40;
   static constexpr int kConsumerRegisters = (504 - kProducerRegisters) / 2;
   static constexpr int kThreads =
-      kConsumerThreads + (kMovesRegisters || kTransposers ? kWarpgroupThreads : 64);
+      kConsumerThreads + (kMovesRegisters ? kWarpgroupThreads : (2 + kHelpers) * 32);
+  static_assert(!Config::kHasSummers || (Config::kFusesMoments && Config::kConsumers == 1));
 
   struct Shared {
     typename Tiling::Stages stages;
@@ -59,6 +61,7 @@ struct HopperGemm {
     typename SplitK::Partials partials;
     StageBarriers<Config> barriers;
     Barrier source_landed[kConsumerThreads / 32], partials_landed;
+    SummedRows<Config> summed;
   };
 
   struct Params {
@@ -99,7 +102,9 @@ struct HopperGemm {
       if ((work += scheduler.stride) >= scheduler.count) break;
     }
     // Peers still signal these barriers, so the block must outlive their last reads.
-    for (int i = 0; kIsA && Tiling::kPeers > 1 && i < Config::kStages; ++i, state.advance())
+    constexpr bool kOutlivesPeers = Which == (Tiling::kGatherers ? kB : kA);
+    for (int i = 0; kOutlivesPeers && Tiling::kPeers > 1 && i < Config::kStages;
+         ++i, state.advance())
       shared.barriers.empty[state.stage].wait(state.phase ^ 1);
   }
 
@@ -130,7 +135,8 @@ struct HopperGemm {
       Position next{};
       auto const each_step = [&](int step, int stage) {
         if (step == 0) epilogue.request_source(at);
-        moments.add(shared.stages[stage].a + (first_row + warp % 4 * kWarpRows) * kTileRowBytes);
+        if constexpr (!Config::kHasSummers)
+          moments.add(shared.stages[stage].a + (first_row + warp % 4 * kWarpRows) * kTileRowBytes);
       };
       auto const while_last_runs = [&] {
         if constexpr (kPingPong) {
@@ -141,8 +147,20 @@ struct HopperGemm {
         work += scheduler.stride * (kPingPong ? 2 : 1);
         if (kSplitK == 1 && work < scheduler.count) next = scheduler.corner(work);
         locate_now(next);
-        moments.finish(epilogue, params.problem, at, vectors);
+        if constexpr (Config::kHasSummers) {
+          moments.hand_over(shared.summed, warp, false);
+        } else {
+          moments.finish(epilogue.operands, epilogue.m, params.problem, at);
+        }
+        moments.template replace_in<Epilogue>(vectors);
       };
+      // Most groups end within a tile, and often above its second warpgroup.
+      if (kIsGrouped<Config> && top + first_row >= epilogue.m) {
+        main_loop.pass(scheduler.depth);
+        while_last_runs();
+        at = next;
+        continue;
+      }
       typename Tiling::Accumulators sums;
       main_loop.run(sums, scales, scheduler.k_rank * scheduler.depth, scheduler.depth, each_step,
                     while_last_runs);
@@ -165,7 +183,7 @@ struct HopperGemm {
 
     if (warp == kProducerWarp && lane == 0) {
       params.maps.whole[kB].prefetch_description();
-      params.maps.whole[kA].prefetch_description();
+      if (!Tiling::kGatherers) params.maps.whole[kA].prefetch_description();
       params.epilogue.prefetch_descriptions();
     } else if (warp == 0) {
       shared.barriers.init(lane);
@@ -184,11 +202,18 @@ struct HopperGemm {
       if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
       int const role = warp - kProducerWarp;
       if (role == kA) {
-        if (cute::elect_one_sync()) produce<kA, LoaderA>(params, shared, scheduler);
+        if (!Tiling::kGatherers && cute::elect_one_sync())
+          produce<kA, LoaderA>(params, shared, scheduler);
       } else if (role == kB) {
         if (cute::elect_one_sync()) produce<kB, LoaderB>(params, shared, scheduler);
-      } else if constexpr (kTransposers > 0) {
+      } else if constexpr (Tiling::kTransposers > 0) {
         transpose_stages(shared.stages, shared.barriers, scheduler, role - 2);
+      } else if constexpr (Tiling::kGatherers > 0) {
+        gather_stages(shared.stages, shared.barriers, scheduler, params.epilogue.operands.all,
+                      (role - 2) * 32 + lane);
+      } else if constexpr (Tiling::kSummers > 0) {
+        sum_stages(shared.stages, shared.barriers, shared.summed, scheduler, params.problem,
+                   params.epilogue.operands.all, role - 2);
       }
     } else {
       if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
@@ -209,7 +234,9 @@ struct HopperGemm {
     dim3 grid;
     TVM_CUTLASS_TRY(Launch::capacity(capacity));
     TVM_CUTLASS_TRY(Scheduler::grid_for(params.problem, params.swizzle_size, capacity, grid));
-    TVM_CUTLASS_TRY(LoaderA::describe(params.maps, call, params.problem));
+    if (Tiling::kGatherers && !is_aligned(call.operands[kA], kColumn, Tiling::kElementBytes, 16))
+      return kDeclined;
+    if (!Tiling::kGatherers) TVM_CUTLASS_TRY(LoaderA::describe(params.maps, call, params.problem));
     TVM_CUTLASS_TRY(LoaderB::describe(params.maps, call, params.problem));
     TVM_CUTLASS_TRY(params.epilogue.describe());
     if constexpr (!Config::kFusesMoments) TVM_CUTLASS_TRY(launch_moments<Config>(call));

@@ -18,7 +18,7 @@ from ..config import Config, Members
 from ..convolution.configs import tma_depth
 from . import hopper_cost
 from .hopper_cost import ROW_BYTES, Tilings
-from .tiled import operand_members, takes_width
+from .tiled import has_vectors, operand_members, takes_width
 
 _MIN_STAGES, _MAX_STAGES = 3, 16  # Fewer stages cannot hide TMA's latency.
 SWIZZLE_SIZE = 8
@@ -55,6 +55,7 @@ class _Layout:
     is_paired: bool
     source: int  # As `tma_source` gives it.
     has_byte_output: bool  # The second output has 8 bits, and TMA could write it.
+    gathers: bool  # A's rows are picked from a table.
 
     @classmethod
     def of(cls, gemm: Gemm) -> Self:
@@ -65,7 +66,9 @@ class _Layout:
             for view in gemm.outputs[1:2]
         )
         operand_bytes, source = DTYPES[gemm.a.dtype].bytes, tma_source(gemm)
-        return cls(operand_bytes, size, axes, gemm.is_paired, source, has_byte_output)
+        return cls(
+            operand_bytes, size, axes, gemm.is_paired, source, has_byte_output, _gathers(gemm)
+        )
 
 
 @dataclass(frozen=True)
@@ -83,10 +86,11 @@ class HopperGemm(Config[Gemm]):
     promotes: bool = False  # Each stage's fp8 sums are added up in fp32.
     staged: bool = True  # The output leaves by TMA, which needs it aligned.
     fuses_moments: bool = False  # The main loop finds them, and not a kernel before it.
+    has_summers: bool = False  # Warps of their own find them.
 
     serves = Gemm
     stored_name = "HopperGemm"
-    version = 2
+    version = 3
     uses_tma = True
     fitted = hopper_cost.FITTED
     tiles: ClassVar = _TILES
@@ -106,7 +110,8 @@ class HopperGemm(Config[Gemm]):
         # A split K needs a block for each tile, and only the device knows how many groups have.
         splits = (1,) if isinstance(gemm, GroupedGemm) else options.split_k_slices
         sees_rows = bool(gemm.moments) and contiguous_axis(gemm.a) == COLUMN
-        for config in cls._legal(_Layout.of(gemm), promotes, _has_tma_output(gemm)):
+        layout = _Layout.of(gemm)
+        for config in cls._legal(layout, promotes, _has_tma_output(gemm)):
             if config.split_k in (splits or (config.split_k,)) and takes_width(gemm, config.tile_n):
                 is_tall = rows > 2 * config.swizzle_size * config.tile_m * config.cluster_m
                 yield config
@@ -114,6 +119,8 @@ class HopperGemm(Config[Gemm]):
                     yield config._row_major
                 if sees_rows and config.split_k == 1:
                     yield config._with_moments
+                    if summers := config._with_summers(layout):
+                        yield summers
                     # In row-major order, a block finds the moments once for a run of tiles.
                     if rows > 2 * config.tile_m:
                         yield config._with_moments._row_major
@@ -182,6 +189,7 @@ class HopperGemm(Config[Gemm]):
             "kBlocksPerSm": self.blocks_per_sm,
             "kPromotes": self.promotes,
             "kFusesMoments": self.fuses_moments,
+            "kHasSummers": self.has_summers,
             "kSlots": self._slots(_Layout.of(gemm))[0],
             "kByteSlots": self._byte_slots(_Layout.of(gemm)),
             "kStagedSource": self._staged_source(_Layout.of(gemm)),
@@ -200,7 +208,7 @@ class HopperGemm(Config[Gemm]):
             "swizzle": (self.swizzle_size, SWIZZLE_SIZE),
         }
         parts += [f"{name}={value}" for name, (value, usual) in extras.items() if value != usual]
-        return " ".join(parts + ["moments"] * self.fuses_moments)
+        return " ".join(parts + ["moments"] * self.fuses_moments + ["summers"] * self.has_summers)
 
     def _atom(self, gemm: Gemm) -> str:
         size = DTYPES[gemm.a.dtype].bytes
@@ -241,6 +249,7 @@ class HopperGemm(Config[Gemm]):
         staging = self.consumers * 64 * (slots * chunk_bytes + byte_chunks)
         partials = self.tile_m * self.tile_n // self.split_k * (self.split_k - 1) * 4
         room = GPUS[90].shared_memory(self.blocks_per_sm) - staging - partials - _BARRIER_BYTES
+        room -= 16 * self.tile_m * self.has_summers
         return min(room // ((self.tile_m + self.tile_n) * ROW_BYTES), _MAX_STAGES)
 
     def _is_legal(self, layout: _Layout) -> bool:
@@ -250,6 +259,8 @@ class HopperGemm(Config[Gemm]):
         panel = ROW_BYTES // size if layout.axes[1] == ROW else 8 * self.cluster_m
         if size == 4 and ROW in layout.axes and self.blocks_per_sm > 1:
             return False  # The warps that transpose an operand leave too few registers.
+        if layout.gathers and not self._can_gather(layout):
+            return False
         return (
             self.stages >= _MIN_STAGES
             and sums <= most_sums
@@ -258,6 +269,20 @@ class HopperGemm(Config[Gemm]):
             and (self.split_k == 1 or self.schedule != "pingpong")
             and (not self.staged or self._slots(layout)[1] >= 16)
         )
+
+    def _can_gather(self, layout: _Layout) -> bool:
+        """cp.async has no multicast, and its two warps hold an address for every eighth row."""
+        has_warps = layout.operand_bytes < 4 or ROW not in layout.axes
+        return has_warps and self.cluster_n == self.blocks_per_sm == 1 and self.tile_m <= 128
+
+    def _with_summers(self, layout: _Layout) -> Self | None:
+        """Four more warps need registers, and their results shared memory."""
+        sums = self.tile_n // 2 * (1 + self.promotes)
+        if self.schedule != "single" or sums * self.blocks_per_sm > 64:
+            return None
+        config = replace(self, fuses_moments=True, has_summers=True)
+        config = replace(config, stages=config._most_stages(layout))
+        return config if config.stages >= _MIN_STAGES else None
 
     @functools.cached_property
     def _row_major(self) -> Self:
@@ -295,12 +320,18 @@ def tma_source(gemm: Gemm) -> int:
     return next(sources, -1)
 
 
+def _gathers(gemm: Gemm) -> bool:
+    return isinstance(gemm, GroupedGemm) and gemm.picked is not None
+
+
 def _is_tma_aligned(view: View, axis: int) -> bool:
     return view.is_aligned(axis, 16 // DTYPES[view.dtype].bytes)
 
 
 def _has_tma_operands(gemm: Gemm) -> bool:
     are_aligned = all(_is_tma_aligned(view, contiguous_axis(view)) for view in (gemm.a, gemm.b))
+    if _gathers(gemm) and not has_vectors(gemm.a, COLUMN, 16 // DTYPES[gemm.a.dtype].bytes):
+        return False
     return gemm.is_never_shallow and are_aligned and tma_depth(gemm, ROW_BYTES) is not None
 
 

@@ -10,12 +10,12 @@ template <class Config>
 struct HopperMainLoop {
   using Tiling = HopperTiling<Config>;
   using Accumulators = typename Tiling::Accumulators;
-  static constexpr int kAtoms = Tiling::kAtoms, kPeers = Tiling::kPeers;
+  static constexpr int kAtoms = Tiling::kAtoms;
   using Scales = ScalesFor<Config, kAtoms, kAtomRows>;
 
   StageBarriers<Config>& barriers;
-  uint64_t const a, b;   // The descriptors of the first stage.
-  int const lane, peer;  // Each of the first lanes signals one block that loads into the stages.
+  uint64_t const a, b;  // The descriptors of the first stage.
+  StageRelease<Config> const release;
   PipelineState<Config::kStages> state;
 
   // `first_row` is the warpgroup's, within a tile.
@@ -25,12 +25,7 @@ struct HopperMainLoop {
       : barriers(barriers),
         a(tile_descriptor(stages[0].a + first_row * kTileRowBytes)),
         b(tile_descriptor(stages[0].b)),
-        lane(threadIdx.x % 32),
-        peer(lane < Config::kClusterM
-                 ? at.rank(lane, at.n_rank, at.k_rank)
-                 : at.rank(at.m_rank,
-                           (at.n_rank + lane - Config::kClusterM + 1) % Config::kClusterN,
-                           at.k_rank)) {}
+        release(barriers, at) {}
 
   // Two functions overlap the products: `each_step(step, stage)` may read the stage, and
   // `while_last_runs()` comes before the last wait.
@@ -77,6 +72,15 @@ struct HopperMainLoop {
     }
   }
 
+  // Lets a tile's stages go by, for a warpgroup that has no rows in it.
+  __device__ void pass(int depth) {
+#pragma unroll 1
+    for (int step = 0; step < depth; ++step, state.advance()) {
+      barriers.ready(state.stage).wait(state.phase);
+      release(state.stage);
+    }
+  }
+
  private:
   // Starts the products of one stage.
   __device__ static void multiply(Accumulators& sums, uint64_t a, uint64_t b, bool adds) {
@@ -96,14 +100,6 @@ struct HopperMainLoop {
       }
     }
     cute::warpgroup_commit_batch();
-  }
-
-  __device__ void release(int stage) const {
-    if constexpr (kPeers > 1) {
-      barriers.empty[stage].arrive(peer, lane < kPeers);
-    } else if (lane == 0) {
-      barriers.empty[stage].arrive();
-    }
   }
 };
 

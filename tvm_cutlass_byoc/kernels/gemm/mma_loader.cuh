@@ -1,18 +1,11 @@
 // Fills the stages of the mma.sync GEMM. A loader serves one operand for one tile, by cp.async.
 #pragma once
 
+#include "kernels/common/cp_async.cuh"
 #include "kernels/convolution/windows.cuh"
 #include "kernels/gemm/mma_pipeline.cuh"
 
 namespace tvm_cutlass {
-
-// Writes zeros, and reads nothing, unless `is_inside`.
-__device__ inline void copy_16_bytes(void* to, void const* from, bool is_inside) {
-  asm volatile(
-      "{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p; "
-      "}" ::"r"(uint32_t(__cvta_generic_to_shared(to))),
-      "l"(from), "r"(uint32_t(is_inside)));
-}
 
 // A thread copies one chunk of a row in each pass down the tile.
 template <class Config, int Rows>
@@ -76,7 +69,7 @@ struct RowLoader : Passes<Config, Which == kA ? Config::kTileM : Config::kTileN>
   }
 };
 
-// Loads a convolution's patches as A. Zeros are its padding.
+// Loads a convolution's patches as A, with zeros as its padding, or the rows that a sort picks.
 template <class Config>
 struct WindowLoader : Passes<Config, Config::kTileM> {
   using Base = Passes<Config, Config::kTileM>;

@@ -250,7 +250,7 @@ def has_vectors(view: View, axis: int, elements: int) -> bool:
 
 
 def _is_dense_along_k(gemm: Gemm) -> bool:
-    is_plain = type(gemm) in (Gemm, GroupedGemm)
+    is_plain = patches_member(gemm) == "void"
     return is_plain and ROW not in map(contiguous_axis, (gemm.a, gemm.b))
 
 

@@ -17,10 +17,8 @@ from tvm.relax import op
 from ...graph import Extent, Graph, Node, ops, sizes
 from ...graph.own_ops import Route
 from ...patterns.operands import is_elementwise, is_lookup, is_view
-from ...patterns.reductions import is_short_norm
 from ...workloads import Declined
 from ...workloads.gemm import ACCUMULATORS
-from ..simplify.norms import norm_like
 from ..simplify.order import TIDY
 from ..simplify.ramps import Ramp, ramp_of
 from .columns import columns_read, under_views
@@ -80,7 +78,6 @@ def route_experts(graph: Graph) -> None:
         graph.substitute({node: sorts[each.pick].result(node) for node, each in layers.items()})
         graph.apply(TIDY)
         fuse_routers(graph)
-        graph.substitute(_norms_on_rows(graph))
         graph.apply(TIDY)
 
 
@@ -258,20 +255,6 @@ def _ends_behind(pick: _Pick) -> Node | None:
     is_vector = ends.shape == (pick.groups,) and sizes.pad(is_before.args[1].shape, 2)[0] == 1
     is_whole = ids.args[0].shape == is_before.shape and last.number == pick.groups - 1
     return ends if is_count and is_vector and is_whole else None
-
-
-def _norms_on_rows(graph: Graph) -> dict[Node, Node]:
-    """reshape(norm(x))  ->  norm(reshape(x)) before a gather, so that the router can fold it."""
-    replacements = dict[Node, Node]()
-    gathers = (node.args[0] for node in graph.nodes() if node.op == "grouped_matmul")
-    for rows in (gather.args[0] for gather in gathers if gather.op == "take"):
-        norm = ops.under(rows, "reshape")
-        if norm is not rows and is_short_norm(norm) and rows.shape[-1] == norm.shape[-1]:
-            moved = norm_like(
-                graph, norm, [graph.reshape(norm.args[0], rows.shape), *norm.args[1:]], axes=-1
-            )
-            replacements[norm] = graph.reshape(moved, norm.shape)
-    return replacements
 
 
 def _tensor(shape: tuple[Extent, ...], dtype: str) -> relax.TensorType:

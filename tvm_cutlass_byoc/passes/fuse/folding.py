@@ -63,23 +63,14 @@ def _readers(norm: Node, users: Users, in_dense_layers: Set[Node]) -> list[Node]
     if not matmuls or any(matmul.args[1].dtype != norm.dtype for matmul in matmuls):
         raise Declined("it is not read by a dense layer with a weight of its type")
     # A second reader would leave the norm's values to a kernel of TVM's own.
-    others = [x for x in users[norm] if x not in matmuls and not _sorts_rows(x, users)]
+    others = [x for x in users[norm] if x not in matmuls]
     if len(others) > 1 or not all(x.op == "add" and x in in_dense_layers for x in others):
         raise Declined("it has another reader than dense layers and a residual sum")
     # Its own kernel could compute rows that nothing else needs, such as a sum of embeddings.
-    rows = (
-        ops.under(norm.args[0], "reshape")
-        if len(others + matmuls) < len(users[norm])
-        else norm.args[0]
-    )
+    rows = norm.args[0]
     if rows not in in_dense_layers and len(users[rows]) == 1:
         raise Declined("its rows do not come from a dense layer, and nothing else needs them")
     return matmuls
-
-
-def _sorts_rows(node: Node, users: Users) -> bool:
-    """Whether it gathers rows for experts. Its kernel can normalize them as it does so."""
-    return node.op == "take" and all(user.op == "grouped_matmul" for user in users[node])
 
 
 def _layer_from(matmul: Node, users: Users) -> list[Node]:

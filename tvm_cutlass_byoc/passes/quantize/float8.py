@@ -15,7 +15,7 @@ from tvm import relax
 from tvm.relax import op
 
 from ...errors import CutlassError
-from ...graph import HALVES, Graph, Node, Users, ops, post_order
+from ...graph import HALVES, Graph, Node, Users, ops, post_order, reachable
 from ...patterns.regions import fused_into
 from ...patterns.table import PATTERNS, is_anchor
 from ...workloads import Declined
@@ -64,10 +64,14 @@ def _readers_in(graph: Graph) -> Iterator[Readers]:
     nodes, users, anchors = graph.nodes(), graph.users(), fused_into(graph)
     # What a later kernel reads. Any other dense layer is a head.
     inner = set(post_order([arg for node in nodes if is_anchor(node.op) for arg in node.args]))
+    choices = (node.args[0] for node in nodes if node.op in ("top_k", "argsort"))
+    scores = reachable(choices, lambda node: () if is_anchor(node.op) else node.args)
     layers = defaultdict(list)
     for node in (n for n in nodes if is_layer(n) and n.args[1].is_fixed and not n.is_fixed):
         with graph.attempt(_FUSION, node):
             _require_float8_kernel(node, node in inner)
+            if node in scores:
+                raise Declined("it is a router, whose rounding would change the choice of experts")
             can_scale = _can_scale(node.args[0], users, anchors)
             layers[node.args[0], can_scale].append(node)
     for (rows, can_scale), each in layers.items():
@@ -87,16 +91,22 @@ def _require_float8_kernel(layer: Node, is_inner: bool) -> None:
 
 def _can_scale(rows: Node, users: Users, anchors: Mapping[Node, Node]) -> bool:
     """Raises Declined unless the kernel that gives `rows` can write them in fp8."""
-    anchor = anchors.get(source := ops.under(rows, "reshape"))
+    anchor = anchors.get(source := ops.under(_before_gather(rows, users), "reshape"))
     if anchor and is_anchor(anchor.op, "attention"):
         is_sole_result = source is rows or len(users[source]) == 1
         if is_sole_result and all(map(is_dense, users[rows])):
             return False
     elif anchor and PATTERNS[anchor.op].epilogue_takes and not anchor.is_fixed:
         return True
-    elif source.op == "take" and all(user.op == "grouped_matmul" for user in users[rows]):
-        return True  # The gather that sorts the rows converts them too.
+    elif _before_gather(rows, users) is not rows:
+        return True  # Experts read each row several times, which pays for a kernel.
     raise Declined("no kernel of ours writes its input, so converting that would cost one")
+
+
+def _before_gather(rows: Node, users: Users) -> Node:
+    """The table, if the rows are looked up for experts alone. Their loader then does that."""
+    is_gather = rows.op == "take" and all(user.op == "grouped_matmul" for user in users[rows])
+    return rows.args[0] if is_gather else rows
 
 
 class _Quantizer:
@@ -131,14 +141,19 @@ class _Quantizer:
 
     def _copy(self, rows: Node) -> Node:
         if rows not in self._copies:
-            graph, new, scale = self._graph, self._new[rows], self._scales[rows]
-            is_sole_copy = all(user in self._layers for user in self._users[rows])
+            graph, scale, table = self._graph, self._scales[rows], _before_gather(rows, self._users)
+            new = self._new[table]
+            is_sole_copy = all(user in self._layers for user in self._users[table])
             x = ops.under(new, "reshape")
             if is_sole_copy and x is new and ops.is_float_cast(x) and x.args[0].dtype == "float32":
                 x = x.args[0]
             if scale != 1:
                 x = graph.call(op.multiply, x, as_operand(graph, 1 / scale, x.dtype))
-            self._copies[rows] = graph.reshape(graph.cast(x, FLOAT8), new.shape)
+            copy = graph.reshape(graph.cast(x, FLOAT8), new.shape)
+            if table is not rows:
+                gather = self._new[rows]
+                copy = graph.rebuild(gather, [copy, *gather.args[1:]])
+            self._copies[rows] = copy
         return self._copies[rows]
 
     def _product(self, layer: Node, scale: float) -> Node:
