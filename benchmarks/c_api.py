@@ -1,6 +1,6 @@
 """What a call of the C API adds to the bare CUDA graph of a compiled text model.
 
-Both are a call and a wait for the stream, on the GPU's buffers, from this process through ctypes.
+Each is a call and a wait for the stream, on the GPU's buffers. A loop in C times the first two.
 """
 
 import argparse
@@ -17,19 +17,54 @@ import torch
 from tvm_cutlass_byoc import load
 from tvm_cutlass_byoc.backend.manifest.samples import random_inputs
 from tvm_cutlass_byoc.cli.bench.engines import tvm_in_graph
+from tvm_cutlass_byoc.codegen.toolchain.nvcc import run_host_tool
 from tvm_cutlass_byoc.exporting import export_bundle
 from tvm_cutlass_byoc.runtime.weights import read_weights
 from zoo.c_api import Api, tensors
 
 SHAPES, ROUNDS, CALLS = ((1, 16), (8, 128)), 20, 50
-DRIVER = "libcuda.so.1"
+DRIVER = ctypes.CDLL("libcuda.so.1") if torch.cuda.is_available() else None
+# A function with fewer than six parameters ignores the other registers.
+TIMER = """
+#include <time.h>
+typedef int Function(void*, void*, void*, void*, void*, void*);
+double seconds(Function* call, void** x, int (*wait)(void*), void* stream) {
+  struct timespec start, end;
+  clock_gettime(CLOCK_MONOTONIC, &start);
+  if (call(x[0], x[1], x[2], x[3], x[4], x[5]) || wait(stream)) return -1;
+  clock_gettime(CLOCK_MONOTONIC, &end);
+  return end.tv_sec - start.tv_sec + 1e-9 * (end.tv_nsec - start.tv_nsec);
+}
+"""
 
 
 def current_stream():
     return ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
 
 
-def engines(api, folder, batch, seq):
+def build_timer(scratch):
+    (scratch / "timer.c").write_text(TIMER)
+    run_host_tool("gcc", "-O2", "-shared", "-fPIC", scratch / "timer.c", "-o", scratch / "timer.so")
+    seconds = ctypes.CDLL(str(scratch / "timer.so")).seconds
+    seconds.restype = ctypes.c_double
+
+    def in_c(function, *arguments, keeps):
+        words = (ctypes.c_void_p * 6)(*(ctypes.cast(x, ctypes.c_void_p) for x in arguments))
+        return lambda _=keeps: seconds(
+            function, words, DRIVER.cuStreamSynchronize, current_stream()
+        )
+
+    return in_c
+
+
+def in_python(call):
+    stream, start = current_stream(), time.perf_counter()
+    call()
+    DRIVER.cuStreamSynchronize(stream)
+    return time.perf_counter() - start
+
+
+def engines(api, in_c, folder, batch, seq):
     model, opened = load(folder), api.opened(folder)
     arrays = random_inputs(model.manifest, {"batch": batch, "seq": seq})
     inputs = {name: torch.from_numpy(array).cuda() for name, array in arrays.items()}
@@ -41,28 +76,24 @@ def engines(api, folder, batch, seq):
         bare()
     graph = ctypes.c_void_p(replay.call_args[0][0].raw_cuda_graph_exec())
     outputs = list(map(torch.zeros_like, expected))
-    launch, stream = ctypes.CDLL(DRIVER).cuGraphLaunch, current_stream()
+    stream = current_stream()
     given, made = tensors(*inputs.values()), tensors(*outputs)
     arguments = opened, given, len(given), made, len(made), stream
     assert not api.run(*arguments), api.last_error()
     assert all(map(torch.equal, outputs, expected))
     return {
-        "the bare graph": lambda: (launch(graph, stream), bare),
-        "C": lambda: (api.run(*arguments), outputs),
-        "Python": lambda: model(**inputs),
+        "the bare graph": in_c(DRIVER.cuGraphLaunch, graph, stream, keeps=bare),
+        "C": in_c(api.run, *arguments, keeps=(arguments, outputs)),
+        "Python": lambda: in_python(lambda: model(**inputs)),
     }
 
 
 def microseconds(runs):
-    wait, times = ctypes.CDLL(DRIVER).cuStreamSynchronize, {name: [] for name in runs}
-    stream = current_stream()
+    times = {name: [] for name in runs}
     for _ in range(ROUNDS):
         for name, run in runs.items():
-            for _ in range(CALLS):
-                start = time.perf_counter()
-                run()
-                wait(stream)
-                times[name].append(time.perf_counter() - start)
+            times[name] += [run() for _ in range(CALLS)]
+    assert min(map(min, times.values())) > 0, "A call failed."
     return {name: 1e6 * statistics.median(each) for name, each in times.items()}
 
 
@@ -72,9 +103,9 @@ def main():
     folder = parser.parse_args().folder
     with tempfile.TemporaryDirectory() as bundle, torch.cuda.stream(torch.cuda.Stream()):
         export_bundle(folder, Path(bundle))
-        api = Api(Path(bundle))
+        api, in_c = Api(Path(bundle)), build_timer(Path(bundle))
         for shape in SHAPES:
-            times = microseconds(engines(api, folder, *shape))
+            times = microseconds(engines(api, in_c, folder, *shape))
             print(shape, ", ".join(f"{name} {us:.1f} us" for name, us in times.items()))
 
 

@@ -16,6 +16,7 @@ from ..runtime.manifest import Recipe
 from ..workloads import Workload
 from .fuse.pads import spell_pads
 from .fuse.shuffles import look_up_rows
+from .fuse.windowed_norms import reopen_norms
 
 # An attribute of a function: each fusion that was not made in it, and why.
 DECLINED = "cutlass.declined"
@@ -61,6 +62,7 @@ class Program:
                 for graph in (graph for graph in function.graphs if not graph.is_mutable):
                     spell_pads(graph)
                     look_up_rows(graph)
+                    reopen_norms(graph, self.bodies[graph])
                     patterns.sweep(graph, self.bodies[graph])
 
     def replace_kernels(

@@ -17,7 +17,7 @@ from ..workloads.views import COLUMN
 from .concats import kernel_of, with_branches
 from .operands import is_elementwise, is_free_cast, is_lookup, is_view
 from .partitioner import OFFLOAD, Body, add_kernel, arguments_of, body_of
-from .reductions import is_reduction, is_short_norm
+from .reductions import is_reduction
 from .regions import MAX_TREE_OPS, Region, is_large
 from .table import read_region
 
@@ -57,7 +57,7 @@ def _is_open(node: Node) -> bool:
     if node.is_fixed or not _has_our_type(node):
         return False
     if is_reduction(node):
-        return node.is_float and not is_short_norm(node)
+        return node.is_float
     is_concat = node.op == "concat" and node.attrs.axis is not None
     return is_concat or is_view(node) or is_elementwise(node) or is_lookup(node)
 

@@ -67,7 +67,7 @@ OPS = {
     **{f"logical_{name}": _test(getattr(np, f"logical_{name}")) for name in _LOGIC},
     **{f"bitwise_{name}": _exact(getattr(np, f"bitwise_{name}")) for name in _LOGIC},
     "round": Op(np.rint, "rint({0})"),
-    "power": Op(np.power, "pow({0}, {1})"),
+    "power": Op(np.power, "power({0}, {1})"),
     "atan2": Op(np.arctan2, "atan2({0}, {1})"),
     "rsqrt": Op(lambda x: 1 / np.sqrt(x), "rsqrt({0})"),
     **{

@@ -8,7 +8,7 @@ import tokenizers
 import transformers
 from tokenizers import models, normalizers, pre_tokenizers, processors
 
-from tvm_cutlass_byoc.runtime.text import long_texts, words
+from tvm_cutlass_byoc.runtime.text import long_texts, tokens, words
 from tvm_cutlass_byoc.runtime.text.tokens import Tokenizer, TokenizerSettings
 
 PIECES = ["a", "b", "ab", "##a", "##b", "e", "σ", "ς", "漢", ".", "[", "]"]  # noqa: RUF001
@@ -25,6 +25,13 @@ PARTS = [
 ]
 
 
+@pytest.fixture(params=["as queries", "in bulk"])
+def each_way(request, monkeypatch):
+    if request.param == "in bulk":
+        monkeypatch.setattr(tokens, "_MOST_QUERIES", 0)
+
+
+@pytest.mark.usefixtures("each_way")
 @pytest.mark.parametrize(
     ("settings", "added", "by_words"),
     [
@@ -102,6 +109,7 @@ def odd_tokenizer(rng):
     return json.dumps(definition)
 
 
+@pytest.mark.usefixtures("each_way")
 def test_random_tokenizers():
     rng = random.Random(0)
     for _ in range(200):

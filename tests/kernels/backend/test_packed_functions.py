@@ -36,6 +36,8 @@ def plain(rows, x_dtype, weight_dtype):
 
 def block_scaled(rows, *batch):
     a, b = values((3, rows, DEPTH), E4M3), values((*batch, WIDTH, DEPTH), E4M3)
+    # Hopper keeps 14 bits of a block's sum, and a large scale magnifies the loss. Quarters fit.
+    a, b = ((np.round(x.astype(float) * 4) / 4).astype(E4M3) for x in (a, b))
     scales_a, scales_b = values((3, rows, 3), "float32"), values((*batch, 2, 3), "float32")
     expected = np.zeros((3, rows, WIDTH))
     for block, k in enumerate(np.split(np.arange(DEPTH), 3)):

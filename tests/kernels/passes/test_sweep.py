@@ -174,6 +174,40 @@ def test_no_view_or_widening_cast_is_stored(serve, function, kernels):
     assert models.relative_error(found, function(x.float()).numpy()) < 2e-3
 
 
+def into_windows(x):
+    rows = F.pad(F.layer_norm(x, x.shape[-1:]), (0, 0, 0, 2, 0, 1), value=0.5).roll(2, 1)
+    return rows.unflatten(2, (-1, 4)).unflatten(1, (-1, 4)).transpose(2, 3).flatten(0, 2)
+
+
+def out_of_windows(x):
+    image = x.unflatten(2, (2, 7)).unflatten(1, (5, 3)).permute(0, 3, 2, 1, 4, 5).reshape(x.shape)
+    return F.layer_norm(image, x.shape[-1:]) + x
+
+
+@pytest.mark.parametrize("function", [into_windows, out_of_windows])
+def test_a_norm_writes_and_reads_windows_in_place(serve, function):
+    x = torch.randn(3, 15, 14, 96, generator=torch.Generator().manual_seed(0)).half()
+    module = from_torch(module_of(function), (x,), {"x": [(1, 3), 15, 14, 96]})
+    assert models.kernels_of(*module) == ["embedding_layer_norm"]
+    run = serve(*module)
+    for each in x, x[:1]:
+        (found,) = run(x=each.numpy())
+        assert models.relative_error(found, function(each.float()).numpy()) < 1e-3
+
+
+def test_common_powers_keep_their_edge_cases(on_kernels, sweeps_small_tensors):
+    exponents = 2, 3, 4, -1, 0.5, -0.5, 1.5
+    mod = programs.program(
+        lambda x: tuple(op.power(x, relax.const(n, "float32")) for n in exponents),
+        (8,),
+        dtype="float32",
+    )
+    x = np.float32([0, -0.0, np.inf, -np.inf, np.nan, -3, 1e-3, 7])
+    with np.errstate(all="ignore"):
+        for found, n in zip(on_kernels(mod)(x), exponents, strict=True):
+            np.testing.assert_allclose(found, np.power(x, np.full(8, n, "float32")), rtol=1e-6)
+
+
 def test_a_tensor_that_a_kernel_reads_is_computed_once():
     def body(x, weight):
         y = op.nn.softmax(x, 0) * x

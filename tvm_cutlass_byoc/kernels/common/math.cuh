@@ -26,6 +26,18 @@ __device__ T relu(T x) {
   return larger(x, T(0));
 }
 
+// `pow` takes some fifty instructions whatever its exponent is. A constant one leaves one branch.
+template <class T>
+__device__ T power(T x, T exponent) {
+  if (exponent == 2) return x * x;
+  if (exponent == 3) return x * x * x;
+  if (exponent == 4) return (x * x) * (x * x);
+  if (exponent == -1) return 1 / x;
+  // The roots differ from `pow` at minus zero and minus infinity.
+  T const base = x == 0 || isinf(x) ? abs(x) : x;
+  return exponent == T(0.5) ? sqrt(base) : exponent == T(-0.5) ? rsqrt(base) : pow(x, exponent);
+}
+
 __device__ inline float quick_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

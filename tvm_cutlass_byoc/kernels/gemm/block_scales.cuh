@@ -19,6 +19,15 @@ struct BlockScales {
     __device__ float apply(float sum, int atom, int half) const {
       return sum * (a[atom][half] * b);
     }
+
+    // The scales that a lane of this one's quad loaded. A quad's lanes hold the same rows.
+    __device__ Loaded of_lane(int lane) const {
+      Loaded found{{}, 1};
+#pragma unroll
+      for (int i = 0; i < Atoms * 2; ++i)
+        found.a[i / 2][i % 2] = __shfl_sync(~0u, a[i / 2][i % 2] * b, lane, 4);
+      return found;
+    }
   };
 
   Operand const* operands;
@@ -46,6 +55,7 @@ struct BlockScales {
 struct Unscaled {
   __device__ Unscaled(Operand const*, Position) {}
   __device__ Unscaled load(int) const { return *this; }
+  __device__ Unscaled of_lane(int) const { return *this; }
   template <class Sum>
   __device__ Sum apply(Sum sum, int, int) const {
     return sum;

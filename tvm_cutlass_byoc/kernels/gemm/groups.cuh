@@ -58,7 +58,9 @@ class GroupedTiles {
   }
 
   __host__ __device__ Raster<Rows, Columns> raster(int rows) const {
-    return {rows, n_, swizzle_size_};
+    // A band of one or two leftover rows of tiles would read all of B again.
+    int const down = ceil_div(unsigned(rows), Rows);
+    return {rows, n_, max(ceil_div(down, max(down / swizzle_size_, 1)), 1)};
   }
 
   End const* ends_;

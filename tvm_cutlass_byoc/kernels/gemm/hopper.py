@@ -253,7 +253,9 @@ class HopperGemm(Config[Gemm]):
         return min(room // ((self.tile_m + self.tile_n) * ROW_BYTES), _MAX_STAGES)
 
     def _is_legal(self, layout: _Layout) -> bool:
-        sums = self.atoms * self.tile_n // 2 * (2 if self.promotes else 1)  # Registers.
+        # Promoting atom by atom stalls the tensor cores, unless a second warpgroup fills the gaps.
+        partial_atoms = (1 if self.schedule == "shared" else self.atoms) * self.promotes
+        sums = (self.atoms + partial_atoms) * self.tile_n // 2  # Registers.
         most_sums = 192 if self.blocks_per_sm == 1 else 128 // self.consumers
         size = layout.operand_bytes
         panel = ROW_BYTES // size if layout.axes[1] == ROW else 8 * self.cluster_m

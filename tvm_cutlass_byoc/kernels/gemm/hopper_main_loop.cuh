@@ -30,42 +30,25 @@ struct HopperMainLoop {
   // Two functions overlap the products: `each_step(step, stage)` may read the stage, and
   // `while_last_runs()` comes before the last wait.
   template <class EachStep, class WhileLastRuns>
-  __device__ void run(Accumulators& totals, Scales const& scales, int first_step, int depth,
+  __device__ void run(Accumulators& sums, Scales const& scales, int first_step, int depth,
                       EachStep each_step, WhileLastRuns while_last_runs) {
-    Accumulators of_one_stage;
-    Accumulators& sums = Config::kPromotes ? of_one_stage : totals;
-#pragma unroll
-    for (int i = 0; Config::kPromotes && i < kAtoms * Config::kTileN / 2; ++i)
-      totals[i % kAtoms][i / kAtoms] = 0;
-    int previous = 0, step = 0;
-    auto next_scales = scales.load(first_step * Tiling::kTileK);
-    // Were the loop allowed not to run, ptxas would copy the sums, and serialize every wgmma.
+    if constexpr (Config::kPromotes) {
+      run_promoting(sums, scales, first_step, depth, each_step);
+      while_last_runs();
+    } else {
+      int previous = 0, step = 0;
+      // Were the loop allowed not to run, ptxas would copy the sums, and serialize every wgmma.
 #pragma unroll 1
-    do {
-      barriers.ready(state.stage).wait(state.phase);
-      uint64_t const offset = state.stage * descriptor_step(sizeof(typename Tiling::Stage));
-      multiply(sums, a + offset, b + offset, !Config::kPromotes && step > 0);
-      each_step(step, state.stage);
-      if constexpr (Config::kPromotes) {
-        // Tensor cores keep only about 14 bits of an fp8 sum, so each stage's is added in fp32.
-        auto const own_scales = next_scales;
-        next_scales = scales.load((first_step + step + 1) * Tiling::kTileK);
-        cute::warpgroup_wait<0>();
-        fence_registers(sums);
-        release(state.stage);
-#pragma unroll
-        for (int i = 0; i < kAtoms * Config::kTileN / 2; ++i)
-          totals[i % kAtoms][i / kAtoms] +=
-              own_scales.apply(sums[i % kAtoms][i / kAtoms], i % kAtoms, i / kAtoms / 2 % 2);
-      } else {
+      do {
+        barriers.ready(state.stage).wait(state.phase);
+        multiply(sums, 0, step > 0);
+        each_step(step, state.stage);
         cute::warpgroup_wait<1>();
         if (step > 0) release(previous);
         previous = state.stage;
-      }
-      state.advance();
-    } while (++step < depth);
-    while_last_runs();
-    if constexpr (!Config::kPromotes) {
+        state.advance();
+      } while (++step < depth);
+      while_last_runs();
       cute::warpgroup_wait<0>();
       fence_registers(sums);
       release(previous);
@@ -82,8 +65,50 @@ struct HopperMainLoop {
   }
 
  private:
-  // Starts the products of one stage.
-  __device__ static void multiply(Accumulators& sums, uint64_t a, uint64_t b, bool adds) {
+  // Tensor cores keep only about 14 bits of an fp8 sum, so each stage's is added in fp32.
+  template <class EachStep>
+  __device__ void run_promoting(Accumulators& totals, Scales const& scales, int first_step,
+                                int depth, EachStep each_step) {
+    // The widest tiles leave registers for one atom's partial sums at a time.
+    constexpr int kValues = Config::kTileN / 2, kAtOnce = kAtoms * kValues > 96 ? 1 : kAtoms;
+    typename Tiling::Register sums[kAtOnce][kValues];
+#pragma unroll
+    for (int i = 0; i < kAtoms * kValues; ++i) totals[i % kAtoms][i / kAtoms] = 0;
+    // A step is shorter than a trip to L2, so a quad loads the scales of four, that far ahead.
+    auto const load_from = [&](int step) {
+      return scales.load((first_step + step + int(threadIdx.x % 4)) * Tiling::kTileK);
+    };
+    auto coming = load_from(0), held = coming;
+    int step = 0;
+#pragma unroll 1
+    do {
+      barriers.ready(state.stage).wait(state.phase);
+      auto own = held;
+#pragma unroll
+      for (int first = 0; first < kAtoms; first += kAtOnce) {
+        multiply(sums, first, false);
+        if (first == 0) {
+          each_step(step, state.stage);
+          if (step % 4 == 0) held = coming, coming = load_from(step + 4);
+          own = held.of_lane(step % 4);
+        }
+        cute::warpgroup_wait<0>();
+        fence_registers(sums);
+        if (first + kAtOnce == kAtoms) release(state.stage);
+#pragma unroll
+        for (int i = 0; i < kAtOnce * kValues; ++i) {
+          int const atom = i % kAtOnce, value = i / kAtOnce;
+          totals[first + atom][value] += own.apply(sums[atom][value], first + atom, value / 2 % 2);
+        }
+      }
+      state.advance();
+    } while (++step < depth);
+  }
+
+  // Starts the products of the current stage, for the atoms from `first` on.
+  template <class Register, int Atoms, int Values>
+  __device__ void multiply(Register (&sums)[Atoms][Values], int first, bool adds) const {
+    uint64_t const offset = state.stage * descriptor_step(sizeof(typename Tiling::Stage));
     constexpr int kAlongK = 32, kAcrossK = 16 * kTileRowBytes;  // A wgmma is 32 bytes deep.
     constexpr int kStepA = Config::kTransposedA && !Tiling::kNeedsTransposeA ? kAcrossK : kAlongK;
     constexpr int kStepB = Config::kTransposedB && !Tiling::kNeedsTransposeB ? kAcrossK : kAlongK;
@@ -92,11 +117,12 @@ struct HopperMainLoop {
 #pragma unroll
     for (int step = 0; step < kTileRowBytes / kAlongK; ++step) {
 #pragma unroll
-      for (int atom = 0; atom < kAtoms; ++atom) {
+      for (int atom = 0; atom < Atoms; ++atom) {
         wgmma<typename Config::Atom>(
             sums[atom], adds || step > 0,
-            a + descriptor_step(atom * kAtomRows * kTileRowBytes + step * kStepA),
-            b + descriptor_step(step * kStepB));
+            a + offset +
+                descriptor_step((first + atom) * kAtomRows * kTileRowBytes + step * kStepA),
+            b + offset + descriptor_step(step * kStepB));
       }
     }
     cute::warpgroup_commit_batch();

@@ -33,15 +33,21 @@ struct StageMoments {
   __device__ void add(uint8_t const* first) {
     if constexpr (Config::kFusesMoments) {
       if (!are_new) return;
-      int const lane = threadIdx.x % 32;
 #pragma unroll
-      for (int i = 0; i < Atoms * 4; ++i) {
-        int const row = i / 4 * kAtomRows + lane_row(i / 2 % 2);
-        // Neighbouring rows start in opposite halves, and so in different banks.
-        uint8_t const* chunk = first + row * kTileRowBytes + (lane % 8 ^ i % 2 * 4) * 16;
-        rows[i / 2].add_16_bytes(reinterpret_cast<typename Config::A const*>(chunk));
-      }
+      for (int i = 0; i < Atoms * 4; ++i) add_chunk(i, chunk(first, i));
     }
+  }
+
+  // A lane reads two chunks of 16 bytes from each of its rows.
+  __device__ static uint4 const* chunk(uint8_t const* first, int i) {
+    int const row = i / 4 * kAtomRows + lane_row(i / 2 % 2);
+    // Neighbouring rows start in opposite halves, and so in different banks.
+    return reinterpret_cast<uint4 const*>(first + row * kTileRowBytes) +
+           (threadIdx.x % 8 ^ i % 2 * 4);
+  }
+
+  __device__ void add_chunk(int i, uint4 const* values) {
+    rows[i / 2].add_16_bytes(reinterpret_cast<typename Config::A const*>(values));
   }
 
   // Passes a tile's moments from a summer to the warp that multiplies its rows. Both call this.
@@ -101,14 +107,23 @@ __device__ void sum_stages(typename HopperTiling<Config>::Stages& stages,
     Position at = moved(scheduler.corner(work), summer * kWarpRows, 0);
     locate_now(at);
     moments.start_tile();
+    // Each step sums the chunks that the step before it loaded.
+    uint4 chunks[4] = {};
     int previous = 0;
 #pragma unroll 1
     for (int step = 0; step < scheduler.depth; ++step, state.advance()) {
       barriers.full[state.stage].wait(state.phase);
-      moments.add(stages[state.stage].a + summer * kWarpRows * kTileRowBytes);
+      uint4 coming[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        coming[i] = *moments.chunk(stages[state.stage].a + summer * kWarpRows * kTileRowBytes, i);
       if (step > 0) release(previous);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) moments.add_chunk(i, &chunks[i]), chunks[i] = coming[i];
       previous = state.stage;
     }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) moments.add_chunk(i, &chunks[i]);
     moments.finish(operands, scheduler.rows, problem, at);
     moments.hand_over(summed, summer, true);
     release(previous);

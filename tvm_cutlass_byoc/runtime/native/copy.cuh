@@ -139,6 +139,18 @@ __device__ inline bool copy_element(const Copy& copy, int64_t position,
   return passed;
 }
 
+// Copies a token's id or the like, if it is in range and needs no conversion. The model waits for
+// that, and the general code takes longer to fetch than to run.
+template <typename T>
+__device__ bool copy_index(const Copy& copy, int64_t position) {
+  const auto is_own = [](DLDataType x) { return x.code == kDLInt && x.bits == 8 * sizeof(T); };
+  if (!(copy.checked && copy.rank == 1 && is_own(copy.from) && is_own(copy.to))) return false;
+  const T value = reinterpret_cast<const T*>(copy.source)[position * copy.strides[0]];
+  if (value < copy.low || value > copy.high) return false;
+  reinterpret_cast<T*>(copy.target)[position] = value;
+  return true;
+}
+
 constexpr int kVectorBits = 8 * sizeof(uint4);
 
 __host__ __device__ inline int64_t vectors_of(const Copy& copy) {
@@ -180,16 +192,21 @@ __device__ inline void copy_share(const Batch& batch) {
   const int64_t start = int64_t(blockIdx.x - batch.starts[number]) * blockDim.x + threadIdx.x;
   const int64_t step = int64_t(batch.starts[number + 1] - batch.starts[number]) * blockDim.x;
   const Overflows& overflows = batch.reports.overflows;
-  if (batch.first == 0 && number == 0 && start == 0) overflows.advance();
   const int64_t vectors = vectors_of(copy);
+  const int64_t rest = vectors ? vectors * (kVectorBits / copy.to.bits) : 0;
+#if __CUDA_ARCH__ >= 900
+  cudaTriggerProgrammaticLaunchCompletion();
+  cudaGridDependencySynchronize();
+#endif
+  if (batch.first == 0 && number == 0 && start == 0) overflows.advance();
   for (int64_t i = start; i < vectors; i += step) {
     // The source is read once, so it yields its place in L2 to the target.
     const uint4 vector = __ldcs(reinterpret_cast<const uint4*>(copy.source) + i);
     if (copy.target) reinterpret_cast<uint4*>(copy.target)[i] = vector;
     if (copy.watch) watch_vector(copy, vector, overflows);
   }
-  if (vectors * kVectorBits == copy.count * copy.to.bits) return;
-  for (int64_t i = vectors * kVectorBits / copy.to.bits + start; i < copy.count; i += step) {
+  for (int64_t i = rest + start; i < copy.count; i += step) {
+    if (copy_index<int32_t>(copy, i) || copy_index<int64_t>(copy, i)) continue;
     if (copy_element(copy, i, overflows)) continue;
     overflows.excuse_call();
     Fault found{1, uint64_t(batch.first + number), uint64_t(i)};
@@ -201,10 +218,6 @@ __device__ inline void copy_share(const Batch& batch) {
 }
 
 __global__ void copy_tensors(const __grid_constant__ Batch batch) {
-#if __CUDA_ARCH__ >= 900
-  cudaGridDependencySynchronize();
-  cudaTriggerProgrammaticLaunchCompletion();
-#endif
   copy_share(batch);
   if (!batch.reports.has_ended) return;
   __syncthreads();

@@ -1,4 +1,4 @@
-"""Turns texts into padded arrays of token ids, with no loop in Python over the tokens."""
+"""Turns texts into padded arrays of token ids. Only short queries take a loop in Python."""
 
 import functools
 from collections.abc import Sequence
@@ -10,6 +10,9 @@ import numpy as np
 from ...errors import CutlassError
 from . import long_texts
 from .words import FEW, WordTokenizer, encode_all, end_to_end, splits_at_spaces
+
+# Up to this many texts of this many characters, a loop over words costs less than NumPy's calls.
+_MOST_QUERIES, _LONGEST_QUERY = 256, 256
 
 
 class Tokens:
@@ -98,10 +101,13 @@ class Tokenizer:
     def __call__(self, texts: Sequence[Any]) -> Tokens:
         """`texts` are all strings, or all pairs of them."""
         try:
-            if max(map(len, texts), default=0) > long_texts.LONG:
+            if (longest := max(map(len, texts), default=0)) > long_texts.LONG:
                 texts = [self._shorten(x) if len(x) > long_texts.LONG else x for x in texts]
-            if self.words and len(texts) > FEW and isinstance(texts[0], str):
-                joined, lengths = self.words(texts)
+            words = self.words if len(texts) and isinstance(texts[0], str) else None
+            if words and len(texts) <= _MOST_QUERIES and longest <= _LONGEST_QUERY:
+                return self._joined(list(map(words.of_query, texts)), None)
+            if words and len(texts) > FEW:
+                joined, lengths = words(texts)
                 return Tokens(joined, None, lengths, self._settings.pad_id)
             encodings = encode_all(self._tokenizer, texts)
         except (TypeError, UnicodeError) as error:
@@ -109,13 +115,15 @@ class Tokenizer:
                 "A text is not valid Unicode: it may hold half of a surrogate pair. "
                 'Mend it, as with text.encode(errors="replace").decode().'
             ) from error
-        ids = [encoding.ids for encoding in encodings]
-        lengths = np.fromiter(map(len, ids), np.int64, len(ids))
         types = None
         if self._settings.has_types and (
             self._types_a_single_text or not isinstance(texts[0], str)
         ):
             types = end_to_end([encoding.type_ids for encoding in encodings])
+        return self._joined([encoding.ids for encoding in encodings], types)
+
+    def _joined(self, ids: list[list[int]], types: np.ndarray | None) -> Tokens:
+        lengths = np.fromiter(map(len, ids), np.int64, len(ids))
         return Tokens(end_to_end(ids), types, lengths, self._settings.pad_id)
 
     @functools.cached_property

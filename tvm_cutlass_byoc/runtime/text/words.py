@@ -3,6 +3,7 @@
 Most words of a batch repeat, and looking one up costs far less than tokenizing it.
 """
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -12,6 +13,7 @@ import numpy as np
 
 FEW = 4
 _WORDS_A_TASK = 128  # For one of the tokenizer's threads.
+_WORDS_KEPT, _LONGEST_KEPT = 1 << 15, 32  # They take under 10 MiB in English.
 
 
 def end_to_end(lists: Iterable[Iterable[int]]) -> np.ndarray:
@@ -69,6 +71,15 @@ class WordTokenizer:
         )
         copy.add_tokens([tokenizers.AddedToken(" ", normalized=False)])
         self._tokenizer = copy
+        self._ids_of = lambda word: copy.encode(word, add_special_tokens=False).ids
+        self._kept_ids_of = functools.lru_cache(_WORDS_KEPT)(self._ids_of)
+
+    def of_query(self, text: str) -> list[int]:
+        """The ids of a short text. Its words are mostly those of earlier calls."""
+        ids = []
+        for word in text.split(" "):
+            ids += (self._kept_ids_of if len(word) <= _LONGEST_KEPT else self._ids_of)(word)
+        return self._start + ids[: self._room] + self._end
 
     def __call__(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         """The ids of all the texts, end to end, and how many each has."""
