@@ -29,6 +29,7 @@ PARTS = [
 def each_way(request, monkeypatch):
     if request.param == "in bulk":
         monkeypatch.setattr(tokens, "_MOST_QUERIES", 0)
+    monkeypatch.setattr(words, "_CHARACTERS_KEPT", 3000)
 
 
 @pytest.mark.usefixtures("each_way")

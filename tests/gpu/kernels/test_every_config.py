@@ -99,7 +99,6 @@ CASES = {
     ),
     "moments": (lambda: with_moments(300, 328, 264), 3),
     "moments in runs": (lambda: with_moments(5000, 72, 2600), 3),
-    "summers": (lambda: with_moments(1300, 328, 1100), 2),
     "rotary": (rotary, 3),
     "convolution": (
         lambda: convolution(
@@ -155,15 +154,13 @@ def sweep(case, part):
     configs = [config for config in configs if config.template(workload)]
     if case == "moments in runs":
         configs = [c for c in configs if "swizzle=1 moments" in str(c)]
-    if case == "summers":
-        configs = [c for c in configs if case in str(c)]
     sample = np.unique(np.linspace(0, len(configs) - 1, parts * A_TEST).round().astype(int))
     return workload, [configs[index] for index in sample[part::parts]], options
 
 
 def awkward_buffers(case, workload):
     arrays = launcher.random_buffers(workload)
-    if case in ("moments", "summers"):  # A constant row, and rows whose variance cancels.
+    if case == "moments":  # A constant row, and rows whose variance cancels.
         rows = arrays[workload.a.buffer].reshape(-1, 328)
         rows[:3] = np.array([[0], [1e-3], [0.1]]) * rows[:3] + 30
     if isinstance(workload, GroupedGemm):  # One group has one row, and one has none.

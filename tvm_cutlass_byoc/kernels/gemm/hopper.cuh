@@ -53,7 +53,6 @@ struct HopperGemm {
   static constexpr int kConsumerRegisters = (504 - kProducerRegisters) / 2;
   static constexpr int kThreads =
       kConsumerThreads + (kMovesRegisters ? kWarpgroupThreads : (2 + kHelpers) * 32);
-  static_assert(!Config::kHasSummers || (Config::kFusesMoments && Config::kConsumers == 1));
 
   struct Shared {
     typename Tiling::Stages stages;
@@ -61,7 +60,6 @@ struct HopperGemm {
     typename SplitK::Partials partials;
     StageBarriers<Config> barriers;
     Barrier source_landed[kConsumerThreads / 32], partials_landed;
-    SummedRows<Config> summed;
   };
 
   struct Params {
@@ -135,8 +133,7 @@ struct HopperGemm {
       Position next{};
       auto const each_step = [&](int step, int stage) {
         if (step == 0) epilogue.request_source(at);
-        if constexpr (!Config::kHasSummers)
-          moments.add(shared.stages[stage].a + (first_row + warp % 4 * kWarpRows) * kTileRowBytes);
+        moments.add(shared.stages[stage].a + (first_row + warp % 4 * kWarpRows) * kTileRowBytes);
       };
       auto const while_last_runs = [&] {
         if constexpr (kPingPong) {
@@ -147,12 +144,7 @@ struct HopperGemm {
         work += scheduler.stride * (kPingPong ? 2 : 1);
         if (kSplitK == 1 && work < scheduler.count) next = scheduler.corner(work);
         locate_now(next);
-        if constexpr (Config::kHasSummers) {
-          moments.hand_over(shared.summed, warp, false);
-        } else {
-          moments.finish(epilogue.operands, epilogue.m, params.problem, at);
-        }
-        moments.template replace_in<Epilogue>(vectors);
+        moments.finish(epilogue, params.problem, at, vectors);
       };
       // Most groups end within a tile, and often above its second warpgroup.
       if (kIsGrouped<Config> && top + first_row >= epilogue.m) {
@@ -211,9 +203,6 @@ struct HopperGemm {
       } else if constexpr (Tiling::kGatherers > 0) {
         gather_stages(shared.stages, shared.barriers, scheduler, params.epilogue.operands.all,
                       (role - 2) * 32 + lane);
-      } else if constexpr (Tiling::kSummers > 0) {
-        sum_stages(shared.stages, shared.barriers, shared.summed, scheduler, params.problem,
-                   params.epilogue.operands.all, role - 2);
       }
     } else {
       if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();

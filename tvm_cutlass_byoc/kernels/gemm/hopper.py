@@ -86,7 +86,6 @@ class HopperGemm(Config[Gemm]):
     promotes: bool = False  # Each stage's fp8 sums are added up in fp32.
     staged: bool = True  # The output leaves by TMA, which needs it aligned.
     fuses_moments: bool = False  # The main loop finds them, and not a kernel before it.
-    has_summers: bool = False  # Warps of their own find them.
 
     serves = Gemm
     stored_name = "HopperGemm"
@@ -110,8 +109,7 @@ class HopperGemm(Config[Gemm]):
         # A split K needs a block for each tile, and only the device knows how many groups have.
         splits = (1,) if isinstance(gemm, GroupedGemm) else options.split_k_slices
         sees_rows = bool(gemm.moments) and contiguous_axis(gemm.a) == COLUMN
-        layout = _Layout.of(gemm)
-        for config in cls._legal(layout, promotes, _has_tma_output(gemm)):
+        for config in cls._legal(_Layout.of(gemm), promotes, _has_tma_output(gemm)):
             if config.split_k in (splits or (config.split_k,)) and takes_width(gemm, config.tile_n):
                 is_tall = rows > 2 * config.swizzle_size * config.tile_m * config.cluster_m
                 yield config
@@ -119,8 +117,6 @@ class HopperGemm(Config[Gemm]):
                     yield config._row_major
                 if sees_rows and config.split_k == 1:
                     yield config._with_moments
-                    if summers := config._with_summers(layout):
-                        yield summers
                     # In row-major order, a block finds the moments once for a run of tiles.
                     if rows > 2 * config.tile_m:
                         yield config._with_moments._row_major
@@ -189,7 +185,6 @@ class HopperGemm(Config[Gemm]):
             "kBlocksPerSm": self.blocks_per_sm,
             "kPromotes": self.promotes,
             "kFusesMoments": self.fuses_moments,
-            "kHasSummers": self.has_summers,
             "kSlots": self._slots(_Layout.of(gemm))[0],
             "kByteSlots": self._byte_slots(_Layout.of(gemm)),
             "kStagedSource": self._staged_source(_Layout.of(gemm)),
@@ -208,7 +203,7 @@ class HopperGemm(Config[Gemm]):
             "swizzle": (self.swizzle_size, SWIZZLE_SIZE),
         }
         parts += [f"{name}={value}" for name, (value, usual) in extras.items() if value != usual]
-        return " ".join(parts + ["moments"] * self.fuses_moments + ["summers"] * self.has_summers)
+        return " ".join(parts + ["moments"] * self.fuses_moments)
 
     def _atom(self, gemm: Gemm) -> str:
         size = DTYPES[gemm.a.dtype].bytes
@@ -249,7 +244,6 @@ class HopperGemm(Config[Gemm]):
         staging = self.consumers * 64 * (slots * chunk_bytes + byte_chunks)
         partials = self.tile_m * self.tile_n // self.split_k * (self.split_k - 1) * 4
         room = GPUS[90].shared_memory(self.blocks_per_sm) - staging - partials - _BARRIER_BYTES
-        room -= 16 * self.tile_m * self.has_summers
         return min(room // ((self.tile_m + self.tile_n) * ROW_BYTES), _MAX_STAGES)
 
     def _is_legal(self, layout: _Layout) -> bool:
@@ -276,15 +270,6 @@ class HopperGemm(Config[Gemm]):
         """cp.async has no multicast, and its two warps hold an address for every eighth row."""
         has_warps = layout.operand_bytes < 4 or ROW not in layout.axes
         return has_warps and self.cluster_n == self.blocks_per_sm == 1 and self.tile_m <= 128
-
-    def _with_summers(self, layout: _Layout) -> Self | None:
-        """Four more warps need registers, and their results shared memory."""
-        sums = self.tile_n // 2 * (1 + self.promotes)
-        if self.schedule != "single" or sums * self.blocks_per_sm > 64:
-            return None
-        config = replace(self, fuses_moments=True, has_summers=True)
-        config = replace(config, stages=config._most_stages(layout))
-        return config if config.stages >= _MIN_STAGES else None
 
     @functools.cached_property
     def _row_major(self) -> Self:

@@ -44,7 +44,6 @@ FITTED = {
     "unhidden": 0.233,  # The share of an overlapped epilogue that still shows.
     "moments_row": 3.36,  # Where the main loop finds them.
     "moments_step": 367,
-    "summers": 0.15,  # The share of those two that shows, where other warps do the summing.
     "moments_of_bytes": 1.71,  # A step of fp8 has twice the values to sum.
     "runs": 1.02,  # Blocks that walk runs of tiles share less of A in L2.
     "moments_launch": 1890,  # Where a kernel of their own does.
@@ -65,7 +64,6 @@ class Tilings(NamedTuple):
     atoms: Any
     swizzle_size: Any
     fuses_moments: Any
-    has_summers: Any
     shares_tiles: Any
     takes_turns: Any
 
@@ -90,7 +88,6 @@ def cycles(t: Tilings, fitted: Mapping[str, float], gemm: Gemm, gpu: Gpu) -> np.
     in_runs = t.fuses_moments * (t.swizzle_size == 1)
     summing = np.where(in_runs * (batch == 1), _share_of_runs(t, waves, across), t.fuses_moments)
     summing *= c.moments_of_bytes if DTYPES[gemm.a.dtype].bytes == 1 else 1
-    summing *= np.where(t.has_summers, c.summers, 1)
     step = longest(
         products + c.step + summing * t.tile_m * c.moments_row,
         (c.shortest_step + summing * t.atoms * c.moments_step) / together,

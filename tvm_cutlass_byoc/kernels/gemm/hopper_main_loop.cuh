@@ -10,12 +10,12 @@ template <class Config>
 struct HopperMainLoop {
   using Tiling = HopperTiling<Config>;
   using Accumulators = typename Tiling::Accumulators;
-  static constexpr int kAtoms = Tiling::kAtoms;
+  static constexpr int kAtoms = Tiling::kAtoms, kPeers = Tiling::kPeers;
   using Scales = ScalesFor<Config, kAtoms, kAtomRows>;
 
   StageBarriers<Config>& barriers;
-  uint64_t const a, b;  // The descriptors of the first stage.
-  StageRelease<Config> const release;
+  uint64_t const a, b;   // The descriptors of the first stage.
+  int const lane, peer;  // Each of the first lanes signals one block that loads into the stages.
   PipelineState<Config::kStages> state;
 
   // `first_row` is the warpgroup's, within a tile.
@@ -25,7 +25,12 @@ struct HopperMainLoop {
       : barriers(barriers),
         a(tile_descriptor(stages[0].a + first_row * kTileRowBytes)),
         b(tile_descriptor(stages[0].b)),
-        release(barriers, at) {}
+        lane(threadIdx.x % 32),
+        peer(lane < Config::kClusterM
+                 ? at.rank(lane, at.n_rank, at.k_rank)
+                 : at.rank(at.m_rank,
+                           (at.n_rank + lane - Config::kClusterM + 1) % Config::kClusterN,
+                           at.k_rank)) {}
 
   // Two functions overlap the products: `each_step(step, stage)` may read the stage, and
   // `while_last_runs()` comes before the last wait.
@@ -126,6 +131,14 @@ struct HopperMainLoop {
       }
     }
     cute::warpgroup_commit_batch();
+  }
+
+  __device__ void release(int stage) const {
+    if constexpr (kPeers > 1) {
+      barriers.empty[stage].arrive(peer, lane < kPeers);
+    } else if (lane == 0) {
+      barriers.empty[stage].arrive();
+    }
   }
 };
 

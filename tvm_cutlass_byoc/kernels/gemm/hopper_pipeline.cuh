@@ -26,10 +26,8 @@ struct HopperTiling {
   // Two warps take the place of A's TMA where its rows are picked from a table.
   static constexpr int kGatherers =
       kIsGrouped<Config> && !std::is_void_v<typename Config::Patches> ? 2 : 0;
-  // These warps find the moments of A's rows, as many rows each as a warp multiplies.
-  static constexpr int kSummers = Config::kHasSummers ? Config::kTileM / kWarpRows : 0;
-  static constexpr int kHelpers = kTransposers + kGatherers + kSummers;
-  static_assert((kTransposers > 0) + (kGatherers > 0) + (kSummers > 0) <= 1);
+  static constexpr int kHelpers = kTransposers + kGatherers;
+  static_assert(kTransposers == 0 || kGatherers == 0);
 
   using Register = std::remove_extent_t<typename Config::Atom::CRegisters>;
   using Accumulators = Register[kAtoms][Config::kTileN / 2];
@@ -50,39 +48,12 @@ struct StageBarriers {
   // One warp calls this. A stage is full once both operands have landed.
   __device__ void init(int lane) {
     constexpr int kWriters = 1 + std::max(Tiling::kGatherers * 32, 1);
-    constexpr int kReaders = (Tiling::kTileWarpgroups * 4 + Tiling::kSummers) * Tiling::kPeers;
+    constexpr int kReaders = Tiling::kTileWarpgroups * 4 * Tiling::kPeers;
     if (lane < Config::kStages) full[lane].init(kWriters), empty[lane].init(kReaders);
     if (Tiling::kTransposers && lane < Config::kStages) transposed[lane].init(Tiling::kTransposers);
   }
 
   __device__ Barrier& ready(int stage) { return (Tiling::kTransposers ? transposed : full)[stage]; }
-};
-
-// Tells the blocks that load into a stage that this warp has read it.
-template <class Config>
-struct StageRelease {
-  static constexpr int kPeers = HopperTiling<Config>::kPeers;
-
-  StageBarriers<Config>& barriers;
-  int const lane, peer;  // Each of the first lanes signals one block.
-
-  template <class Scheduler>
-  __device__ StageRelease(StageBarriers<Config>& barriers, Scheduler const& at)
-      : barriers(barriers),
-        lane(threadIdx.x % 32),
-        peer(lane < Config::kClusterM
-                 ? at.rank(lane, at.n_rank, at.k_rank)
-                 : at.rank(at.m_rank,
-                           (at.n_rank + lane - Config::kClusterM + 1) % Config::kClusterN,
-                           at.k_rank)) {}
-
-  __device__ void operator()(int stage) const {
-    if constexpr (kPeers > 1) {
-      barriers.empty[stage].arrive(peer, lane < kPeers);
-    } else if (lane == 0) {
-      barriers.empty[stage].arrive();
-    }
-  }
 };
 
 }  // namespace tvm_cutlass

@@ -1,7 +1,8 @@
 """Calls that arrive while another is running then run as one.
 
 No thread is started. The caller at the head of the queue does the work for those behind it, and
-then wakes them and the next head. A lone caller is the head at once.
+then wakes a few of them, who wake the rest. The next head wakes last, so that it does not compete
+with them for the GIL, and finds their next calls queued. A lone caller is the head at once.
 """
 
 import itertools
@@ -10,6 +11,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+
+# Threads that wake together fall asleep again on the GIL, and each must then be woken twice.
+_WAKING_AT_ONCE = 2
 
 
 class _Call:
@@ -24,6 +28,7 @@ class SharedCalls:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._queue: dict[_Call, None] = {}
+        self._to_wake: dict[_Call, None] = {}
 
     def call(self, function: Callable[..., np.ndarray], items: list[Any], *rest: Any) -> np.ndarray:
         """`function(items, *rest)`, which gives a row for each item.
@@ -55,12 +60,14 @@ class SharedCalls:
         with self._lock:
             was_head = next(iter(self._queue), None) is call
             self._queue.pop(call, None)
+            self._to_wake.pop(call, None)
             if was_head and self._queue:
-                served = [x for x in group if x.outcome is not None and x in self._queue]
-                for each in served:
-                    del self._queue[each]
-                for each in (*served, *itertools.islice(self._queue, 1)):
-                    each.asleep.release()
+                for each in [x for x in group if x.outcome is not None and x in self._queue]:
+                    self._to_wake[each] = self._queue.pop(each)
+                self._to_wake.update(itertools.islice(self._queue.items(), 1))
+            for _ in range(min(len(self._to_wake), _WAKING_AT_ONCE if was_head else 1)):
+                del self._to_wake[each := next(iter(self._to_wake))]
+                each.asleep.release()
 
 
 def _run(calls: Sequence[_Call]) -> None:

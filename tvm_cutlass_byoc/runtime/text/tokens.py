@@ -105,7 +105,7 @@ class Tokenizer:
                 texts = [self._shorten(x) if len(x) > long_texts.LONG else x for x in texts]
             words = self.words if len(texts) and isinstance(texts[0], str) else None
             if words and len(texts) <= _MOST_QUERIES and longest <= _LONGEST_QUERY:
-                return self._joined(list(map(words.of_query, texts)), None)
+                return self._joined(words.of_queries(texts), None)
             if words and len(texts) > FEW:
                 joined, lengths = words(texts)
                 return Tokens(joined, None, lengths, self._settings.pad_id)

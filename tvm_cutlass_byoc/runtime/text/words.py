@@ -3,7 +3,6 @@
 Most words of a batch repeat, and looking one up costs far less than tokenizing it.
 """
 
-import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -13,7 +12,7 @@ import numpy as np
 
 FEW = 4
 _WORDS_A_TASK = 128  # For one of the tokenizer's threads.
-_WORDS_KEPT, _LONGEST_KEPT = 1 << 15, 32  # They take under 10 MiB in English.
+_CHARACTERS_KEPT = 1 << 19  # The known words then take about 12 MiB in English.
 
 
 def end_to_end(lists: Iterable[Iterable[int]]) -> np.ndarray:
@@ -71,15 +70,21 @@ class WordTokenizer:
         )
         copy.add_tokens([tokenizers.AddedToken(" ", normalized=False)])
         self._tokenizer = copy
-        self._ids_of = lambda word: copy.encode(word, add_special_tokens=False).ids
-        self._kept_ids_of = functools.lru_cache(_WORDS_KEPT)(self._ids_of)
+        self._known: dict[str, list[int]] = {}
+        self._characters = 0
 
-    def of_query(self, text: str) -> list[int]:
-        """The ids of a short text. Its words are mostly those of earlier calls."""
-        ids = []
-        for word in text.split(" "):
-            ids += (self._kept_ids_of if len(word) <= _LONGEST_KEPT else self._ids_of)(word)
-        return self._start + ids[: self._room] + self._end
+    def of_queries(self, texts: Sequence[str]) -> list[list[int]]:
+        """The ids of each of some short texts, whose words are mostly those of earlier calls."""
+        if self._characters > _CHARACTERS_KEPT:
+            self._known, self._characters = {}, 0  # Another thread may still read the old one.
+        known, split = self._known, [text.split(" ") for text in texts]
+        if new := {word for words in split for word in words if word not in known}:
+            line = " ".join(new) + " "
+            ids = iter(self._tokenizer.encode(line, add_special_tokens=False).ids)
+            known.update({word: list(iter(ids.__next__, self._space)) for word in new})
+            self._characters += len(line)
+        rows = ([each for word in words for each in known[word]] for words in split)
+        return [self._start + row[: self._room] + self._end for row in rows]
 
     def __call__(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         """The ids of all the texts, end to end, and how many each has."""
