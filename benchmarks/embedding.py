@@ -148,17 +148,27 @@ def embedder(settings, name):
         "optimize": (1.5, 4),
     }
     yield from against(theirs.encode, engines, texts, queries, bars)
-    yield row("lone queries from one thread", queries_a_second(ours, queries, 1), "a second")
-    least = 15_000 if name == "minilm" else None
-    yield row("from 64 threads", queries_a_second(ours, queries, 64), "a second", at_least=least)
+    phrases, least = distinct_phrases(texts), 15_000 if name == "minilm" else None
+    yield row("lone queries from 64 threads", queries_a_second(ours, phrases, 64), "/s", least)
+    yield row("from one thread", queries_a_second(ours, phrases, 1), "/s")
 
 
-def queries_a_second(model, queries, threads):
+def distinct_phrases(texts, length=8):
+    """No query repeats, since the tokenizer remembers words and would then know them all."""
+    cuts = ((words, n) for words in map(str.split, texts) for n in range(0, len(words), length))
+    return iter(
+        dict.fromkeys(
+            " ".join(words[n : n + length]) for words, n in cuts if n + length <= len(words)
+        )
+    )
+
+
+def queries_a_second(model, queries, threads, each=200):
     def ask(_):
-        return [model.encode(query) for query in queries]
+        return [model.encode(next(queries)) for _ in range(each)]
 
     with ThreadPoolExecutor(threads) as pool:
-        return threads * len(queries) / seconds(lambda: list(pool.map(ask, range(threads))), 3)
+        return threads * each / seconds(lambda: list(pool.map(ask, range(threads))), 3)
 
 
 def reranker(settings):

@@ -89,7 +89,7 @@ class HopperGemm(Config[Gemm]):
 
     serves = Gemm
     stored_name = "HopperGemm"
-    version = 3
+    version = 2
     uses_tma = True
     fitted = hopper_cost.FITTED
     tiles: ClassVar = _TILES
