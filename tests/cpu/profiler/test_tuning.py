@@ -71,8 +71,11 @@ def test_a_grouped_gemm_is_timed_on_offsets_that_spread_its_rows(gpu, plans):
     copied = []
     gpu.copy_in = lambda _, values: copied.append(np.frombuffer(values, "int32"))
     plans(by_index(rows=1000))
-    assert copied
-    assert all(ends[-1] == 1000 and np.diff(ends, prepend=0).min() > 150 for ends in copied)
+    offsets, sources = ([x for x in copied if len(x) == length] for length in (5, 1000))
+    assert offsets
+    assert all(ends[-1] == 1000 and np.diff(ends, prepend=0).min() > 150 for ends in offsets)
+    assert sources
+    assert all(len(set(rows)) > 500 and rows.min() >= 0 and rows.max() < 1000 for rows in sources)
 
 
 def test_a_gpu_that_throttles_under_load_is_timed_at_its_full_clock(gpu, plans, log):

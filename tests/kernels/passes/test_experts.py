@@ -8,7 +8,7 @@ import torch
 
 from tests.support import models
 from tvm_cutlass_byoc.compiling import calibrated, simulate
-from tvm_cutlass_byoc.frontend import from_huggingface, from_torch
+from tvm_cutlass_byoc.frontend import from_huggingface, from_torch, sample
 from tvm_cutlass_byoc.options import Options
 from tvm_cutlass_byoc.patterns import table
 from tvm_cutlass_byoc.workloads import GroupedGemm, TopK
@@ -161,6 +161,14 @@ def test_each_router_keeps_its_shares(serve, name):
     run = serve(*module)
     for rows in (300, 1):
         assert_routes(run, layer, rows)
+
+
+def test_examples_of_zeros_give_the_check_no_ties():
+    _, module = routed("plain")
+    source = sample.attached(*module)
+    found, ids = models.serve_on_cpu(*module)(**source.inputs)
+    np.testing.assert_array_equal(ids, source.outputs[1])
+    assert 0 < models.relative_error(found, source.outputs[0]) < 1e-5
 
 
 class SortedByHand(torch.nn.Module):

@@ -12,6 +12,7 @@ import torch
 from tvm import IRModule
 
 from ...errors import CutlassError
+from ...graph import relax_ir
 from .. import precision, sample
 from ..constants import recorded
 from ..tracing.inputs import Shapes
@@ -40,7 +41,8 @@ def from_torch(
         choose_outputs(module, outputs)
     mod, params = import_call(call := describe_call(module, example_inputs, shapes), dtype)
     if sample.fits_a_cpu(mod):
-        mod = sample.attach(mod, params, sample_of(call, dtype))
+        names = {relax_ir.op_name(each.value) for each in relax_ir.bindings(mod["main"].body)}
+        mod = sample.attach(mod, params, sample_of(call, dtype, sorts="argsort" in names))
     return mod, params
 
 

@@ -14,7 +14,7 @@ ENGINE = "PyTorch in float32"
 _BATCH, _LENGTH = 2, 32
 
 
-def sample_of(call: ModuleCall, dtype: str | None) -> Sample | None:
+def sample_of(call: ModuleCall, dtype: str | None, sorts: bool) -> Sample | None:
     """On the examples, with dynamic sizes cut down. None if the module does not run in float32."""
     batches = {tensor.shape[0] for tensor in call.inputs.values() if len(tensor.shape) > 1}
     modest = {
@@ -24,6 +24,7 @@ def sample_of(call: ModuleCall, dtype: str | None) -> Sample | None:
     }
     for sizes in (modest, {}) if modest else ({},):
         tensors = list(map(_widened, call.samples(sizes)))
+        tensors = list(map(_without_ties, tensors)) if sorts else tensors
         inputs = {name: x.numpy().copy() for name, x in zip(call.inputs, tensors, strict=True)}
         outputs = outputs_of(call.module, lambda wide, x=tensors: replace(call, module=wide).run(x))
         if outputs is not None:
@@ -43,6 +44,13 @@ def outputs_of(
             return {name: _widened(x.detach()).numpy() for name, x in run(wide).items()}
     except Exception:  # Whatever the model's own code raises.
         return None
+
+
+def _without_ties(tensor: torch.Tensor) -> torch.Tensor:
+    """An example of zeros or ones is all ties, and a sort may give those in any order."""
+    if not tensor.is_floating_point() or tensor.numel() < 2 or tensor.min() != tensor.max():
+        return tensor
+    return tensor + torch.rand(tensor.shape, generator=torch.Generator().manual_seed(0))
 
 
 def _widened(tensor: torch.Tensor) -> torch.Tensor:

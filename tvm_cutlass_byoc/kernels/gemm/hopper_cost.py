@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...gpus import Gpu
-from ...workloads import Gemm, GroupedGemm
+from ...workloads import BlockScaledGemm, Gemm, GroupedGemm
 from ...workloads.dtypes import DTYPES
 from ..config import ceil_div, longest
 from ..convolution.configs import tma_depth
@@ -15,8 +15,8 @@ from ..convolution.configs import tma_depth
 ROW_BYTES = 128  # The depth of a pipeline stage.
 # A cluster cannot span two GPCs, so those of four or eight blocks leave one in eleven idle.
 _FILLED_BY_LARGE_CLUSTERS = 10 / 11
-# A grouped GEMM's weights stream from memory, and a cluster then waits for its slowest block's.
-_COUPLED_GROUPS = 1.15
+# A cluster waits for its slowest block, which shows where weights or scales stream from memory.
+_COUPLED = 1.15
 MOMENTS_RUN = 6  # As kRunLength in kernels/gemm/scheduler.cuh.
 _LIGHT_OPS = ("bias", "residual", "relu", "astype", "add", "subtract", "multiply")
 # Times are in cycles, and bandwidths in bytes a cycle.
@@ -70,7 +70,7 @@ class Tilings(NamedTuple):
 
 def cycles(t: Tilings, fitted: Mapping[str, float], gemm: Gemm, gpu: Gpu) -> np.ndarray:
     c, k_bytes = SimpleNamespace(**fitted), tma_depth(gemm, ROW_BYTES) or 1
-    (m, n, _, batch), is_grouped = gemm.extents, isinstance(gemm, GroupedGemm)
+    m, n, _, batch = gemm.extents
     cluster = t.cluster_m * t.cluster_n * t.split_k
     across = ceil_div(n, t.tile_n * t.cluster_n)
     blocks = batch * _tiles_down(t, gemm) * across * cluster
@@ -96,7 +96,7 @@ def cycles(t: Tilings, fitted: Mapping[str, float], gemm: Gemm, gpu: Gpu) -> np.
         c.load_latency / (t.stages - 1) / together,
     )
     step += (cluster > t.split_k) * c.multicast_step
-    step *= np.where(is_grouped * (cluster > 1), _COUPLED_GROUPS, 1)
+    step *= np.where(isinstance(gemm, GroupedGemm | BlockScaledGemm) * (cluster > 1), _COUPLED, 1)
     past_the_edge = ceil_div(m, t.tile_m) % t.cluster_m + ceil_div(n, t.tile_n) % t.cluster_n
     step *= 1 + c.ragged * (past_the_edge > 0)
     step *= np.where(in_runs * (waves > 1), c.runs, 1)
