@@ -210,7 +210,7 @@ def test_plain_tvm_runs_the_library(folder):
 def test_the_three_steps(tmp_path, sm):
     mod, count = tune_cutlass_kernels(partition_for_cutlass(*serving.encoder()), sm=sm, tune=False)
     vm = relax.VirtualMachine(build_cutlass_kernels(mod, sm, tmp_path / "compile.so"), tvm.cuda())
-    assert count == 1
+    assert count == 2  # The lookup with its mask, and the dense layer.
     np.testing.assert_array_equal(
         vm["main"](*on_device(IDS, MASK))[0].numpy(), serving.expected(IDS, MASK)
     )
