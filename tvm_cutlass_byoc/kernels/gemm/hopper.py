@@ -56,6 +56,7 @@ class _Layout:
     source: int  # As `tma_source` gives it.
     has_byte_output: bool  # The second output has 8 bits, and TMA could write it.
     gathers: bool  # A's rows are picked from a table.
+    scales_blocks: bool
 
     @classmethod
     def of(cls, gemm: Gemm) -> Self:
@@ -66,9 +67,8 @@ class _Layout:
             for view in gemm.outputs[1:2]
         )
         operand_bytes, source = DTYPES[gemm.a.dtype].bytes, tma_source(gemm)
-        return cls(
-            operand_bytes, size, axes, gemm.is_paired, source, has_byte_output, _gathers(gemm)
-        )
+        kinds = _gathers(gemm), isinstance(gemm, BlockScaledGemm)
+        return cls(operand_bytes, size, axes, gemm.is_paired, source, has_byte_output, *kinds)
 
 
 @dataclass(frozen=True)
@@ -248,7 +248,9 @@ class HopperGemm(Config[Gemm]):
 
     def _is_legal(self, layout: _Layout) -> bool:
         # Promoting atom by atom stalls the tensor cores, unless a second warpgroup fills the gaps.
-        partial_atoms = (1 if self.schedule == "shared" else self.atoms) * self.promotes
+        # It leaves an epilogue few registers, and a block-scaled GEMM's needs none.
+        is_by_atom = self.schedule == "shared" and layout.scales_blocks
+        partial_atoms = (1 if is_by_atom else self.atoms) * self.promotes
         sums = (self.atoms + partial_atoms) * self.tile_n // 2  # Registers.
         most_sums = 192 if self.blocks_per_sm == 1 else 128 // self.consumers
         size = layout.operand_bytes

@@ -122,7 +122,7 @@ class _InGemm(Config[Any]):
 class HopperRotaryGemm(_InGemm, HopperGemm):
     plain = HopperGemm
     stored_name = "HopperRotaryGemm"
-    version = 2
+    version = 1
     tiles: ClassVar = {**HopperGemm.tiles, "single": {64: (32, 64, 96, 128, 192, 256)}}
 
     @classmethod

@@ -12,7 +12,7 @@ import numpy as np
 
 FEW = 4
 _WORDS_A_TASK = 128  # For one of the tokenizer's threads.
-_CHARACTERS_KEPT = 1 << 19  # The known words then take about 12 MiB in English.
+_CHARACTERS_KEPT = 1 << 19  # The known words are forgotten past this, to bound their memory.
 
 
 def end_to_end(lists: Iterable[Iterable[int]]) -> np.ndarray:
