@@ -161,7 +161,7 @@ def sweep(case, part):
 def awkward_buffers(case, workload):
     arrays = launcher.random_buffers(workload)
     if case == "moments":  # A constant row, and rows whose variance cancels.
-        rows = arrays[workload.a.buffer].reshape(-1, 328)
+        rows = arrays[workload.a.buffer].reshape(300, -1)
         rows[:3] = np.array([[0], [1e-3], [0.1]]) * rows[:3] + 30
     if isinstance(workload, GroupedGemm):  # One group has one row, and one has none.
         arrays[workload.ends.buffer][:3] = 1, 1, 317

@@ -18,7 +18,7 @@ _TMA_REACH, _TMA_STRIDE = 127, 8
 def patches_member(gemm: Gemm) -> str:
     """The type that says where A's elements are, as kernels/convolution/windows.cuh declares it."""
     if isinstance(gemm, GroupedGemm) and gemm.picked:
-        return f"PickedRows<{gemm.inputs.index(gemm.ends) + 1}>"
+        return f"PickedRows<{gemm.number_of(gemm.ends) + 1}>"
     if not isinstance(gemm, Convolution):
         return "void"
     image, (down, across) = gemm.number_of(gemm.image), map(_window, gemm.windows)
