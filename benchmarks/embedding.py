@@ -213,7 +213,9 @@ def cosines_on_the_cpu():
         files = files_of(mod)
         names = [spec.name for spec in manifest.inputs]
         ours = embedding.Embedder(Path(name), manifest, files).rows(
-            lambda x, run=run, names=names: run(**dict(zip(names, x, strict=True)))[0], texts, ""
+            lambda x, run=run, names=names: run(**dict(zip(names, x.padded(), strict=True)))[0],
+            texts,
+            "",
         )
         cosine = least_cosine(ours, theirs.encode(texts))
         print(f"{name}: the least cosine is {cosine:.6f}", flush=True)

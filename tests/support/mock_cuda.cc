@@ -145,11 +145,11 @@ static ffi::Tensor on_gpu(ffi::Tensor tensor) {
 
 // The CPU stands for every GPU.
 static serving::Functions open_model(ffi::Module library, std::string manifest, int,
-                                     ffi::Any weights) {
+                                     ffi::Any weights, bool collects) {
   const DLDevice device{kDLCPU, 0};
   const ffi::Module machine = serving::start_machine(library, device);
   serving::function_of(machine, "set_instrument")(ffi::Function::FromPacked(record_call));
-  return serving::open_model({manifest, "manifest.json"}, machine, device, weights);
+  return serving::open_model({manifest, "manifest.json"}, machine, device, weights, collects);
 }
 
 static ffi::Array<int64_t> usage() { return {allocated_bytes, live_graphs}; }

@@ -21,6 +21,7 @@ from .library import check_library, open_library
 from .manifest import LIBRARY, WEIGHTS, Manifest
 from .other_weights import Weights, fit_weights, other_weights
 from .outputs import outputs_type
+from .packed import PackedInputs
 from .session import Held, open_session
 from .text import embedding, reranking
 from .weights import read_weights
@@ -172,24 +173,33 @@ class Model:
     def _reranker(self) -> reranking.Reranker:
         return reranking.Reranker(self._folder, self.manifest, self._text_files)
 
-    def _embed(self, inputs: Sequence[np.ndarray]) -> np.ndarray:
+    def _embed(self, inputs: PackedInputs) -> np.ndarray:
         return self._output(embedding.OUTPUT, inputs)
 
-    def _classify(self, inputs: Sequence[np.ndarray]) -> np.ndarray:
+    def _classify(self, inputs: PackedInputs) -> np.ndarray:
         return self._output(reranking.OUTPUT, inputs)
 
-    def _output(self, name: str, inputs: Sequence[np.ndarray]) -> np.ndarray:
+    def _output(self, name: str, inputs: PackedInputs) -> np.ndarray:
         only = self._output_names.index(name)
-        return self._run(inputs, only)[only]
+        if self.manifest.format_version == 1:
+            return self._run(inputs.padded(), only)[only]
+        return self._run(list(inputs.blocks), only, inputs.shape)[only]
 
-    def _run(self, values: Sequence[Any], only: int | None = None) -> Sequence[Any]:
-        """With `only`, the other outputs are not copied, and are None."""
+    def _run(
+        self, values: Sequence[Any], only: int | None = None, padded: tuple[int, ...] = ()
+    ) -> Sequence[Any]:
+        """With `only`, the other outputs are not copied, and are None.
+
+        With `padded`, the values are the blocks of `PackedInputs` of that shape.
+        """
         with self._lock, self._context:
             # The GPU idles until the launch, so the usual call starts before Python looks at it.
             number = tensors.are_torch(values) and self._try_launch(values)
             caller = tensors.caller_of(values, self._device, self.manifest.outputs)
             if not number:
-                number, _inputs = self._launch(values, caller)  # The GPU has yet to read them.
+                number, _inputs = self._launch(
+                    values, caller, padded
+                )  # The GPU has yet to read them.
             # From here on the GPU is at work, and the host's time is hidden.
             if number != self._graph[0]:
                 pairs = zip(self._session.output_shapes(), self.manifest.outputs, strict=True)
@@ -226,7 +236,9 @@ class Model:
         except (BufferError, RuntimeError):
             return 0
 
-    def _launch(self, values: Sequence[Any], caller: tensors.Caller) -> tuple[int, list[Any]]:
+    def _launch(
+        self, values: Sequence[Any], caller: tensors.Caller, padded: tuple[int, ...]
+    ) -> tuple[int, list[Any]]:
         stream = caller.stream()
         # Checked first, because making the graph of a new shape would break the caller's capture.
         if is_capturing(stream):
@@ -236,11 +248,12 @@ class Model:
             )
         pairs = zip(self._input_names, values, strict=True)
         inputs = [tensors.as_tensor(name, value, stream) for name, value in pairs]
+        launch = self._session.launch_packed if padded else self._session.launch
         with tvm_ffi.use_raw_stream(self._device, stream):
-            if not (number := self._session.launch(*inputs)):
-                shapes = tuple([tuple(tensor.shape) for tensor in inputs])
+            if not (number := launch(*padded, *inputs)):
+                shapes = tuple([padded or tuple(tensor.shape) for tensor in inputs])
                 self._context.run_tvm(lambda: self._session.capture(shapes))
-                number = self._session.launch(*inputs)
+                number = launch(*padded, *inputs)
         assert number
         return number, inputs
 

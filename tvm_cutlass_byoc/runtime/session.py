@@ -30,6 +30,7 @@ class Session:
     """A call is `launch(*inputs)` and then `collect(is_queued, *outputs)`.
 
     `launch` gives the number of its graph, or 0 if those shapes need a `capture` first.
+    `launch_packed(height, width, *blocks)` does so for `PackedInputs`.
     """
 
     def __init__(self, manifest: Manifest, opener: Callable[[Any], Any], weights: Held) -> None:
@@ -42,14 +43,14 @@ class Session:
             source = tvm_ffi.Shape([array.ctypes.data for array in dense])
         self._methods = methods = dict(opener(source).items())
         self.launch, self.collect = methods["launch"], methods["collect"]
-        self.output_shapes = methods["output_shapes"]
+        self.launch_packed, self.output_shapes = methods["launch_packed"], methods["output_shapes"]
         self.synchronize = self.report_overflow = methods["synchronize"]
         # CUDA fails a thread that synchronizes the device during a capture. The GIL holds them off.
         methods["capture"].release_gil = False
 
     def capture(self, shapes: Shapes) -> None:
         borrowed = self._borrowed and list(map(tvm_ffi.from_dlpack, self._borrowed()))
-        self._methods["capture"](list(map(tvm_ffi.Shape, shapes)), borrowed, False)
+        self._methods["capture"](list(map(tvm_ffi.Shape, shapes)), borrowed)
 
     def with_weights(self, weights: Held) -> "Session":
         """A session that shares this one's memory, and whose graphs read other weights."""
@@ -62,4 +63,6 @@ def open_session(
     if not library.implements_function(OPEN, query_imports=True):
         raise CutlassError("This model's library is of another release. Compile it again.")
     opener = library.get_function(OPEN, query_imports=True)
-    return Session(manifest, lambda x: opener(library, manifest.to_json(), device, x), weights)
+    return Session(
+        manifest, lambda x: opener(library, manifest.to_json(), device, x, False), weights
+    )

@@ -57,7 +57,7 @@ def encode(source, texts, seq=sentences.LONGEST, **hub):
     files = files_of(mod)
 
     def run(inputs):
-        tensors = [torch.tensor(x).long() for x in inputs]
+        tensors = [torch.tensor(x).long() for x in inputs.padded()]
         named = {spec.name: x for spec, x in zip(manifest.inputs, tensors, strict=True)}
         return module(**named)[embedding.OUTPUT].detach().numpy()
 

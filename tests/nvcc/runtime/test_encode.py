@@ -89,7 +89,7 @@ def test_a_column_of_any_library_gives_a_vector_for_each_row(built):
 def test_threads_share_batches_and_each_gets_its_own_vector_or_error(built, monkeypatch):
     theirs, model, heights = built[0], load(built[1]), []
     run = model._run
-    monkeypatch.setattr(model, "_run", lambda x, only: heights.append(len(x[0])) or run(x, only))
+    monkeypatch.setattr(model, "_run", lambda *call: heights.append(call[2][0]) or run(*call))
     calls = [(text, name) for text in [*TEXTS, "\ud83d"] for name in (None, "query")] * 4
     with ThreadPoolExecutor(16) as pool:
         jobs = [pool.submit(model.encode, *call) for call in calls]
@@ -105,7 +105,7 @@ def test_a_shared_batch_is_cut_by_its_tokens(built, monkeypatch):
     monkeypatch.setattr(encoder, "_SHARED_TOKENS", 30)
     model, shapes = load(built[1]), []
     run = model._run
-    monkeypatch.setattr(model, "_run", lambda x, only: shapes.append(x[0].shape) or run(x, only))
+    monkeypatch.setattr(model, "_run", lambda *call: shapes.append(call[2]) or run(*call))
     assert_same(model.encode(texts := ["q " * 99, "a", "b", "r " * 99]), built[0].encode(texts))
     assert shapes == [(2, 8), (1, 24), (1, 24)]
 

@@ -31,11 +31,20 @@ struct Copy {
   int64_t low, high;
   int64_t shape[kMaxRank], strides[kMaxRank];
   Watch watch;
+  // Unless this is 0, the source is a block of int32: the padding, the bounds of the rows within
+  // the block, and their values. The target's rows are this long.
+  int64_t padded_width;
+  const char* host_block;
+
+  void pad_to(ffi::ShapeView padded, const char* block) {
+    count = padded.Product(), padded_width = padded[1], host_block = block, verbatim = false;
+  }
 
   bool operator==(const Copy& other) const {
     auto scalars = [](const Copy& c) {
       return std::tie(c.source, c.target, c.count, c.from.code, c.from.bits, c.to.code, c.to.bits,
-                      c.verbatim, c.checked, c.rank, c.low, c.high, c.watch.limit, c.watch.tensor);
+                      c.verbatim, c.checked, c.rank, c.low, c.high, c.watch.limit, c.watch.tensor,
+                      c.padded_width);
     };
     return scalars(*this) == scalars(other) && std::equal(shape, shape + rank, other.shape) &&
            std::equal(strides, strides + rank, other.strides);
@@ -96,6 +105,12 @@ __host__ __device__ inline void write(char* address, DLDataType dtype, Number nu
 }
 
 __host__ __device__ inline const char* source_of(const Copy& copy, int64_t position) {
+  if (copy.padded_width) {
+    const int* bounds =
+        reinterpret_cast<const int*>(copy.source) + 1 + position / copy.padded_width;
+    const int64_t place = bounds[0] + position % copy.padded_width;
+    return copy.source + (place < bounds[1] ? place : 0) * sizeof(int);
+  }
   int64_t offset = 0;
   for (int axis = copy.rank - 1; axis > 0; --axis) {
     offset += position % copy.shape[axis] * copy.strides[axis];
@@ -104,20 +119,24 @@ __host__ __device__ inline const char* source_of(const Copy& copy, int64_t posit
   return copy.source + (offset + position * copy.strides[0]) * (copy.from.bits / 8);
 }
 
-__device__ inline void watch_vector(const Copy& copy, uint4 vector, const Overflows& overflows) {
+// A thread has this many loads in flight, which a large copy needs to keep the memory busy.
+constexpr int kVectorsAThread = 4;
+using Vectors = uint4[kVectorsAThread];
+
+__device__ inline bool are_within_limit(const Copy& copy, const Vectors& vectors) {
+  bool is_within = true;
   with_type(copy.from, [&](auto type) {
     using T = decltype(type);
     using Real = std::conditional_t<sizeof(T) == 8, double, float>;
     if constexpr (!std::is_integral_v<T>) {
-      T values[sizeof(vector) / sizeof(T)];
-      memcpy(static_cast<void*>(values), &vector, sizeof(vector));
+      T values[sizeof(vectors) / sizeof(T)];
+      memcpy(static_cast<void*>(values), vectors, sizeof(vectors));
       const Real limit = copy.watch.limit;
-      bool is_within = true;
+#pragma unroll
       for (T value : values) is_within &= std::abs(Real(value)) <= limit;
-      if (is_within) return;
-      for (T value : values) overflows.inspect(copy.watch, Real(value));
     }
   });
+  return is_within;
 }
 
 // Returns whether the value passed. One that fails is replaced, so that no kernel indexes with it.
@@ -139,22 +158,34 @@ __device__ inline bool copy_element(const Copy& copy, int64_t position,
   return passed;
 }
 
-// Copies a token's id or the like, if it is in range and needs no conversion. The model waits for
-// that, and the general code takes longer to fetch than to run.
-template <typename T>
-__device__ bool copy_index(const Copy& copy, int64_t position) {
-  const auto is_own = [](DLDataType x) { return x.code == kDLInt && x.bits == 8 * sizeof(T); };
-  if (!(copy.checked && copy.rank == 1 && is_own(copy.from) && is_own(copy.to))) return false;
-  const T value = reinterpret_cast<const T*>(copy.source)[position * copy.strides[0]];
-  if (value < copy.low || value > copy.high) return false;
-  reinterpret_cast<T*>(copy.target)[position] = value;
-  return true;
-}
-
 constexpr int kVectorBits = 8 * sizeof(uint4);
 
 __host__ __device__ inline int64_t vectors_of(const Copy& copy) {
   return copy.verbatim ? copy.count * copy.to.bits / kVectorBits : 0;
+}
+
+__device__ inline void copy_vectors(const Copy& copy, int64_t first, int64_t step,
+                                    const Overflows& overflows) {
+  const int64_t end = vectors_of(copy);
+  Vectors vectors{};
+#pragma unroll
+  for (int n = 0; n < kVectorsAThread; ++n) {
+    // The source is read once, so it yields its place in L2 to the target.
+    if (first + n * step < end)
+      vectors[n] = __ldcs(reinterpret_cast<const uint4*>(copy.source) + first + n * step);
+  }
+#pragma unroll
+  for (int n = 0; copy.target && n < kVectorsAThread; ++n) {
+    if (first + n * step < end)
+      reinterpret_cast<uint4*>(copy.target)[first + n * step] = vectors[n];
+  }
+  if (!copy.watch || are_within_limit(copy, vectors)) return;
+  for (int64_t n = 0, i = first; n < kVectorsAThread && i < end; ++n, i += step) {
+    for (int bit = 0; bit < kVectorBits; bit += copy.from.bits) {
+      overflows.inspect(copy.watch,
+                        read(copy.source + (i * kVectorBits + bit) / 8, copy.from).real);
+    }
+  }
 }
 
 // Where the copies of one launch say what they found.
@@ -199,14 +230,10 @@ __device__ inline void copy_share(const Batch& batch) {
   cudaGridDependencySynchronize();
 #endif
   if (batch.first == 0 && number == 0 && start == 0) overflows.advance();
-  for (int64_t i = start; i < vectors; i += step) {
-    // The source is read once, so it yields its place in L2 to the target.
-    const uint4 vector = __ldcs(reinterpret_cast<const uint4*>(copy.source) + i);
-    if (copy.target) reinterpret_cast<uint4*>(copy.target)[i] = vector;
-    if (copy.watch) watch_vector(copy, vector, overflows);
+  for (int64_t i = start; i < vectors; i += step * kVectorsAThread) {
+    copy_vectors(copy, i, step, overflows);
   }
   for (int64_t i = rest + start; i < copy.count; i += step) {
-    if (copy_index<int32_t>(copy, i) || copy_index<int64_t>(copy, i)) continue;
     if (copy_element(copy, i, overflows)) continue;
     overflows.excuse_call();
     Fault found{1, uint64_t(batch.first + number), uint64_t(i)};
@@ -233,7 +260,7 @@ inline Batch batch_from(const std::vector<Copy>& copies, size_t first, Reports r
   Batch batch{{}, {}, int(first), reports};
   for (size_t i = 0; i < Batch::kSize; ++i) {
     const Copy& copy = batch.copies[i] = first + i < copies.size() ? copies[first + i] : Copy{};
-    const int64_t work = copy.verbatim ? vectors_of(copy) : copy.count;
+    const int64_t work = copy.verbatim ? vectors_of(copy) / kVectorsAThread : copy.count;
     batch.starts[i + 1] = batch.starts[i] + std::min(work / Batch::kThreads + 1, kMaxBlocks);
   }
   return batch;

@@ -22,12 +22,13 @@ void require_gpu(int index, int sm) {
   check(status);
 }
 
-Functions open_on_gpu(ffi::Module library, std::string manifest_text, int index, ffi::Any weights) {
+Functions open_on_gpu(ffi::Module library, std::string manifest_text, int index, ffi::Any weights,
+                      bool collects) {
   const Manifest manifest(manifest_text, "manifest.json");
   require_gpu(index, manifest.sm);
   ffi::CUDADeviceGuard guard(index);
   const DLDevice device{kDLCUDA, index};
-  return open_model(manifest, start_machine(library, device), device, weights);
+  return open_model(manifest, start_machine(library, device), device, weights, collects);
 }
 
 }  // namespace serving

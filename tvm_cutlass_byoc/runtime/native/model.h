@@ -2,6 +2,7 @@
 // `load` and the C API both call it, and each holds a lock of its own over a call.
 #pragma once
 
+#include <malloc.h>
 #include <tvm/ffi/extra/module.h>
 
 #include <list>
@@ -13,7 +14,7 @@
 
 namespace serving {
 
-constexpr size_t kMaxGraphs = 128;
+constexpr size_t kMaxGraphs = 128, kGraphsATrim = 16;
 
 inline cudaStream_t current_stream(DLDevice device) {
   return static_cast<cudaStream_t>(TVMFFIEnvGetStream(kDLCUDA, device.device_id));
@@ -57,30 +58,30 @@ class Model {
 
   DLDevice device() const { return session_->device; }
 
-  // Makes the graph of these shapes the current one. A graph that `collects` serves only `run`.
-  void capture(const Shapes& shapes, const ffi::Optional<ffi::Array<ffi::Any>>& borrowed = {},
-               bool collects = false) {
-    auto is_equal = [](const ffi::Shape& a, const ffi::Shape& b) {
-      return std::equal(a.begin(), a.end(), b.begin(), b.end());
-    };
-    if (select(collects, [&](const Replay& each) {
-          return std::equal(shapes.begin(), shapes.end(), each.input_shapes.begin(), is_equal);
-        })) {
-      return;
-    }
+  // Makes the graph of these shapes the current one.
+  void capture(const Shapes& shapes, const ffi::Optional<ffi::Array<ffi::Any>>& borrowed = {}) {
+    if (select([&](const Replay& each) { return each.has_shapes(shapes); })) return;
     const Sizes sizes = manifest_.check_shapes(shapes);
-    graphs_.push_front(session_->capture(shapes, sizes, borrowed.value_or(weights_), collects));
+    graphs_.push_front(session_->capture(shapes, sizes, borrowed.value_or(weights_)));
     graphs_.front().number = ++captures_;
-    if (graphs_.size() > kMaxGraphs) graphs_.pop_back();
+    if (graphs_.size() <= kMaxGraphs) return;
+    graphs_.pop_back();
+    // A graph's memory goes back to the arena of the thread that made it, and each would keep it.
+    if (captures_ % kGraphsATrim == 0) malloc_trim(0);
   }
 
   const Shapes& output_shapes() const { return graphs_.front().output_shapes; }
 
   // Starts a call, and returns the number of its graph, or 0 if no graph takes these tensors.
   int64_t launch(const Tensors& inputs) {
-    if (!select(false, [&](const Replay& each) { return each.takes(inputs); })) return 0;
-    session_->launch(graphs_.front(), inputs, current_stream(device()));
-    return graphs_.front().number;
+    return select([&](const Replay& each) { return each.takes(inputs); }) ? start({inputs}) : 0;
+  }
+
+  // As `launch`, for blocks on the host that each stand for an input of this shape.
+  int64_t launch_packed(const ffi::Shape& shape, const Tensors& blocks) {
+    const Shapes shapes(blocks.size(), shape);
+    const bool has_graph = select([&](const Replay& each) { return each.has_shapes(shapes); });
+    return has_graph ? start({blocks, true}) : 0;
   }
 
   void collect(bool is_queued, const Tensors& outputs) {
@@ -96,11 +97,11 @@ class Model {
     Tensors inputs(manifest_.inputs.size()), outputs(manifest_.outputs.size());
     std::iota(inputs.begin(), inputs.end(), first_input);
     std::iota(outputs.begin(), outputs.end(), first_output);
-    if (!select(true, [&](const Replay& each) { return each.takes(inputs); })) {
+    if (!select([&](const Replay& each) { return each.takes(inputs); })) {
       require_no_capture(stream);  // Making a graph would break the caller's capture.
       Shapes shapes;
       for (const DLTensor* input : inputs) shapes.push_back(shape_of(*input));
-      capture(shapes, {}, true);
+      capture(shapes);
     }
     for (size_t i = 0; i < inputs.size(); ++i) {
       check_memory(*inputs[i], "Input", manifest_.inputs[i], device());
@@ -110,16 +111,19 @@ class Model {
       check_memory(*outputs[i], "Output", manifest_.outputs[i], device());
     }
     const bool is_queued = !is_on_host(*first_output);
-    session_->launch(graphs_.front(), inputs, stream, is_queued, outputs);
+    session_->launch(graphs_.front(), {inputs}, stream, is_queued, outputs);
     collect(is_queued, outputs);
   }
 
  private:
+  int64_t start(const Inputs& inputs) {
+    session_->launch(graphs_.front(), inputs, current_stream(device()));
+    return graphs_.front().number;
+  }
+
   template <typename Predicate>
-  bool select(bool collects, Predicate fits) {
-    const auto found = std::find_if(graphs_.begin(), graphs_.end(), [&](const Replay& each) {
-      return bool(each.collecting) == collects && fits(each);
-    });
+  bool select(Predicate fits) {
+    const auto found = std::find_if(graphs_.begin(), graphs_.end(), fits);
     if (found != graphs_.end()) graphs_.splice(graphs_.begin(), graphs_, found);
     return found != graphs_.end();
   }
@@ -154,12 +158,15 @@ inline Functions functions_of(Model&& opened) {
     const Tensors all = tensors(inputs);
     *number = std::count(all.begin(), all.end(), nullptr) ? 0 : model->launch(all);
   };
+  auto launch_packed = [=](ffi::PackedArgs arguments, ffi::Any* number) {
+    const ffi::Shape shape{arguments[0].cast<int64_t>(), arguments[1].cast<int64_t>()};
+    *number = model->launch_packed(shape, tensors(arguments.Slice(2)));
+  };
   auto collect = [=](ffi::PackedArgs arguments, ffi::Any*) {
     model->collect(arguments[0].cast<bool>(), tensors(arguments.Slice(1)));
   };
-  auto capture = [=](ffi::Array<ffi::Shape> shapes, ffi::Optional<ffi::Array<ffi::Any>> borrowed,
-                     bool collects) {
-    model->capture({shapes.begin(), shapes.end()}, borrowed, collects);
+  auto capture = [=](ffi::Array<ffi::Shape> shapes, ffi::Optional<ffi::Array<ffi::Any>> borrowed) {
+    model->capture({shapes.begin(), shapes.end()}, borrowed);
   };
   auto output_shapes = [=] { return ffi::Array<ffi::Shape>(model->output_shapes()); };
   auto run = [=](void* inputs, void* outputs, void* stream) {
@@ -167,6 +174,7 @@ inline Functions functions_of(Model&& opened) {
   };
   auto with_weights = [=](ffi::Any weights) { return functions_of(model->with_weights(weights)); };
   return {{"launch", ffi::Function::FromPacked(launch)},
+          {"launch_packed", ffi::Function::FromPacked(launch_packed)},
           {"collect", ffi::Function::FromPacked(collect)},
           {"capture", ffi::Function::FromTyped(capture)},
           {"output_shapes", ffi::Function::FromTyped(output_shapes)},
@@ -175,9 +183,11 @@ inline Functions functions_of(Model&& opened) {
           {"with_weights", ffi::Function::FromTyped(with_weights)}};
 }
 
+// A model whose graphs `collect` their outputs serves `run`, and any other `launch`.
 inline Functions open_model(const Manifest& manifest, ffi::Module machine, DLDevice device,
-                            const ffi::Any& weights) {
-  const auto session = std::make_shared<Session>(manifest, function_of(machine, "main"), device);
+                            const ffi::Any& weights, bool collects) {
+  const auto session =
+      std::make_shared<Session>(manifest, function_of(machine, "main"), device, collects);
   return functions_of({machine, session, weights});
 }
 

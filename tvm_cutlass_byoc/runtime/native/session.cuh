@@ -21,6 +21,11 @@ namespace serving {
 
 using Tensors = std::vector<const DLTensor*>;
 
+struct Inputs {
+  const Tensors& tensors;
+  bool are_packed = false;  // Each tensor is a block, as `Copy::padded_width` describes it.
+};
+
 inline ffi::Any call(const ffi::Function& function, const std::vector<ffi::Any>& arguments) {
   const std::vector<ffi::AnyView> views(arguments.begin(), arguments.end());
   ffi::Any result;
@@ -50,6 +55,13 @@ struct Replay {
   Shapes output_shapes;
   std::vector<DLTensor> outputs;
 
+  bool has_shapes(const Shapes& shapes) const {
+    auto is_equal = [](const ffi::Shape& a, const ffi::Shape& b) {
+      return std::equal(a.begin(), a.end(), b.begin(), b.end());
+    };
+    return std::equal(shapes.begin(), shapes.end(), input_shapes.begin(), is_equal);
+  }
+
   // Whether the tensors have this graph's shapes, and those on the host are dense.
   bool takes(const Tensors& tensors) const {
     for (size_t i = 0; i < input_shapes.size(); ++i) {
@@ -66,10 +78,11 @@ class Session {
   const Manifest manifest;
   const DLDevice device;
 
-  Session(const Manifest& read, ffi::Function main, DLDevice device)
+  Session(const Manifest& read, ffi::Function main, DLDevice device, bool collects)
       : manifest(read),
         device(device),
         main_(main),
+        collects_(collects),
         pool_(std::make_shared<Pool>(device, manifest.grows)),
         watches_(watches_of(manifest)) {
     for (const Watch& watch : watches_) is_watched_ |= bool(watch);
@@ -92,8 +105,7 @@ class Session {
   bool drain() const { return cudaEventSynchronize(finished_.get()) == cudaSuccess; }
 
   // The graph keeps only the addresses of `weights`.
-  Replay capture(const Shapes& shapes, const Sizes& sizes, const ffi::Array<ffi::Any>& weights,
-                 bool collects) {
+  Replay capture(const Shapes& shapes, const Sizes& sizes, const ffi::Array<ffi::Any>& weights) {
     ffi::CUDADeviceGuard guard(device.device_id);
     std::vector<ffi::Any> arguments;
     Replay replay;
@@ -108,7 +120,7 @@ class Session {
     replay.captured = record([&](cudaStream_t stream) {
       replay.staging = CopyNode(stream, false);
       result = call(main_, arguments);
-      if (collects) replay.collecting = CopyNode(stream, true);
+      if (collects_) replay.collecting = CopyNode(stream, true);
     });
     replay.graph = create<GraphExec>(cudaGraphInstantiateWithFlags, replay.captured.get(), 0);
     replay.input_shapes = shapes;
@@ -134,7 +146,7 @@ class Session {
   }
 
   // `is_queued` and `outputs` are as `collect` takes them, and only for a graph that collects.
-  void launch(Replay& replay, const Tensors& inputs, cudaStream_t stream, bool is_queued = false,
+  void launch(Replay& replay, const Inputs& inputs, cudaStream_t stream, bool is_queued = false,
               const Tensors& outputs = {}) {
     ffi::CUDADeviceGuard guard(device.device_id);
     begin_call(stream);
@@ -190,12 +202,14 @@ class Session {
     unsigned ended_blocks = 0;
   };
 
-  void stage(Replay& replay, const Tensors& tensors, cudaStream_t stream) {
+  void stage(Replay& replay, const Inputs& given, cudaStream_t stream) {
+    const Tensors& tensors = given.tensors;
     staging_.clear();
     bool is_awaited = false;
     for (size_t i = 0; i < inputs_.size(); ++i) {
       staging_.push_back(
           inputs_[i].stage(*tensors[i], replay.input_buffers[i], replay.input_ranges[i], stream));
+      if (given.are_packed) staging_.back().pad_to(replay.input_shapes[i], address_of(*tensors[i]));
       staging_.back().watch = watches_[i];
       is_awaited |= staging_.back().checked || is_on_host(*tensors[i]);
     }
@@ -307,7 +321,8 @@ class Session {
 
   [[noreturn]] void refuse(const Replay& replay, cudaStream_t stream) const {
     const Fault found = *fault();
-    const Copy& copy = staging_[found.copy];
+    Copy copy = staging_[found.copy];
+    if (copy.padded_width) copy.source = copy.host_block;
     alignas(8) char value[8];
     check(cudaMemcpyAsync(value, source_of(copy, found.position), copy.from.bits / 8,
                           cudaMemcpyDefault, stream));
@@ -317,6 +332,7 @@ class Session {
   }
 
   ffi::Function main_;
+  const bool collects_;  // Each graph ends with the copy of its outputs.
   std::shared_ptr<Pool> pool_;
   std::vector<Watch> watches_;
   bool is_watched_ = false;

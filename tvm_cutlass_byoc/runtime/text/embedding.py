@@ -8,11 +8,9 @@ import numpy as np
 
 from ...errors import CutlassError
 from .encoder import TextConfig, TextEncoder
-from .tokens import Tokens
 
 OUTPUT = "sentence_embedding"
 HEAD = "sentence_head"  # The names of the weights that follow the pooling start with this.
-UNPOOLED = 2  # In the attention mask: a token that attention sees, and pooling leaves out.
 
 
 @dataclass(frozen=True)
@@ -46,12 +44,10 @@ class Embedder(TextEncoder[EmbeddingConfig]):
     def _each(self, texts: Iterable[Any]) -> Iterable[str]:
         return super()._each(_column(texts))
 
-    def _inputs(self, tokens: Tokens, rows: np.ndarray, prompt: str) -> list[np.ndarray]:
-        inputs = super()._inputs(tokens, rows, prompt)
-        if prompt and not self._config.pools_prompt:
-            unpooled = self._tokenizers[self._config.max_length()].length_of_prompt(prompt)
-            inputs[self._names.index("attention_mask")][:, :unpooled] *= UNPOOLED
-        return inputs
+    def _unpooled(self, prompt: str) -> int:
+        if not prompt or self._config.pools_prompt:
+            return 0
+        return self._tokenizers[self._config.max_length()].length_of_prompt(prompt)
 
 
 def _column(texts: Any) -> Iterable[Any]:

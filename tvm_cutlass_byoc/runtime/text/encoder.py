@@ -17,6 +17,7 @@ import numpy as np
 from ...errors import CutlassError
 from ..buckets import batch_bucket, length_bucket
 from ..manifest import Manifest
+from ..packed import PackedInputs
 from .sharing import SharedCalls
 from .tokens import Tokenizer, TokenizerSettings, Tokens
 
@@ -32,9 +33,9 @@ _FEW = 64  # A call with at most this many texts shares its batches with other t
 _SHARED_TOKENS = 1 << 14  # With its padding, a shared batch has at most this many tokens.
 _SEQUENCES = list | tuple
 
-Batch = tuple[np.ndarray, list[np.ndarray]]  # Its texts' places in a chunk, and its inputs.
+Batch = tuple[np.ndarray, PackedInputs]  # Its texts' places in a chunk, and its inputs.
 # Gives a row for each text of a batch, whose inputs are in the manifest's order.
-Run = Callable[[list[np.ndarray]], np.ndarray]
+Run = Callable[[PackedInputs], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -158,7 +159,7 @@ class TextEncoder(Generic[Config]):
         """The inputs of one call, by name. The last text fills any spare rows."""
         rows = np.arange(max(len(texts), self._lows[0])).clip(max=len(texts) - 1)
         inputs = self._inputs(self._tokens(texts, "", None), rows, "")
-        return dict(zip(self._names, inputs, strict=True))
+        return dict(zip(self._names, inputs.padded(), strict=True))
 
     def _each(self, texts: Iterable[Any]) -> Iterable[Any]:
         return map(self._checked, texts)
@@ -222,10 +223,14 @@ class TextEncoder(Generic[Config]):
             )
         return tokens
 
-    def _inputs(self, tokens: Tokens, rows: np.ndarray, prompt: str) -> list[np.ndarray]:
+    def _inputs(self, tokens: Tokens, rows: np.ndarray, prompt: str) -> PackedInputs:
         width = length_bucket(max(tokens.lengths.take(rows).tolist()))
-        inputs = tokens.padded(rows, min(max(width, self._lows[1]), self._highs[1]))
-        return [inputs[name] for name in self._names]
+        width = min(max(width, self._lows[1]), self._highs[1])
+        return tokens.packed(rows, width, self._names, self._unpooled(prompt))
+
+    def _unpooled(self, prompt: str) -> int:
+        """How many of a text's first tokens the pooling leaves out."""
+        return 0
 
 
 def in_chunks(

@@ -1,4 +1,4 @@
-"""Turns texts into padded arrays of token ids. Only short queries take a loop in Python."""
+"""Turns texts into arrays of token ids. Only short queries take a loop in Python."""
 
 import functools
 from collections.abc import Sequence
@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from ...errors import CutlassError
+from ..packed import PackedInputs
 from . import long_texts
 from .words import FEW, WordTokenizer, encode_all, end_to_end, splits_at_spaces
 
 # Up to this many texts of this many characters, a loop over words costs less than NumPy's calls.
 _MOST_QUERIES, _LONGEST_QUERY = 256, 256
+UNPOOLED = 2  # In the attention mask: a token that attention sees, and pooling leaves out.
 
 
 class Tokens:
@@ -22,6 +24,33 @@ class Tokens:
         self, ids: np.ndarray, types: np.ndarray | None, lengths: np.ndarray, pad_id: int
     ) -> None:
         self.lengths, self._ids, self._types, self._pad_id = lengths, ids, types, pad_id
+
+    def packed(
+        self, rows: np.ndarray, width: int, names: Sequence[str], unpooled: int = 0
+    ) -> PackedInputs:
+        """Some of the texts, as the named inputs. Pooling skips the first `unpooled` of each."""
+        header = len(rows) + 2
+        bounds: Any
+        mask: Any
+        sources: Any = slice(None)
+        if len(rows) == len(self.lengths) == 1 and not unpooled:  # A lone query gathers nothing.
+            bounds, mask = [header, header + len(self._ids)], 1
+        else:
+            lengths = self.lengths[rows]
+            bounds = np.concatenate([[header], lengths]).cumsum()
+            positions = np.arange(header, bounds[-1]) - bounds[:-1].repeat(lengths)
+            sources = positions + (self.lengths.cumsum()[rows] - lengths).repeat(lengths)
+            mask = np.where(positions < unpooled, UNPOOLED, 1) if unpooled else 1
+        blocks = np.zeros((len(names), bounds[-1]), np.int32)
+        blocks[:, 1:header] = bounds
+        for number, name in enumerate(names):
+            if name == "input_ids":
+                blocks[number, 0], blocks[number, header:] = self._pad_id, self._ids[sources]
+            elif name == "attention_mask":
+                blocks[number, header:] = mask
+            elif self._types is not None:
+                blocks[number, header:] = self._types[sources]
+        return PackedInputs((len(rows), width), blocks)
 
     def padded(
         self, rows: np.ndarray | slice, width: int, pads_left: bool = False

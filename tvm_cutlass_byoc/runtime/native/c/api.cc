@@ -77,7 +77,8 @@ struct tvm_cutlass_model {
     const auto open = library->GetFunction("tvm_cutlass_open_model", true);
     if (!open) fail(TVM_CUTLASS_BAD_FOLDER, folder, " is of another release. Compile it again.");
     const ffi::Bytes weights(folder + "/weights.safetensors");
-    methods = (*open)(library, source, device, weights).cast<decltype(methods)>();
+    methods =
+        (*open)(library, source, device, weights, /*collects=*/true).cast<decltype(methods)>();
     run = methods["run"];
     const Shapes least = manifest.smallest_shapes(), most = manifest.largest_shapes();
     for (size_t i = 0; i < least.size(); ++i) {
@@ -91,7 +92,7 @@ struct tvm_cutlass_model {
 
   ffi::Array<ffi::Shape> output_shapes(const Shapes& shapes) {
     const std::lock_guard<std::mutex> guard(lock);
-    methods["capture"](ffi::Array<ffi::Shape>(shapes), nullptr, true);
+    methods["capture"](ffi::Array<ffi::Shape>(shapes), nullptr);
     return methods["output_shapes"]().cast<ffi::Array<ffi::Shape>>();
   }
 
