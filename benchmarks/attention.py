@@ -1,25 +1,25 @@
-"""Attention alone, untuned, beside cuDNN's. Each case has 16,384 tokens and a width of 2,048.
-
-python -m benchmarks.attention [--log FILE] [--build-only]
-"""
+"""Attention alone, untuned, beside cuDNN's. Each case has 16,384 tokens and a width of 2,048."""
 
 import argparse
 import functools
 import itertools
-import statistics
+import sys
 
 import torch
 import tvm
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from tvm import relax
 
+from benchmarks.builds import build_library
 from benchmarks.gemm import microseconds, through_tvm
+from benchmarks.reports import Report, add_common_arguments, row
 from tvm_cutlass_byoc import partition_for_cutlass
 from zoo import programs
 
 TOKENS, WIDTH = 16384, 2048
 CASES = list(itertools.product((64, 128), (False, True), (256, 512, 1024, 2048, 4096, 8192)))
 MAX_ERROR = 2e-3
+SPEED = "speed over cuDNN"
 
 
 def shape_of(head, seq):
@@ -38,30 +38,37 @@ def cudnn(is_causal, *tensors):
     return attended.transpose(1, 2)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--log", help="a tuning log to take the kernels from")
-    parser.add_argument("--build-only", action="store_true", help="needs no GPU")
-    arguments, mod, speeds = parser.parse_args(), tvm.IRModule(), []
+def partition():
+    mod = tvm.IRModule()
     for number, case in enumerate(CASES):
         mod[f"case{number}"] = program_of(*case)["main"].with_attr("global_symbol", f"case{number}")
-    library = programs.build(partition_for_cutlass(mod), tune=False, log=arguments.log).jit()
-    if arguments.build_only:
-        return
-    machine = relax.VirtualMachine(library, tvm.cuda())
-    print(torch.cuda.get_device_name())
-    for number, (head, is_causal, seq) in enumerate(CASES):
-        tensors = torch.randn(3, *shape_of(head, seq), device="cuda", dtype=torch.half).unbind()
-        engines = through_tvm(machine[f"case{number}"]), functools.partial(cudnn, is_causal)
-        found, expected = (torch.from_dlpack(run(*tensors)).float() for run in engines)
-        assert (found - expected).norm() <= MAX_ERROR * expected.norm()
-        ours, theirs = microseconds([(run, [tensors]) for run in engines])
-        speeds.append(theirs / ours)
-        rate = (2 if is_causal else 4) * TOKENS * seq * WIDTH / ours / 1e6
-        title = f"heads of {head}, {seq} tokens{', causal' * is_causal}"
-        print(f"{title:36} {ours:7.1f} us {rate:4.0f} TFLOP/s {speeds[-1]:.3f}x cuDNN", flush=True)
-    print(f"geometric mean {statistics.geometric_mean(speeds):.3f}x, least {min(speeds):.3f}x")
+    return partition_for_cutlass(mod)
+
+
+def measure(function, head, is_causal, seq):
+    tensors = torch.randn(3, *shape_of(head, seq), device="cuda", dtype=torch.half).unbind()
+    engines = through_tvm(function), functools.partial(cudnn, is_causal)
+    found, expected = (torch.from_dlpack(run(*tensors)).float() for run in engines)
+    assert (found - expected).norm() <= MAX_ERROR * expected.norm()
+    ours, theirs = microseconds([(run, [tensors]) for run in engines])
+    yield row("ours", ours, "us")
+    yield row("rate", (2 if is_causal else 4) * TOKENS * seq * WIDTH / ours / 1e6, "TFLOP/s")
+    yield row(SPEED, theirs / ours, "x", at_least=0.95)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_common_arguments(parser, "attention")
+    settings = parser.parse_args()
+    library, report = build_library(settings, "attention", partition), Report(settings)
+    if not settings.build_only:
+        machine = relax.VirtualMachine(library, tvm.cuda())
+        for number, (head, is_causal, seq) in enumerate(CASES):
+            title = f"heads of {head}, {seq} tokens{', causal' * is_causal}"
+            report.add_case(title, measure(machine[f"case{number}"], head, is_causal, seq))
+        report.add_mean(SPEED)
+    return report.has_missed()
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -9,11 +9,10 @@ itself. The error and the latency of every static build are always measured.
 """
 
 import argparse
-import json
 import sys
 from pathlib import Path
 
-from benchmarks.reports import run_jobs
+from benchmarks.reports import add_common_arguments, run_jobs
 from tvm_cutlass_byoc.cli.bench.plot import draw_latencies
 
 ROWS = {
@@ -24,7 +23,7 @@ ROWS = {
     "dynamic": "one dynamic build of BERT-large: error, speed, the first call at a new shape",
     "soak": "memory over 5,000 calls of that build at random shapes",
     "host": "time that a call adds to the bare graph's replay",
-    "padding": "BERT-large at 32x384 with its padding dropped",
+    "padding": "BERT-large at 32x384 with its padding dropped, beside a chain that drops it too",
     "profile": "time by kernel",
 }
 
@@ -37,16 +36,10 @@ def parse_arguments():
     parser.add_argument("--models", nargs="+", choices=("large", "base"), default=["large", "base"])
     parser.add_argument("--shapes", nargs="*", default=["1x128", "8x128", "32x384"])
     parser.add_argument("--rows", nargs="*", choices=ROWS, default=list(ROWS))
-    parser.add_argument("--options", type=json.loads, default={}, help="JSON for compile_model")
     parser.add_argument("--tune", action="store_true", help="one build at a time, on a quiet GPU")
     parser.add_argument("--layers", type=int, help="fewer layers, for a quick trial")
-    parser.add_argument("--reuse", action="store_true", help="keep our builds of an earlier run")
-    parser.add_argument("--build-only", action="store_true", help="stop there; needs no GPU")
-    parser.add_argument("--work", type=Path, default=Path("out/bert"), help="holds every build")
-    parser.add_argument("--json", type=Path, default=Path("out/bert.json"))
     parser.add_argument("--plot", type=Path, help="draw BERT-large's latencies, as in the README")
-    parser.add_argument("--timeout", type=float, default=1200, help="seconds to prepare")
-    parser.add_argument("--case-timeout", type=float, default=150, help="seconds for one case")
+    add_common_arguments(parser, "bert")
     return parser.parse_args()
 
 
@@ -66,7 +59,7 @@ def plan(settings):
     if "large" in settings.models and {"dynamic", "soak"} & set(rows):
         builds["build large dynamic"] = "build_ours", "large", "dynamic"
         cases["large dynamic"] = "dynamic_case", "large"
-    return builds, {} if settings.build_only else cases
+    return builds, cases
 
 
 def draw(rows, gpu, path):
@@ -86,7 +79,7 @@ def main():
     timing = ["build_tuned_tvm", *["build_ours"] * settings.tune]
     alone = [title for title, job in builds.items() if job[0] in timing]
     report = run_jobs("benchmarks.bert_jobs", builds, cases, settings, alone)
-    if settings.plot:
+    if settings.plot and not settings.build_only:
         draw(report.rows, report.header["gpu"], settings.plot)
     return report.has_missed()
 

@@ -4,17 +4,17 @@ import dataclasses
 import functools
 import os
 import pickle
-import shutil
 import time
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from benchmarks.hand_fused import hand_fused
+from benchmarks.builds import build_folder
+from benchmarks.hand_fused import hand_fused, unpadded_chain
 from benchmarks.random_bert import random_bert, request
 from benchmarks.reports import MIB, gpu_bytes_in_use, guarded, row
-from tvm_cutlass_byoc import compile_model, load
+from tvm_cutlass_byoc import load
 from tvm_cutlass_byoc.cli.bench import engines, floor, kernels, stock, tuned
 from tvm_cutlass_byoc.cli.bench.measure import relative_errors, time_interleaved, time_once
 from tvm_cutlass_byoc.compiling import as_compiled
@@ -24,7 +24,7 @@ from tvm_cutlass_byoc.report import report_on
 from tvm_cutlass_byoc.runtime.weights import read_weights
 
 MAX_ERROR = 3.5e-3
-SPEED_BARS = {("large", "1x128"): 1.3, ("large", "8x128"): 1.15}
+SPEED_BARS = {("large", "1x128"): 1.85, ("large", "8x128"): 1.35, ("large", "32x384"): 1.42}
 OTHER_SPEED_BAR = 1.1
 SOAK_CALLS = 5000
 HOST_TIME_LOADS = 5
@@ -42,22 +42,19 @@ def extents(shape):
 
 def build_ours(settings, size, shape, drop_padding=False):
     folder = path_of(settings, size, shape, *["unpadded"] * drop_padding)
-    if settings.reuse and folder.exists():
-        return
-    shutil.rmtree(folder, ignore_errors=True)  # A failed build must not leave an old one to time.
     options = {"tune": settings.tune, **settings.options}
     Options.parse(options)
     module = random_bert(size, settings.layers)
     start = time.perf_counter()
     mod, params = from_huggingface(module, *extents(shape))
     imported = time.perf_counter()
-    compile_model(mod, params, folder, drop_padding=drop_padding, **options)
+    build_folder(settings, folder, mod, params, drop_padding=drop_padding, **options)
     yield row("import", imported - start, "s")
     yield row("compile", time.perf_counter() - imported, "s")
-    if shape != "dynamic":
+    if shape != "dynamic" and "profile" in settings.rows:
         calls = floor.calls_of(mod, params, options, {})
         path_of(settings, size, shape, "calls").write_bytes(pickle.dumps(calls))
-    if size == "large" and shape in ("8x128", "dynamic"):
+    if size == "large" and shape in ("8x128", "dynamic") and not settings.reuse:
         report = report_on(as_compiled(mod, params, Options.parse({**options, "tune": False})))
         yield row("matmuls left to TVM", len(report.declined), at_most=0, text=str(report))
 
@@ -85,6 +82,9 @@ def static_case(settings, size, shape):
         yield from guarded(case.prepare_torch_compile())
     if "other-peers" in settings.rows:
         yield from guarded(case.prepare_other_peers())
+    drops_padding = "padding" in settings.rows and (size, shape) == ("large", "32x384")
+    if drops_padding:
+        yield from guarded(case.prepare_unpadded_chain())
     yield None
     yield from case.check_ours()
     is_headline = (size, shape) == ("large", "8x128")
@@ -95,7 +95,7 @@ def static_case(settings, size, shape):
         ("dynamic" in settings.rows and size == "large", case.against_dynamic),
         ("tvm" in settings.rows and is_headline, case.against_tvm),
         ("tvm-tuned" in settings.rows and is_headline, case.against_tuned_tvm),
-        ("padding" in settings.rows and (size, shape) == ("large", "32x384"), case.unpadded),
+        (drops_padding, case.unpadded),
         ("profile" in settings.rows, case.profile),  # Last, since CUPTI slows all later launches.
     ]
     for wanted, group in groups:
@@ -138,6 +138,13 @@ class StaticCase:
         peer = engines.torch_compile(self.module, self.inputs, "float16", mode)
         self.other_peers["max-autotune"] = peer
         yield row("the other peers' builds", time.perf_counter() - start, "s")
+
+    def prepare_unpadded_chain(self):
+        batch, seq = extents(self.shape)
+        lengths, start = np.random.default_rng(0).integers(16, seq + 1, batch), time.perf_counter()
+        self.ragged = engines.on_gpu(request(batch, seq, lengths))
+        self.unpadded_chain = unpadded_chain(self.module, self.ragged)
+        yield row("the unpadded chain's build", time.perf_counter() - start, "s")
 
     def check_ours(self):
         before = gpu_bytes_in_use()
@@ -182,7 +189,7 @@ class StaticCase:
             for number in range(HOST_TIME_LOADS)
         ]
         yield row(
-            "added to the bare graph's replay", np.mean(added), "us", at_most=40, by_load=added
+            "added to the bare graph's replay", np.mean(added), "us", at_most=25, by_load=added
         )
 
     def against_dynamic(self):
@@ -206,15 +213,19 @@ class StaticCase:
 
     def unpadded(self):
         ours, mask = self.engine(self.shape, "unpadded"), self.inputs["attention_mask"]
-        batch, seq = mask.shape
-        lengths, usual = np.random.default_rng(0).integers(16, seq + 1, batch), mask.clone()
-        mask.copy_(torch.from_numpy(request(batch, seq, lengths)["attention_mask"]))
+        usual = mask.clone()
+        mask.copy_(self.ragged["attention_mask"])
         try:
             hidden, pooled = self.run_torch("float32")
             errors = relative_errors(ours(), (hidden * mask[..., None], pooled))
             yield row("error with padding dropped", np.max(errors), at_most=MAX_ERROR)
-            mine, *others = medians(ours, *self.peers.values())
+            errors = relative_errors(self.unpadded_chain(), (hidden[mask.bool()], pooled))
+            yield row("error of the unpadded chain", np.max(errors))
+            mine, chain = medians(ours, self.unpadded_chain)
             yield row("ours with padding dropped", mine, "ms")
+            yield row("the unpadded chain", chain, "ms")
+            yield row("its speed over the unpadded chain", chain / mine, "x", at_least=1.25)
+            mine, *others = medians(ours, *self.peers.values())
             for name, theirs in zip(self.peers, others, strict=True):
                 yield row(f"its speed over padded {name}", theirs / mine, "x", at_least=1.8)
         finally:

@@ -26,7 +26,7 @@ import transformers
 from sentence_transformers.sentence_transformer import modules
 
 from benchmarks.random_bert import random_bert
-from benchmarks.reports import MIB, row, run_jobs
+from benchmarks.reports import MIB, add_common_arguments, row, run_jobs
 from tvm_cutlass_byoc import compile_model, load, optimize
 from tvm_cutlass_byoc.backend.manifest import signature
 from tvm_cutlass_byoc.cli.bench.measure import time_interleaved
@@ -238,10 +238,7 @@ def main():
     parser.add_argument("cases", nargs="*", default=list(CASES))
     parser.add_argument("--cosines", action="store_true")
     parser.add_argument("--minilm", default="sentence-transformers/all-MiniLM-L6-v2")
-    parser.add_argument("--work", type=Path, default=Path("out/embedding"))
-    parser.add_argument("--json", type=Path, default=Path("out/embedding.json"))
-    parser.add_argument("--timeout", type=float, default=1200, help="seconds to prepare")
-    parser.add_argument("--case-timeout", type=float, default=300, help="seconds for one case")
+    add_common_arguments(parser, "embedding", case_timeout=300)
     settings = parser.parse_args()
     if settings.cosines:
         return not cosines_on_the_cpu()

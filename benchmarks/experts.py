@@ -8,20 +8,19 @@ Qwen3-30B-A3B, beside the fastest of transformers' experts under torch.compile i
 
 import argparse
 import functools
-import shutil
 import statistics
 import sys
-from pathlib import Path
 
 import numpy as np
 import torch
 import transformers
 import tvm
 
+from benchmarks.builds import build_folder
 from benchmarks.gemm import MAX_ERROR, microseconds, through_tvm
-from benchmarks.models import MOST_ERROR, add_common_arguments, extents, request
+from benchmarks.models import MOST_ERROR, add_model_arguments, extents, request
 from benchmarks.reports import row, run_jobs
-from tvm_cutlass_byoc import compile_model, load
+from tvm_cutlass_byoc import load
 from tvm_cutlass_byoc.cli.bench import engines, kernels
 from tvm_cutlass_byoc.cli.bench.measure import time_interleaved
 from tvm_cutlass_byoc.frontend import from_huggingface
@@ -96,9 +95,8 @@ def three_layers():
 
 
 def build(settings, shape):
-    shutil.rmtree(folder := settings.work / shape, ignore_errors=True)
     module = from_huggingface(three_layers(), *extents(shape), "bfloat16")
-    compile_model(*module, folder, **{"tune": False} | settings.options)
+    build_folder(settings, settings.work / shape, *module)
     yield from ()
 
 
@@ -141,13 +139,11 @@ def main():
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("rows", nargs="*", default=["products", "block-scaled", *SHAPES])
-    add_common_arguments(parser, Path("out/experts"), timeout=1200)
-    parser.set_defaults(case_timeout=600)  # The packed functions compile on first use.
+    add_model_arguments(parser, "experts", case_timeout=600)  # Packed functions compile when used.
     settings = parser.parse_args()
     jobs = {"products": ("products",), "block-scaled": ("block_scaled",)}
     builds = {f"build {each}": ("build", each) for each in settings.rows if each not in jobs}
     cases = {each: jobs.get(each, ("layers", each)) for each in settings.rows}
-    cases = {} if settings.build_only else cases
     return run_jobs("benchmarks.experts", builds, cases, settings).has_missed()
 
 

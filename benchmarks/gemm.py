@@ -2,23 +2,26 @@
 
 All run in CUDA graphs with a cold L2.
 
-python -m benchmarks.gemm [--only TEXT ...] [--log FILE] [--no-tune] [--build-only]
+python -m benchmarks.gemm [--only TEXT ...] [--no-tune] [--build-only]
 """
 
 import argparse
+import functools
 import itertools
 import json
 import math
 import statistics
-from pathlib import Path
+import sys
 
 import torch
 import tvm
 import tvm_ffi
 from tvm import relax
 
+from benchmarks.builds import build_library
 from benchmarks.gemm_cases import DYNAMIC_ROWS, E4M3, E5M2, all_cases
-from tvm_cutlass_byoc import partition_for_cutlass, tune_cutlass_kernels
+from benchmarks.reports import Report, add_common_arguments, row
+from tvm_cutlass_byoc import partition_for_cutlass
 from tvm_cutlass_byoc.cli.bench.engines import in_cuda_graph
 from zoo import programs
 
@@ -33,17 +36,17 @@ def module_of(case):
     return programs.program(case.body, *case.shapes, **settings)
 
 
-def build(cases, **options):
-    """Cases with the same options share a module, so that their kernels compile together."""
+def build(settings, cases, **options):
+    """Cases with the same options share a library, so that their kernels compile together."""
     functions = {}
-    for own in {json.dumps(case.options): case.options for case in cases}.values():
+    for number, own in enumerate({json.dumps(x.options): x.options for x in cases}.values()):
         mod, names = tvm.IRModule(), {}
         for case in (case for case in cases if case.options == own):
             names[case.name] = name = "dynamic" if "rows" in case.shapes[0] else f"case{len(names)}"
             mod[name] = module_of(case)["main"].with_attr("global_symbol", name)
-        mod, _ = tune_cutlass_kernels(partition_for_cutlass(mod), 90, **options | own)
-        library = programs.build(mod).jit()
-        if torch.cuda.is_available():
+        partition = functools.partial(partition_for_cutlass, mod)
+        library = build_library(settings, f"cases-{number}", partition, **options | own)
+        if not settings.build_only:
             machine = relax.VirtualMachine(library, tvm.cuda())
             functions |= {title: through_tvm(machine[name]) for title, name in names.items()}
     return functions
@@ -101,15 +104,14 @@ def measure(case, ours):
         found, expected = torch.from_dlpack(ours(*sets[0])).double(), peer(*sets[0]).double()
         assert (found - expected).norm() <= MAX_ERROR * expected.norm(), f"{case.name} is wrong"
     engines = {"ours": ours, **case.peers}
-    return dict(zip(engines, microseconds([(run, sets) for run in engines.values()]), strict=True))
+    own, *others = microseconds([(run, sets) for run in engines.values()])
+    yield row("ours", own, "us")
+    for peer, theirs in zip(case.peers, others, strict=True):
+        yield row(f"speed over {peer}", theirs / own, "x")
 
 
-def summaries(times, cases, functions):
-    """The figures that span several cases."""
-    for group, peer in {"BERT": "cuBLAS", "dynamic": "cuBLAS", "ResNet": "cuDNN"}.items():
-        if speeds := [t[peer] / t["ours"] for n, t in times.items() if n.startswith(group)]:
-            mean = statistics.geometric_mean(speeds)
-            yield f"{group}: geometric mean {mean:.3f}x, least {min(speeds):.3f}x"
+def pairs_of(cases, functions):
+    """The figures that compare two of our own cases."""
     pairs = {
         "e5m2 over e4m3": [(f"8192^3 {E5M2}", f"8192^3 {E4M3}")],
         "with a bias over without": [("4096^3 with a bias", "4096^3")],
@@ -126,31 +128,26 @@ def summaries(times, cases, functions):
             a, b = microseconds([(run, cold_sets(case)) for run, case in map(engines.get, pair)])
             ratios.append(a / b)
         if ratios:
-            yield f"time {title}: at most {max(ratios):.3f}x"
+            yield row(f"the most time of {title}", max(ratios), "x")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", default=[""], help="parts of the cases' names")
-    parser.add_argument("--log", help="the tuning log")
     parser.add_argument("--no-tune", dest="tune", action="store_false")
-    parser.add_argument("--build-only", action="store_true", help="needs no GPU")
-    parser.add_argument("--json", type=Path)
-    arguments = parser.parse_args()
-    cases = [case for case in all_cases() if any(text in case.name for text in arguments.only)]
-    functions, times = build(cases, log=arguments.log, tune=arguments.tune), {}
-    if arguments.build_only:
-        return
-    print(torch.cuda.get_device_name())
+    add_common_arguments(parser, "gemm")
+    settings = parser.parse_args()
+    cases = [case for case in all_cases() if any(text in case.name for text in settings.only)]
+    functions, report = build(settings, cases, tune=settings.tune), Report(settings)
     torch.backends.cudnn.benchmark = True
-    for case in cases:
-        times[case.name] = each = measure(case, functions[case.name])
-        speeds = [f"{each[p] / each['ours']:.3f}x {p} ({each[p]:.1f})" for p in case.peers]
-        print(f"{case.name:32} {each['ours']:8.1f} us  {', '.join(speeds)}", flush=True)
-    print("\n".join(summaries(times, cases, functions)))
-    if arguments.json:
-        arguments.json.write_text(json.dumps(times, indent=1))
+    if not settings.build_only:
+        for case in cases:
+            report.add_case(case.name, measure(case, functions[case.name]))
+        for group, peer in {"BERT": "cuBLAS", "dynamic": "cuBLAS", "ResNet": "cuDNN"}.items():
+            report.add_mean(f"speed over {peer}", group=group)
+        report.add_case("pairs", pairs_of(cases, functions))
+    return report.has_missed()
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

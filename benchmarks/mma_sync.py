@@ -12,7 +12,8 @@ import torch
 
 from benchmarks import models
 from benchmarks.reports import row, run_jobs
-from tvm_cutlass_byoc.runtime.device import require_gpu
+from tvm_cutlass_byoc.gpus import GPUS
+from tvm_cutlass_byoc.runtime.device import gpu_info
 
 BARS = {
     "bert-large:1x128": 1.2,
@@ -40,10 +41,8 @@ def case(settings, name, shape):
 
 def main():
     settings = models.parse_arguments()
-    settings.options = {
-        "sm": 80,
-        "multiprocessors": require_gpu(0).multiprocessors,
-    } | settings.options
+    multiprocessors = (gpu_info() or GPUS[90]).multiprocessors
+    settings.options = {"sm": 80, "multiprocessors": multiprocessors} | settings.options
     os.environ.update(PEER)
     rows = {t: t.split(":") for t in (BARS if settings.rows == models.ROWS else settings.rows)}
     builds = {f"build {title}": ("build", *parts) for title, parts in rows.items()}

@@ -10,18 +10,16 @@ we quantize, and `torch._scaled_mm` is a second peer. An image or a clip has no 
 
 import argparse
 import functools
-import json
-import shutil
 import sys
 import time
-from pathlib import Path
 
 import numpy as np
 import torch
 
-from benchmarks.reports import MIB, gpu_bytes_in_use, guarded, row, run_jobs
+from benchmarks.builds import build_folder
+from benchmarks.reports import MIB, add_common_arguments, gpu_bytes_in_use, guarded, row, run_jobs
 from benchmarks.scaled_mm import with_scaled_mm
-from tvm_cutlass_byoc import compile_model, load
+from tvm_cutlass_byoc import load
 from tvm_cutlass_byoc.cli.bench import engines, kernels
 from tvm_cutlass_byoc.cli.bench.measure import relative_errors, time_interleaved
 from tvm_cutlass_byoc.frontend import from_huggingface
@@ -46,19 +44,14 @@ def parse_arguments():
     parser.add_argument("rows", nargs="*", default=ROWS)
     parser.add_argument("--dtype", choices=("float16", "bfloat16"), default="float16")
     parser.add_argument("--layers", type=int, help="fewer layers, for a quick trial")
-    add_common_arguments(parser, Path("out/models"), timeout=1200)
+    add_model_arguments(parser, "models")
     return parser.parse_args()
 
 
-def add_common_arguments(parser, work, timeout):
-    parser.add_argument("--options", type=json.loads, default={}, help="JSON for compile_model")
+def add_model_arguments(parser, *common, **timeouts):
     parser.add_argument("--no-peer", action="store_true", help="leave torch.compile out")
     parser.add_argument("--profile", action="store_true", help="time each kernel too")
-    parser.add_argument("--build-only", action="store_true", help="stop there; needs no GPU")
-    parser.add_argument("--work", type=Path, default=work, help="holds every build")
-    parser.add_argument("--json", type=Path, default=work.with_suffix(".json"))
-    parser.add_argument("--timeout", type=float, default=timeout, help="seconds to prepare")
-    parser.add_argument("--case-timeout", type=float, default=150, help="seconds for one row")
+    add_common_arguments(parser, *common, **timeouts)
 
 
 def model_of(settings, name):
@@ -76,10 +69,9 @@ def folder_of(settings, name, shape, variant=None):
 
 def build(settings, name, shape, variant=None):
     folder = folder_of(settings, name, shape, variant)
-    shutil.rmtree(folder, ignore_errors=True)  # A failed build must not leave an old one to time.
     model, start = model_of(settings, name), time.perf_counter()
     mod, params = from_huggingface(model, *extents(shape), settings.dtype)
-    compile_model(mod, params, folder, tune=False, **VARIANTS.get(variant, {}), **settings.options)
+    build_folder(settings, folder, mod, params, **VARIANTS.get(variant, {}))
     yield row("import and compile", time.perf_counter() - start, "s")
 
 
@@ -157,7 +149,6 @@ def main():
         builds[f"build {folder.name}"] = "build", name, shape, *variant
         if variant == ["dynamic"]:
             builds[f"build {name}-dynamic"] = "build", name, "dynamic"
-    cases = {} if settings.build_only else cases
     return run_jobs("benchmarks.models", builds, cases, settings).has_missed()
 
 

@@ -11,17 +11,15 @@ without channels-last, and the faster one counts.
 import argparse
 import functools
 import pickle
-import shutil
-import statistics
 import sys
 import time
-from pathlib import Path
 
 import torch
 
-from benchmarks.models import MOST_ERROR, add_common_arguments
+from benchmarks.builds import build_folder
+from benchmarks.models import MOST_ERROR, add_model_arguments
 from benchmarks.reports import guarded, row, run_jobs
-from tvm_cutlass_byoc import compile_model, load
+from tvm_cutlass_byoc import load
 from tvm_cutlass_byoc.cli.bench import engines, kernels
 from tvm_cutlass_byoc.cli.bench.measure import time_interleaved
 from tvm_cutlass_byoc.compiling import as_compiled
@@ -56,7 +54,7 @@ def parse_arguments():
     parser.add_argument("--seed", type=int, help="draw ten networks by it")
     parser.add_argument("--layouts", nargs="*", choices=LAYOUTS, default=list(LAYOUTS))
     parser.add_argument("--rounds", type=int, default=50)
-    add_common_arguments(parser, Path("out/networks"), timeout=2400)
+    add_model_arguments(parser, "networks", timeout=2400)
     return parser.parse_args()
 
 
@@ -66,10 +64,9 @@ def folder_of(settings, name):
 
 def build(settings, name):
     folder = folder_of(settings, name)
-    shutil.rmtree(folder, ignore_errors=True)  # A failed build must not leave an old one to time.
     (module, inputs), start = network(name), time.perf_counter()
     mod, params = from_torch(module, inputs, dtype="float16")
-    compile_model(mod, params, folder, **{"tune": False, "check": False} | settings.options)
+    build_folder(settings, folder, mod, params, check=False)
     yield row("import and compile", time.perf_counter() - start, "s")
     if settings.profile:
         program = as_compiled(mod, params, Options.parse({"tune": False} | settings.options))
@@ -134,11 +131,9 @@ def main():
     settings = parse_arguments()
     names = settings.names + ([] if settings.seed is None else draw(settings.seed)) or NETWORKS
     builds = {f"build {name}": ("build", name) for name in names}
-    cases = {} if settings.build_only else {name: ("case", name) for name in names}
+    cases = {name: ("case", name) for name in names}
     report = run_jobs("benchmarks.networks", builds, cases, settings)
-    if speeds := [each["value"] for each in report.rows if each["name"] == SPEED]:
-        mean = row("geometric mean", statistics.geometric_mean(speeds), "x")
-        report.add({"case": f"{len(speeds)} networks", **mean})
+    report.add_mean(SPEED)
     return report.has_missed()
 
 

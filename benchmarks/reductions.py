@@ -7,6 +7,7 @@ python -m benchmarks.reductions [--tune] [--build-only]
 """
 
 import argparse
+import sys
 
 import torch
 from torch.nn import functional
@@ -14,6 +15,7 @@ from tvm.relax import const, op
 
 from benchmarks import gemm
 from benchmarks.gemm_cases import Case
+from benchmarks.reports import Report, add_common_arguments, row
 
 ELEMENTS = 1 << 25
 
@@ -64,7 +66,6 @@ def all_cases():
 
 
 def measure(case, ours):
-    """Microseconds, and the share of a copy's bytes a second."""
     sets = [gemm.random_tensors(case) for _ in range(4)]
     found = torch.from_dlpack(ours(*sets[0]))
     expected = case.peers["PyTorch"](*(each.float() for each in sets[0]))
@@ -72,26 +73,20 @@ def measure(case, ours):
     target, *sources = torch.zeros(5, ELEMENTS, dtype=torch.float16, device="cuda")
     us, copy_us = gemm.microseconds([(ours, sets), (target.copy_, [[x] for x in sources])])
     moved = found.nbytes + sum(each.nbytes for each in sets[0])
-    return us, (moved / us) / (2 * target.nbytes / copy_us)
-
-
-def report(cases, functions):
-    print(torch.cuda.get_device_name())
-    for each in cases:
-        us, share = measure(each, functions[each.name])
-        print(f"{each.name:32} {us:7.1f} us  {share:.2f}x a copy", flush=True)
+    yield row("ours", us, "us")
+    yield row("of a copy", (moved / us) / (2 * target.nbytes / copy_us), "x")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tune", action="store_true")
-    parser.add_argument("--build-only", action="store_true", help="needs no GPU")
-    arguments = parser.parse_args()
-    cases = list(all_cases())
-    functions = gemm.build(cases, tune=arguments.tune)
-    if not arguments.build_only:
-        report(cases, functions)
+    add_common_arguments(parser, "reductions")
+    settings, cases = parser.parse_args(), list(all_cases())
+    functions, report = gemm.build(settings, cases, tune=settings.tune), Report(settings)
+    for each in () if settings.build_only else cases:
+        report.add_case(each.name, measure(each, functions[each.name]))
+    return report.has_missed()
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

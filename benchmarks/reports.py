@@ -2,9 +2,11 @@
 
 import json
 import os
+import statistics
 import sys
 import time
 import traceback
+from pathlib import Path
 
 import torch
 
@@ -21,6 +23,18 @@ def row(name, value, unit="", at_least=None, at_most=None, **details):
     if at_most is not None:
         fields |= {"bar": f"at most {at_most}", "passed": bool(value <= at_most)}
     return fields
+
+
+def add_common_arguments(parser, work, timeout=1200, case_timeout=150):
+    parser.add_argument("--options", type=json.loads, default={}, help="JSON for our builds")
+    parser.add_argument("--build-only", action="store_true", help="stop there; needs no GPU")
+    parser.add_argument("--reuse", action="store_true", help="keep our builds of an earlier run")
+    parser.add_argument("--work", type=Path, default=Path("out", work), help="holds every build")
+    parser.add_argument("--json", type=Path, default=Path("out", f"{work}.json"))
+    parser.add_argument("--timeout", type=float, default=timeout, help="seconds to prepare")
+    parser.add_argument(
+        "--case-timeout", type=float, default=case_timeout, help="seconds for one case"
+    )
 
 
 def guarded(rows):
@@ -44,12 +58,13 @@ class Report:
         gpu = gpu_info()
         self.path, self.start, self.rows = settings.json, time.monotonic(), []
         self.header = {"version": 1, "gpu": gpu and gpu.name, "command": sys.argv}
+        self.measures = not settings.build_only
+        self.path.parent.mkdir(parents=True, exist_ok=True)
 
     def collect(self, title, worker, seconds):
         """Print and save each row as it comes. Returns whether the worker got through."""
         try:
-            for row in worker.results(seconds):
-                self.add({"case": title, **row})
+            self.add_case(title, worker.results(seconds))
         except Failure as failure:
             self.add({"case": title, "name": "FAILED", "passed": False, "text": str(failure)})
             return False
@@ -63,9 +78,25 @@ class Report:
             line += f" ({row['bar']}: {'ok' if row['passed'] else 'MISSED'})"
         print("\n".join(filter(None, [line, row.pop("text", None)])), flush=True)
         self.rows.append(row)
-        self.path.write_text(json.dumps({**self.header, "rows": self.rows}, indent=1))
+        self.save()
+
+    def add_case(self, title, rows):
+        for each in rows:
+            self.add({"case": title, **each})
+
+    def add_mean(self, name, at_least=None, group=""):
+        """The geometric mean of the rows of this name, in the cases that start so."""
+        rows = (row for row in self.rows if row["name"] == name and row["case"].startswith(group))
+        if values := [each["value"] for each in rows]:
+            mean = row(name, statistics.geometric_mean(values), "x", at_least)
+            self.add_case("geometric mean" + f" of {group}" * bool(group), [mean])
+
+    def save(self, **more):
+        self.path.write_text(json.dumps({**self.header, **more, "rows": self.rows}, indent=1))
 
     def has_missed(self):
+        """Ends the run."""
+        self.save(is_whole=self.measures)
         missed = [f"{r['case']}: {r['name']}" for r in self.rows if r.get("passed") is False]
         print(f"Failed or missed: {'; '.join(missed) or 'nothing'}. Every row is in {self.path}.")
         return bool(missed)
@@ -76,10 +107,10 @@ def run_jobs(module, builds, cases, settings, alone=()):
 
     A job is a title, with the name of a function in `module` and its arguments.
     """
+    cases = {} if settings.build_only else cases
     if cases and gpu_info() is None:
         sys.exit("This needs an NVIDIA GPU. --build-only does not.")
-    for folder in (settings.work, settings.json.parent):
-        folder.mkdir(parents=True, exist_ok=True)
+    settings.work.mkdir(parents=True, exist_ok=True)
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(settings.work.absolute() / "inductor"))
     os.environ.update(TORCHINDUCTOR_COMPILE_THREADS="1", OMP_NUM_THREADS="2")
     report, workers = Report(settings), {}
@@ -92,6 +123,8 @@ def run_jobs(module, builds, cases, settings, alone=()):
         return [t for t in jobs if report.collect(t, workers[t], deadline - time.monotonic())]
 
     try:
+        if settings.build_only:  # Such a machine may have the memory for only one model.
+            alone = list(builds)
         ready = prepare({t: job for t, job in (builds | cases).items() if t not in alone})
         for title in alone:
             prepare({title: builds[title]})

@@ -7,14 +7,13 @@ A row is `model:BATCHxSEQ`. With `:dynamic`, the script's build takes any size u
 import argparse
 import functools
 import sys
-from pathlib import Path
 
 import torch
 import tvm
 from tvm import relax
 
 from benchmarks.models import extents, request
-from benchmarks.reports import row, run_jobs
+from benchmarks.reports import add_common_arguments, row, run_jobs
 from tvm_cutlass_byoc import build_cutlass_kernels, compile_model, load, partition_for_cutlass
 from tvm_cutlass_byoc.cli.bench import engines
 from tvm_cutlass_byoc.cli.bench.measure import relative_errors, time_interleaved
@@ -77,10 +76,7 @@ def compare(settings, title):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", default=list(ROWS))
-    parser.add_argument("--work", type=Path, default=Path("out/scripts"))
-    parser.add_argument("--json", type=Path, default=Path("out/scripts.json"))
-    parser.add_argument("--timeout", type=float, default=1200, help="seconds to prepare")
-    parser.add_argument("--case-timeout", type=float, default=60, help="seconds for one row")
+    add_common_arguments(parser, "scripts", case_timeout=60)
     settings = parser.parse_args()
     cases = {title: ("compare", title) for title in settings.rows}
     return run_jobs("benchmarks.scripts", {}, cases, settings).has_missed()

@@ -6,28 +6,27 @@ python -m benchmarks.shapes [--model bert-large] [--count 24] [--seed N]
 import argparse
 import functools
 import secrets
-import statistics
 import sys
-from pathlib import Path
 
 import numpy as np
 
+from benchmarks.builds import build_folder
 from benchmarks.models import request
-from benchmarks.reports import row, run_jobs
-from tvm_cutlass_byoc import compile_model, load
+from benchmarks.reports import add_common_arguments, row, run_jobs
+from tvm_cutlass_byoc import load
 from tvm_cutlass_byoc.cli.bench import engines
 from tvm_cutlass_byoc.cli.bench.measure import relative_errors, time_interleaved
 from tvm_cutlass_byoc.frontend import from_huggingface
 from zoo.encoders import CHECKPOINTS, random_encoder
 
 RANGES = (1, 64), (16, 512)
-MAX_ERROR, LEAST_SPEED, MEAN_SPEED = 3.5e-3, 1.22, 1.35
+MAX_ERROR, LEAST_SPEED, MEAN_SPEED = 3.5e-3, 1.2, 1.42
 SPEED = "speed over torch.compile"
 
 
 def build(settings):
     mod, params = from_huggingface(random_encoder(settings.model), *RANGES)
-    compile_model(mod, params, settings.work / settings.model, tune=False)
+    build_folder(settings, settings.work / settings.model, mod, params)
     yield from ()
 
 
@@ -49,17 +48,14 @@ def main():
     parser.add_argument("--model", choices=CHECKPOINTS, default="bert-large")
     parser.add_argument("--count", type=int, default=24)
     parser.add_argument("--seed", type=int, default=secrets.randbelow(10**6))
-    parser.add_argument("--work", type=Path, default=Path("out/shapes"), help="holds the build")
-    parser.add_argument("--json", type=Path, default=Path("out/shapes.json"))
-    parser.set_defaults(timeout=1200, case_timeout=150)
+    add_common_arguments(parser, "shapes")
     settings = parser.parse_args()
+    print(f"The seed is {settings.seed}.")
     random = np.random.default_rng(settings.seed)
     drawn = random.integers(*zip(*RANGES, strict=True), (settings.count, 2), endpoint=True)
     cases = {(shape := f"{batch}x{seq}"): ("case", shape) for batch, seq in drawn}
     report = run_jobs("benchmarks.shapes", {"build": ("build",)}, cases, settings)
-    if speeds := [each["value"] for each in report.rows if each["name"] == SPEED]:
-        mean = row("geometric mean", statistics.geometric_mean(speeds), "x", MEAN_SPEED)
-        report.add({"case": f"seed {settings.seed}", **mean})
+    report.add_mean(SPEED, MEAN_SPEED)
     return report.has_missed()
 
 

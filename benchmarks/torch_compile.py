@@ -4,12 +4,11 @@ import argparse
 import copy
 import functools
 import sys
-from pathlib import Path
 
 import torch
 
 from benchmarks.random_bert import random_bert, request
-from benchmarks.reports import row, run_jobs
+from benchmarks.reports import add_common_arguments, row, run_jobs
 from tvm_cutlass_byoc import call_stats
 from tvm_cutlass_byoc.cli.bench import engines
 from tvm_cutlass_byoc.cli.bench.measure import relative_errors, time_interleaved
@@ -51,10 +50,7 @@ def main():
     usual = [f"{x}:8x128:{kind}" for x in ("bert", "encoder") for kind in ("frozen", "borrowed")]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=usual, help=f"such as {usual[0]}")
-    parser.add_argument("--work", type=Path, default=Path("out/torch_compile"))
-    parser.add_argument("--json", type=Path, default=Path("out/torch_compile.json"))
-    parser.add_argument("--timeout", type=float, default=1200, help="seconds to prepare")
-    parser.add_argument("--case-timeout", type=float, default=300, help="seconds for one case")
+    add_common_arguments(parser, "torch_compile", case_timeout=300)
     settings = parser.parse_args()
     cases = {case: ("compare", *case.split(":")) for case in settings.cases}
     return run_jobs("benchmarks.torch_compile", {}, cases, settings).has_missed()

@@ -4,6 +4,7 @@ It tunes BERT-large at 8x128 from an empty kernel cache, and then again with the
 that model beside the builds of the cost model alone and of the shipped log.
 """
 
+import argparse
 import functools
 import os
 import tempfile
@@ -71,7 +72,8 @@ def tune_bert(work):
 
 def compare_deployed(log):
     cases = [case for case in all_cases() if case.name in DEPLOYED]
-    functions, options = gemm.build(cases, log=log), Options(90, log=str(log))
+    settings = argparse.Namespace(work=log.parent, options={}, reuse=False, build_only=False)
+    functions, options = gemm.build(settings, cases, tune=True, log=log), Options(90, log=str(log))
     libraries = Libraries(options)
     with closing(KernelTimer(options, libraries)) as timer:
         for case in cases:

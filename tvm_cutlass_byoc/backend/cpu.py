@@ -106,6 +106,19 @@ def _conv2d(layouts: Sequence[str], windows: Windows, groups: int, *arrays: np.n
     result[...] = product.swapaxes(0, 1).reshape(result.shape)
 
 
+def _lower_reduction(name: str, builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+    """TVM's loop for a CPU starts a result at its first term, so an empty axis would leave none."""
+    sizes = relax_ir.dimensions(call.args[0]) or []
+    axes = tuple(range(len(sizes)) if call.attrs.axis is None else map(int, call.attrs.axis))
+    if all(isinstance(sizes[axis], tvm.tirx.IntImm) for axis in axes):
+        return lower_as_usual(builder, call)
+    return _by_numpy(call, _reduce, name, axes)
+
+
+def _reduce(name: str, axes: tuple[int, ...], x: np.ndarray, result: np.ndarray) -> None:
+    result[...] = getattr(np, name)(x, axes).reshape(result.shape)
+
+
 def _lower_float8(
     function: Callable[..., None], builder: relax.BlockBuilder, call: relax.Call
 ) -> relax.Expr:
@@ -142,6 +155,7 @@ def _compiled(mod: tvm.IRModule, weights: Iterable[Any]) -> relax.VMExecutable:
     lowerings: dict[str, Lowering] = {
         "matmul": _lower_matmul,
         "nn.conv2d": _lower_conv2d,
+        **{name: functools.partial(_lower_reduction, name) for name in ("sum", "prod")},
         "astype": functools.partial(_lower_float8, _cast),
         "where": functools.partial(_lower_float8, _where),
     }

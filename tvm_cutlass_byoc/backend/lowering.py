@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import tvm
-from tvm import relax
+import tvm_ffi
+from tvm import relax, tirx
 from tvm.relax.backend.cuda import pipeline
 from tvm.s_tir import dlight
 
@@ -29,6 +30,7 @@ def without_gemv(target: tvm.target.Target) -> tvm.transform.Pass:
             legalize(),
             *fusion,
             dlight.ApplyDefaultSchedule(*rules),
+            skip_empty_grids,
             *pipeline.dataflow_lower_passes(target),
             flatten_empty_constants,
             _unless_branching(plan_memory),
@@ -48,6 +50,20 @@ def _unless_branching(plan_memory: tvm.transform.Pass) -> tvm.transform.Pass:
         return planned
 
     return tvm.transform.module_pass(run, opt_level=0, name="PlanMemoryWithoutBranches")
+
+
+@tirx.transform.prim_func_pass(opt_level=0, name="SkipEmptyGrids")
+def skip_empty_grids(function: tirx.PrimFunc, *_: Any) -> tirx.PrimFunc:
+    """TVM launches one block for an empty grid, which then writes past the end of its result."""
+
+    def guarded(loop: tirx.For) -> tirx.Stmt:
+        inner: list[tirx.For] = []
+        tvm_ffi.structural_walk(loop, (tirx.For, inner.append))
+        extents = (each.extent for each in inner if each.thread_binding is not None)
+        tests = [x > 0 for x in extents if not (isinstance(x, tirx.IntImm) and x.value > 0)]
+        return tirx.IfThenElse(tirx.all(*tests), loop, None) if tests else loop
+
+    return tvm_ffi.structural_mutate(function, (tirx.For, lambda loop, _: guarded(loop)))
 
 
 @relax.transform.function_pass(opt_level=0, name="FlattenEmptyConstants")

@@ -19,7 +19,7 @@ from .gemm.tiled import AmpereGemm, AnyGemm
 from .parts import RunParts
 from .reduction.configs import RowNorm, StreamingReduction
 from .rotary.configs import HopperRotaryGemm, MmaRotaryGemm, WarpRotary
-from .routing.configs import CountingSort, WarpTopK
+from .routing.configs import BlockRouter, CountingSort, WarpPacking, WarpTopK
 
 # The last family that serves a workload takes any size and alignment.
 FAMILIES: tuple[type[Config], ...] = (
@@ -37,6 +37,8 @@ FAMILIES: tuple[type[Config], ...] = (
     WarpRotary,
     WarpTopK,
     CountingSort,
+    WarpPacking,
+    BlockRouter,
     HopperProjectedAttention,
     HopperRotaryGemm,
     MmaRotaryGemm,

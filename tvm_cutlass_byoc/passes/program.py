@@ -63,7 +63,8 @@ class Program:
                     spell_pads(graph)
                     look_up_rows(graph)
                     reopen_norms(graph, self.bodies[graph])
-                    patterns.sweep(graph, self.bodies[graph])
+                    # Packing adds small ops, whose launches overlap only if they are ours.
+                    patterns.sweep(graph, self.bodies[graph], self.packs or self.may_pack)
 
     def replace_kernels(
         self, change: Callable[[Graph, Node], Node], graphs: Iterable[Graph] | None = None

@@ -46,6 +46,14 @@ def partition(graph: Graph, packs: bool = False) -> dict[Workload, Body]:
     return bodies
 
 
+def offload_whole(graph: Graph, node: Node) -> list[Node]:
+    """The results of a kernel for one op of our own, which gives a tuple, and no other op."""
+    items = tuple(graph.item(node, index) for index in range(len(node.expr.ty.fields)))
+    arguments = arguments_of(graph, Region(node, (node, *items), frozenset(), items))
+    workload = read_region(node, arguments, items, graph.lows, graph.highs)
+    return add_kernel(graph, workload, arguments, node.expr.ty.fields)
+
+
 def body_of(region: Region, old: Sequence[Node], bodies: Mapping[Workload, Body]) -> Body:
     """A kernel within the region, as a concat's piece may be, gives way to its own body."""
 

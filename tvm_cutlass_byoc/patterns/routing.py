@@ -1,9 +1,9 @@
-"""Reads the choice of experts and the sort by expert as workloads."""
+"""Reads the choice of experts, the sort by expert and the packing of tokens as workloads."""
 
 from collections.abc import Sequence
 
 from ..graph import Node
-from ..workloads import Declined, Routing, Signature, TopK, View
+from ..workloads import Declined, Routing, Signature, TokenPacking, TopK, View
 from .operands import Operands
 
 
@@ -15,6 +15,12 @@ def read_top_k(operands: Operands, node: Node, results: Sequence[Node]) -> TopK:
 def read_routing(operands: Operands, node: Node, results: Sequence[Node]) -> Routing:
     ids, route = operands.view(node.args[0]).as_rows(), node.attrs
     return Routing(Signature(()), _fields(operands, node, results), ids, route.wraps, route.repeats)
+
+
+def read_packing(operands: Operands, node: Node, results: Sequence[Node]) -> TokenPacking:
+    bias, *flags = (operands.view(arg).as_rows() for arg in node.args)
+    outputs = _fields(operands, node, results)
+    return TokenPacking(Signature(()), outputs, bias, flags[0] if flags else None)
 
 
 def _fields(operands: Operands, node: Node, results: Sequence[Node]) -> tuple[View, ...]:

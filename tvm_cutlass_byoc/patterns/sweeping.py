@@ -28,9 +28,9 @@ _LONGEST_AXIS = 2**31 - 2**16  # As kMaxSize in kernels/common/entry.h.
 _FUSING = (*ops.ELEMENTWISE, *ops.REDUCTIONS, "max", "min", "argmax", "argmin")
 
 
-def sweep(graph: Graph, bodies: dict[Workload, Body]) -> None:
+def sweep(graph: Graph, bodies: dict[Workload, Body], takes_small: bool = False) -> None:
     """Adds a body for each new workload."""
-    sweeper, needed, replacements = _Sweeper(graph), set(graph.roots), {}
+    sweeper, needed, replacements = _Sweeper(graph, takes_small), set(graph.roots), {}
     for node in reversed(graph.nodes()):
         if node not in needed:
             continue
@@ -76,8 +76,8 @@ def _region(root: Node, nodes: Sequence[Node], position: dict[Node, int]) -> Reg
 
 
 class _Sweeper:
-    def __init__(self, graph: Graph) -> None:
-        self._graph, self._users = graph, graph.users()
+    def __init__(self, graph: Graph, takes_small: bool) -> None:
+        self._graph, self._users, self._takes_small = graph, graph.users(), takes_small
         self._nodes = graph.nodes()
         self._position = {node: index for index, node in enumerate(self._nodes)}
 
@@ -91,8 +91,8 @@ class _Sweeper:
             if all(node.op in RESHAPES for node in nodes):
                 return alone, None  # TVM makes a view of it.
             reduced = (node.args[0] for node in nodes if is_reduction(node))
-            has_norm = any(node.op in ops.NORMS for node in nodes)
-            if not (has_norm or any(is_large(graph, each) for each in (root, *reduced))):
+            is_wanted = self._takes_small or any(node.op in ops.NORMS for node in nodes)
+            if not (is_wanted or any(is_large(graph, each) for each in (root, *reduced))):
                 return self._of(root, nodes), None
             try:
                 return self._with_pieces(root, nodes)

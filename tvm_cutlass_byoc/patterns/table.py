@@ -15,7 +15,7 @@ from .convolution import read_convolution, read_pool
 from .matmul import read_grouped_matmul, read_matmul, read_quantized_matmul
 from .operands import Operands
 from .reductions import read_reduction
-from .routing import read_routing, read_top_k
+from .routing import read_packing, read_routing, read_top_k
 from .rows import read_rotary
 
 
@@ -59,6 +59,8 @@ PATTERNS = {
     "by_group": Pattern(None, expand=own_ops.expand_by_group),
     "top_k": Pattern(read_top_k, epilogue_takes=None, expand=own_ops.expand_top_k),
     "routing": Pattern(read_routing, epilogue_takes=None, expand=own_ops.expand_routing),
+    # It is made after partitioning, and never in a script, so it needs no expansion.
+    "packing": Pattern(read_packing, epilogue_takes=None),
     "masked_attention": replace(_ATTENTION, expand=own_ops.expand_masked_attention),
     "rotary": Pattern(read_rotary, epilogue_takes=None, expand=own_ops.expand_rotary),
 }

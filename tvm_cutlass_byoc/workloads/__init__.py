@@ -9,11 +9,12 @@ from .fused import Fused
 from .gemm import Gemm, Moments
 from .grouped import GroupedGemm
 from .mask import Lookup, Mask, Window
+from .packing import TokenPacking
 from .projected import ProjectedAttention
 from .quantized import QuantizedGemm
 from .reduction import Norm, Reduction
 from .rotary import Rotary, RotaryProjection, Rotation
-from .routing import Routing, TopK
+from .routing import Router, Routing, TopK
 from .sizes import Size
 from .trees import Index, Source, Step, Tree
 from .views import Declined, View

@@ -28,6 +28,7 @@ class Fused(Workload, Generic[Producer, Consumer]):
     wiring: tuple[tuple[int, ...], ...]  # The numbers that each part's buffers have here.
 
     kinds: ClassVar[tuple[type[Workload], type[Workload]]]
+    producer_name: ClassVar[str] = "dense layer"  # For the reason of a declined join.
 
     @classmethod
     def of(
@@ -41,10 +42,11 @@ class Fused(Workload, Generic[Producer, Consumer]):
         buffers: dict[Hashable, Buffer] = {}
         ranks: dict[Hashable, int] = {}
         for part, own in zip(pair, names, strict=True):
+            first_result = min(view.buffer for view in part.outputs)
             for number, (name, buffer) in enumerate(zip(own, part.signature.buffers, strict=True)):
                 is_scratch = part.signature.has_workspace and number == len(own) - 1
                 buffers.setdefault(name, buffer)
-                ranks.setdefault(name, (number >= part.outputs[0].buffer) + is_scratch)
+                ranks.setdefault(name, (number >= first_result) + is_scratch)
         order = sorted(ranks, key=ranks.__getitem__)
         wiring = tuple(tuple(map(order.index, own)) for own in names)
         packing = None if first.packing is None else wiring[0][first.packing]

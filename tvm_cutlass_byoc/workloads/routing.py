@@ -7,8 +7,9 @@ from typing import Literal
 import numpy as np
 
 from .base import Workload
+from .fused import Fused
 from .sizes import Size
-from .views import COLUMN, ROW, View
+from .views import COLUMN, ROW, Declined, View
 
 MOST_CHOSEN = 32  # A lane of a warp keeps each.
 Shares = Literal["none", "chosen", "all"]  # The scores of a row that a softmax is over.
@@ -93,3 +94,22 @@ class Routing(Workload):
         ids = given % groups if self.wraps else given.clip(0, groups - 1)
         order = ids.argsort(kind="stable")
         return [np.bincount(ids, minlength=groups).cumsum(), order // self.repeats, order.argsort()]
+
+
+class Router(Fused[TopK, Routing]):
+    """Only the sort reads the chosen experts."""
+
+    kinds = TopK, Routing
+    producer_name = "top k"
+
+    @property
+    def operands(self) -> tuple[View, ...]:
+        return (*self.producer.operands, *self.consumer.operands)
+
+    def dimensions(self) -> dict[str, Size]:
+        return self.producer.dimensions()
+
+    def check(self) -> None:
+        ids = self.consumer.ids
+        if self.producer.outputs[0].reshape(ids.shape) != ids:
+            raise Declined("the sort does not read the chosen columns in their order")

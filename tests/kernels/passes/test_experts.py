@@ -11,7 +11,7 @@ from tvm_cutlass_byoc.compiling import calibrated, simulate
 from tvm_cutlass_byoc.frontend import from_huggingface, from_torch, sample
 from tvm_cutlass_byoc.options import Options
 from tvm_cutlass_byoc.patterns import table
-from tvm_cutlass_byoc.workloads import GroupedGemm, TopK
+from tvm_cutlass_byoc.workloads import GroupedGemm, Router, TopK
 
 RANGES = (1, 4), (1, 96)
 EXPERTS, CHOSEN = 70, 3
@@ -48,7 +48,7 @@ def test_a_dynamic_build_groups_its_experts(serve, family):
     workloads = models.workloads_in(*module)
     grouped = [(w.is_paired, bool(w.picked)) for w in workloads if isinstance(w, GroupedGemm)]
     assert grouped == [(True, True), (False, False)] * 2
-    assert [w.shares != "none" for w in workloads if isinstance(w, TopK)] == [True] * 2
+    assert [w.producer.shares != "none" for w in workloads if isinstance(w, Router)] == [True] * 2
     assert_as_right_as_pytorch(serve(*module), model, "float16", [(4, 96), (1, 1), (3, 37)])
 
 
@@ -58,7 +58,7 @@ def test_a_layer_norm_and_a_router_that_tvm_keeps(serve):
     assert_as_right_as_pytorch(serve(*module), model, "float16", [(3, 37)])
 
 
-@pytest.mark.parametrize("sizes", [(1, 1), (2, 50)])
+@pytest.mark.parametrize("sizes", [(1, 1), (2, 31), (2, 50)])
 def test_a_static_build_in_bfloat16(serve, sizes):
     module = from_huggingface(model := tiny("qwen3-moe"), *sizes, "bfloat16")
     assert_as_right_as_pytorch(serve(*module), model, "bfloat16", [sizes])
@@ -75,6 +75,15 @@ def test_a_layer_is_ten_launches_through_a_script_too():
     assert len(models.kernels_of_a_script(*module)) == len(kernels)
 
 
+@pytest.mark.parametrize(
+    ("tokens", "kernels"), [(64, ["top_k_routing"]), (65, ["top_k", "routing"])]
+)
+def test_a_few_tokens_are_routed_in_one_launch(tokens, kernels):
+    program = models.compiled(*from_huggingface(tiny("qwen3-moe"), 1, (1, 128)))
+    names = [workload.label for workload, _ in program.launches("main", {"seq": tokens})]
+    assert [name for name in names if "top_k" in name or "routing" in name] == kernels * 2
+
+
 def test_float8_covers_the_experts():
     module = from_huggingface(model := tiny("mixtral"), *RANGES)
     options = Options(90, tune=False, quantize="float8")
@@ -88,8 +97,8 @@ def test_float8_covers_the_experts():
 def test_float8_leaves_the_router_in_16_bits():
     model = models.tiny_model("mixtral", hidden=64, layers=1, num_local_experts=16)
     workloads = models.workloads_in(*from_huggingface(model, *RANGES), quantize="float8")
-    place = next(n for n, each in enumerate(workloads) if isinstance(each, TopK))
-    router, _, _, experts = workloads[place - 1 : place + 3]
+    place = next(n for n, each in enumerate(workloads) if isinstance(each, Router))
+    router, _, experts = workloads[place - 1 : place + 2]
     assert (router.dtype, experts.dtype) == ("float16", "float8_e4m3fn")
     assert experts.picked
 

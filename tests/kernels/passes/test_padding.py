@@ -8,6 +8,7 @@ from tests.support import encoders, models
 from tvm_cutlass_byoc import CutlassError, compile_model, load
 from tvm_cutlass_byoc.backend import reference
 from tvm_cutlass_byoc.frontend import from_huggingface, from_torch
+from tvm_cutlass_byoc.kernels.attention.projected import HopperProjectedAttention
 from tvm_cutlass_byoc.report import report_on
 
 POSITIONS = np.arange(150)
@@ -46,6 +47,30 @@ def test_holes_left_padding_and_empty_rows(build, is_dynamic, tmp_path):
         assert models.relative_error(hidden[kept], expected["last_hidden_state"][kept]) < 2e-3
         assert models.relative_error(pooled, expected["pooler_output"]) < 3e-3
         assert not hidden[~kept].any()
+
+
+@each_build
+@pytest.mark.parametrize("heads", [2, 4])
+def test_packed_sequences_keep_their_joined_attention(build, heads, tmp_path):
+    model, random = models.tiny_model(hidden=128, heads=heads), np.random.default_rng(0)
+    module = from_huggingface(model, (1, 70), (1, 128))
+    launches = models.compiled(*module, drop_padding=True).launches(
+        "main", {"batch": 66, "seq": 128}
+    )
+    assert sum(isinstance(config, HopperProjectedAttention) for _, config in launches) == 2
+    run = build(*module, tmp_path)
+    for batch, seq in ((66, 128), (33, 50), (1, 9), (5, 1)):
+        lengths = random.integers(1, seq + 1, (batch, 1))
+        kept = (np.arange(seq) < lengths) & (np.arange(seq) % 7 != 3)
+        inputs = models.sample_inputs(model, batch, seq) | {"attention_mask": kept.astype("int64")}
+        expected = models.run_torch(model, inputs)["last_hidden_state"]
+        assert models.relative_error(run(**inputs)[0][kept], expected[kept]) < 2e-3
+
+
+@pytest.mark.parametrize("extents", [(2, 16), ((1, 64), (1, 160))])
+def test_packing_leaves_no_launch_to_tvm(extents):
+    module = from_huggingface(models.tiny_model(hidden=128), *extents)
+    assert [x for x in models.kernels_of(*module, drop_padding=True) if "tvm:" in x] == []
 
 
 @each_build

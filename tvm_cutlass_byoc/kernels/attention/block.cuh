@@ -47,23 +47,27 @@ struct AttentionParams {
 };
 
 // One block of queries, of one head of one sequence.
-template <class Config>
-struct QueryBlock {
-  AttentionParams<Config> const& params;
+struct alignas(16) BlockPlace {
   int batch, head, first, queries, keys;
-  int outer, first_row;   // Where its sequence lies.
-  int first_key_row = 0;  // The keys of a variable-length call have starts of their own.
+  int outer, first_row;  // Where its sequence lies.
+  int first_key_row;     // The keys of a variable-length call have starts of their own.
+
+  __device__ bool has_queries() const { return first < queries; }
+};
+
+template <class Config>
+struct QueryBlock : BlockPlace {
+  AttentionParams<Config> const& params;
+
+  __device__ QueryBlock(AttentionParams<Config> const& params, BlockPlace const& place)
+      : BlockPlace(place), params(params) {}
 
   __device__ QueryBlock(AttentionParams<Config> const& params, unsigned sequence_and_head,
                         int query_block)
-      : params(params),
-        batch(sequence_and_head / params.heads),
-        head(sequence_and_head % params.heads),
-        first(query_block * Config::kQueries),
-        queries(params.operands.all[kQuery].size[kRow]),
-        keys(params.operands.all[kKey].size[kRow]),
-        outer(batch),
-        first_row(0) {
+      : BlockPlace{}, params(params) {
+    outer = batch = sequence_and_head / params.heads, head = sequence_and_head % params.heads;
+    first = query_block * Config::kQueries;
+    queries = params.operands.all[kQuery].size[kRow], keys = params.operands.all[kKey].size[kRow];
     if constexpr (Config::kStarts >= 0) {
       find_sequence(query_block);
     } else if (params.packing) {

@@ -23,7 +23,7 @@ _HOPPER_TILES = (*itertools.product((64, 128, 192), (64, 128)), (256, 64))
 _HOPPER_REGISTERS = {(64, 1): 255, (64, 2): 168, (128, 1): 232, (192, 1): 160, (256, 1): 112}
 # Two warpgroups have this many without taking any from the producer.
 _EVEN_SHARE = 168
-_BARRIER_BYTES = 256
+_BARRIER_BYTES = 320
 
 
 @dataclass(frozen=True)
@@ -163,12 +163,9 @@ class HopperAttention(_AttentionTile):
         return cost.hopper_cycles(self, attention, gpu)
 
     def members(self, attention: Attention) -> Members:
-        types = "F32F16F16" if attention.query.dtype == "float16" else "F32BF16BF16"
-        along, across = "gmma::Major::K", "gmma::Major::MN"
         moves = self.queries > 128 or (
             self.queries == 128 and (self.overlaps or self._registers(attention) > _EVEN_SHARE)
         )
-        columns = _row_bytes(attention)[1] // 2
         return {
             **super().members(attention),
             "kStages": self.stages,
@@ -177,8 +174,15 @@ class HopperAttention(_AttentionTile):
             "kOverlaps": self.overlaps,
             "kPingPong": self.pingpong,
             "kConsumerRegisters": _HOPPER_REGISTERS[self.queries, 1] if moves else 0,
+            **self.atoms(attention, _row_bytes(attention)[1] // 2),
+        }
+
+    def atoms(self, attention: Attention, value_columns: int) -> Members:
+        types = "F32F16F16" if attention.query.dtype == "float16" else "F32BF16BF16"
+        along, across = "gmma::Major::K", "gmma::Major::MN"
+        return {
             "QkAtom": f"gmma::MMA_64x{self.keys}x16_{types}_SS<{along}, {along}>",
-            "PvAtom": f"gmma::MMA_64x{columns}x16_{types}_RS<{along}, {across}>",
+            "PvAtom": f"gmma::MMA_64x{value_columns}x16_{types}_RS<{along}, {across}>",
         }
 
     def always_takes(self, attention: Attention) -> bool:

@@ -37,22 +37,14 @@ struct HopperAttention : Config {
     Barrier queries_full[kQueryStages], queries_empty[kQueryStages];
     Barrier keys_full[kStages], keys_empty[kStages], values_full[kStages], values_empty[kStages];
     Masking masking[kStages];
+    // The producer locates each block, since that takes divisions. The last place has no queries.
+    BlockPlace places[kQueryStages];
     Lookups lookups[kProducerWarp];
   };
 
   struct Params : AttentionParams<Config> {
     TensorMap maps[3];
   };
-
-  template <class Visit>
-  __device__ static void for_each_block(Params const& params, Visit visit) {
-    Schedule<Config, Block::kIsTriangular> schedule(params);
-    for (; schedule.has_block(); schedule.advance()) {
-      QueryBlock<Config> const block = schedule.block();
-      if (schedule.work == blockIdx.x) grid_dependency_wait();
-      if (block.first < block.queries) visit(Block(block));
-    }
-  }
 
   // The rows after the last packed sequence hold anything, even NaN, which a weight of zero would
   // not cancel. So a packed sequence's last block of keys is moved back to end with it.
@@ -73,9 +65,18 @@ struct HopperAttention : Config {
     int const lane = threadIdx.x % 32;
     PipelineState<kQueryStages> query_state;
     PipelineState<kStages> state;
-    for_each_block(params, [&](Block const& block) {
+    auto const announce = [&](BlockPlace const& place) {
+      shared.queries_empty[query_state.stage].wait(query_state.phase ^ 1);
+      shared.places[query_state.stage] = place;
+    };
+    Schedule<Config, Block::kIsTriangular> schedule(params);
+    for (; schedule.has_block(); schedule.advance()) {
+      QueryBlock<Config> const place = schedule.block();
+      if (schedule.work == blockIdx.x) grid_dependency_wait();
+      if (!place.has_queries()) continue;
+      Block const block(place);
       if (lane == 0) {
-        shared.queries_empty[query_state.stage].wait(query_state.phase ^ 1);
+        announce(place);
         load<kHead>(params, kQuery, block.position(kQuery, block.first),
                     shared.queries[query_state.stage], shared.queries_full[query_state.stage]);
       }
@@ -108,7 +109,8 @@ struct HopperAttention : Config {
           load<kValueHead>(params, kValue, at, shared.values[stage], shared.values_full[stage]);
         }
       }
-    });
+    }
+    if (lane == 0) announce({}), shared.queries_full[query_state.stage].arrive();
   }
 
   static constexpr int kTurnThreads = 2 * kWarpgroupThreads;
@@ -126,9 +128,13 @@ struct HopperAttention : Config {
     PipelineState<kQueryStages> query_state;
     PipelineState<kStages> state;
     if (group == kGroups - 1) give_turn(0);
-    for_each_block(params, [&](Block const& block) {
+    grid_dependency_wait();
+    for (;; query_state.advance()) {
       Queries& queries = shared.queries[query_state.stage];
       shared.queries_full[query_state.stage].wait(query_state.phase);
+      QueryBlock<Config> const place(params, shared.places[query_state.stage]);
+      if (!place.has_queries()) return;
+      Block const block(place);
       KeyWalk<Config, HopperAttention> walk(block, shared, queries, state, group);
       walk.run();
       walk.softmax.template write<kValueHead>(queries);
@@ -138,23 +144,19 @@ struct HopperAttention : Config {
       };
       queries.template store_own_rows<kValueHead>(block.output(), block.queries - block.first,
                                                   release_queries);
-      query_state.advance();
-    });
+    }
   }
 
   __device__ static void run(Params const& params, Shared& shared) {
     launch_dependents();
-    int const warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
-    if (warp == kProducerWarp && lane < 3) {
-      params.maps[lane].prefetch_description();
-    } else if (warp == 0) {
-      if (lane < kStages) {
-        // The keys' barrier waits for their biases too.
-        shared.keys_full[lane].init(2), shared.keys_empty[lane].init(kProducerWarp);
-        shared.values_full[lane].init(1), shared.values_empty[lane].init(kProducerWarp);
-      }
-      if (lane < kQueryStages)
-        shared.queries_full[lane].init(1), shared.queries_empty[lane].init(kProducerWarp);
+    int const warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+    if (warp == kProducerWarp && cute::elect_one_sync()) {
+      for (TensorMap const& map : params.maps) map.prefetch_description();
+    } else if (warp == 0 && cute::elect_one_sync()) {
+      // The keys' barrier waits for their biases too.
+      init_barriers(shared.keys_full, 2), init_barriers(shared.keys_empty, kProducerWarp);
+      init_barriers(shared.values_full, 1), init_barriers(shared.values_empty, kProducerWarp);
+      init_barriers(shared.queries_full, 1), init_barriers(shared.queries_empty, kProducerWarp);
       cutlass::arch::fence_barrier_init();
       cutlass::arch::fence_view_async_shared();
     }

@@ -115,9 +115,12 @@ struct KeyWalk {
   __device__ PipelineState<kStages> weigh() {
     PipelineState<kStages> const own = state;
     int const loaded = Kernel::first_loaded(block, first);
-    bool const is_plain = shared.masking[own.stage] == Masking::kNone &&
-                          block.is_in_full_sight(first_query(), kAtomRows, loaded);
-    if (!is_plain) block.apply(scores, loaded, shared.key_bias[own.stage], lookups());
+    bool const is_plain = shared.masking[own.stage] == Masking::kNone && block.only_hides();
+    if (!is_plain) {
+      block.apply(scores, loaded, shared.key_bias[own.stage], lookups());
+    } else if (!block.is_in_full_sight(first_query(), kAtomRows, loaded)) {
+      block.hide_out_of_sight(scores, loaded);
+    }
     Kernel::release(shared.keys_empty[own.stage]);
     advance();
     softmax.weigh(scores, is_plain ? block.params.scale : 1);

@@ -61,11 +61,26 @@ struct MaskedBlock : QueryBlock<Config> {
            (kHasWindow && key + Config::kKeys <= query - before());
   }
 
-  // Whether `apply` would add nothing to their scores but each key's own bias.
+  // Whether the mask, apart from each key's own bias, only hides the keys that are out of sight.
+  __device__ bool only_hides() const {
+    return Config::kBiasKind != BiasKind::kFull && !kHasLookups && !has_masked_query;
+  }
+
+  // Whether all of these `rows` queries see all of a block of keys.
   __device__ bool is_in_full_sight(int query, int rows, int key) const {
-    if (Config::kBiasKind == BiasKind::kFull || kHasLookups || has_masked_query) return false;
     return !((kIsCausal || kHasWindow) && key + Config::kKeys - 1 > query + after()) &&
            !(kHasWindow && key < query + rows - 1 - before());
+  }
+
+  // The quick form of `apply`, where `only_hides` and no key has a bias. It scales nothing.
+  __device__ void hide_out_of_sight(float (&scores)[Config::kKeys / 2], int first_key) const {
+    int const distance = first_key + lane_column() - first - thread_row();
+    int const least = -kBefore - distance, most = after() - distance;
+#pragma unroll
+    for (int i = 0; i < Config::kKeys / 2; ++i) {
+      int const further = i / 4 * 8 + i % 2 - i / 2 % 2 * 8;
+      if (further > most || (kBefore != kUnbounded && further < least)) scores[i] = -INFINITY;
+    }
   }
 
   // Scales this lane's scores, of the keys from `first_key` on, and adds every part of the mask.

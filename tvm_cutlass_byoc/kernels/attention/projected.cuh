@@ -3,6 +3,8 @@
 // A tile of 128x192 is the Q, K and V of one head, or of two narrow ones, for a whole short
 // sequence. So they never leave the multiprocessor. The GEMM's outer axis counts sequences, and its
 // inner axis counts Q, K and V. Its operands come first in a call, and attention's follow.
+//
+// A tile's inner coordinate is its sequence. With packed tokens, its outer one is its first row.
 #pragma once
 
 #include "kernels/attention/mask.cuh"
@@ -18,16 +20,38 @@ constexpr int kProjections = 3;
 template <class Config>
 struct SequenceScheduler
     : TileScheduler<Config, Config::kFusesMoments, Config::kTileN / kProjections> {
-  using SequenceScheduler::TileScheduler::TileScheduler;
+  int const* packing;
+
+  __device__ SequenceScheduler(Problem const& problem, Operand const* operands, int swizzle_size,
+                               int depth)
+      : SequenceScheduler::TileScheduler(padded(problem), operands, swizzle_size, depth),
+        packing(problem.packing) {}
 
   __device__ Position corner(unsigned work) const {
     auto stacked = this->tiles;
     stacked.down = this->count / unsigned(this->tiles.tiles());
-    Position const at = stacked.corner(work, 0, 1);
-    return {at.row / Config::kTileM, 0, 0, at.column};
+    Position const at = stacked.corner(work);
+    int const sequence = at.row / Config::kTileM;
+    return {packing ? packing[1 + sequence] : sequence, sequence, 0, at.column};
   }
 
   __device__ static bool shares_rows(Problem const&, int, Position) { return false; }
+
+ private:
+  __device__ static Problem padded(Problem problem) { return problem.packing = nullptr, problem; }
+};
+
+// With packed tokens, a sequence may start at any row that leaves room for the longest.
+template <class Config>
+struct SequenceLoader : MatrixLoader<Config, kA> {
+  using SequenceLoader::MatrixLoader::MatrixLoader;
+
+  static cudaError_t describe(OperandMaps& maps, Call call, Problem const& problem) {
+    Operand tokens = call.operands[kA];
+    if (call.packing) tokens.size[kOuter] = (tokens.size[kOuter] - 1) * tokens.size[kRow] + 1;
+    call.operands = &tokens;
+    return SequenceLoader::MatrixLoader::describe(maps, call, problem);
+  }
 };
 
 // Loads a panel of each of the three matrices of weights.
@@ -43,7 +67,9 @@ struct ProjectionsLoader : SharedTile<Config, kB> {
                                Position tile, int)
       : map(maps.whole[kB]), tile(tile) {}
 
-  __device__ static void prefetch_edge(OperandMaps const&, Problem const&) {}
+  __device__ static void prefetch_descriptions(OperandMaps const& maps, Problem const&) {
+    maps.whole[kB].prefetch_description();
+  }
 
   __device__ void load(uint8_t* to, Barrier& landed, int, int k, uint16_t) const {
 #pragma unroll
@@ -111,8 +137,11 @@ struct AttendingEpilogue : HopperTree<Config, Tree, Atoms, Width, kProjections, 
       : Base{params.operands.all, m, n}, attention(params.attention), staging(staging) {}
 
   __device__ auto load_vectors(Position at) {
+    this->m = attention.operands.all[kQuery].size[kRow];
     auto const vectors = Base::load_vectors(at);
-    own_bias = Block::key_bias(block_at(at, threadIdx.x / kKeys % kHeads), threadIdx.x % kKeys);
+    auto const block = block_at(at, threadIdx.x / kKeys % kHeads);
+    own_bias = Block::key_bias(block, threadIdx.x % kKeys);
+    this->m = block.queries;  // The rows after a packed sequence are the next one's.
     return vectors;
   }
 
@@ -126,7 +155,7 @@ struct AttendingEpilogue : HopperTree<Config, Tree, Atoms, Width, kProjections, 
     cutlass::arch::fence_view_async_shared();
     sync_consumers();
 
-#pragma unroll
+#pragma unroll 1
     for (int head = 0; head < kHeads; ++head) attend(at, head);
     staging.tiles[kQuery].template store_own_rows<kColumns>(block_at(at, 0).output(), this->m,
                                                             [] {});
@@ -138,22 +167,21 @@ struct AttendingEpilogue : HopperTree<Config, Tree, Atoms, Width, kProjections, 
   __device__ static void sync_consumers() { cutlass::arch::NamedBarrier::sync(kThreads, 0); }
 
   __device__ QueryBlock<AttentionConfig> block_at(Position at, int head) const {
-    return {attention, at.outer * attention.heads + at.column / kHead + head, 0};
+    return {attention, at.inner * attention.heads + at.column / kHead + head, 0};
   }
 
-  // The second product takes the values of every head in the tile, and only its own are kept.
   __device__ void attend(Position at, int head) {
     auto& [queries, keys, values] = staging.tiles;
     Block const block(block_at(at, head));
     typename Products::Scores scores;
     typename Products::Weights weights;
-    Softmax<kKeys, kColumns> softmax;
+    Softmax<kKeys, kHead> softmax;
     Products::start_qk(scores, queries, at.row / kAtomRows * kAtomRows, keys, head * kHead);
     finish_products(scores);
     block.apply(scores, 0, staging.key_bias + head * kKeys);
     softmax.weigh(scores);
     Products::round(weights, scores);
-    Products::start_pv(softmax.sums, weights, values);
+    Products::start_pv(softmax.sums, weights, values, head * kHead);
     finish_products(weights, softmax.sums);
     softmax.template write<kHead>(queries, head * kHead);
   }
@@ -175,12 +203,24 @@ struct AttendingEpilogue : HopperTree<Config, Tree, Atoms, Width, kProjections, 
 template <class Config>
 struct ProjectedAttentionParts : HopperGemmParts<Config> {
   using Scheduler = SequenceScheduler<Config>;
+  using LoaderA = SequenceLoader<Config>;
   using LoaderB = ProjectionsLoader<Config>;
   template <class Tree, int Atoms, int Width>
   using Epilogue = AttendingEpilogue<Config, Tree, Atoms, Width>;
 };
 
 template <class Config, class Tree>
-using ProjectedAttention = HopperGemm<Config, Tree, ProjectedAttentionParts<Config>>;
+struct ProjectedAttention {
+  static cudaError_t launch(Call call) {
+    Operands<Config::kOperands> operands(call);
+    for (int i = 0; i < Config::kOperands - Config::kAttentionOperands; ++i) {
+      Operand& operand = operands.all[i];
+      if (operand.size[kInner] == 1) operand.stride[kInner] = 0;
+      if (call.packing) operand.stride[kOuter] /= operands.all[kA].size[kRow];
+    }
+    call.operands = operands.all;
+    return HopperGemm<Config, Tree, ProjectedAttentionParts<Config>>::launch(call);
+  }
+};
 
 }  // namespace tvm_cutlass

@@ -52,7 +52,6 @@ class HopperProjectedAttention(Config[ProjectedAttention]):
         shortest = _extents(workload)[1].at([symbol.low for symbol in workload.signature.symbols])
         needs = {
             "a Hopper GPU": options.gpu.has_wgmma,
-            "padded sequences": workload.signature.packing is None,
             "heads of 64, or an even number of 32": head in (Size(32), Size(64))
             and (heads * head).coefficient % _COLUMNS == 0,
             f"sequences of at most {_LONGEST} tokens": shortest <= _LONGEST,
@@ -95,6 +94,7 @@ class HopperProjectedAttention(Config[ProjectedAttention]):
         gemm = replace(self._gemm, fuses_moments=workload.producer.moments is not None)
         return {
             **self._attention.members(workload.consumer),
+            **self._attention.atoms(workload.consumer, workload.consumer.head_sizes[1]),
             **gemm.members(workload.producer),
             "kAttentionOperands": len(workload.consumer.operands),
             "kScoreScale": repr(workload.consumer.scale),

@@ -52,8 +52,8 @@ struct Softmax {
     for (int i = 0; i < Columns / 2; ++i) sums[i] *= decay[i / 2 % 2];
   }
 
-  // Puts `Width` columns of the warp's outputs in its rows of a tile. A query that sees no key
-  // gives zeros.
+  // Puts `Width` columns of the warp's outputs in its rows of a tile, from `first_column` on. A
+  // query that sees no key gives zeros.
   template <int Width, class T, int Rows, int TileColumns>
   __device__ void write(Tile<T, Rows, TileColumns>& tile, int first_column = 0) const {
     int const row = thread_row(), pair = lane_column();
@@ -63,9 +63,9 @@ struct Softmax {
       sum += __shfl_xor_sync(~0u, sum, 2);
       float const scale = sum == 0 ? 0 : __fdividef(1, sum);
 #pragma unroll
-      for (int column = first_column; column < first_column + Width; column += 8) {
+      for (int column = 0; column < Width; column += 8) {
         float const* two = sums + column / 2 + half * 2;
-        store_pack(tile.at(row + half * 8, column + pair),
+        store_pack(tile.at(row + half * 8, first_column + column + pair),
                    convert<T>(Pack<float, 2>{two[0] * scale, two[1] * scale}));
       }
     }

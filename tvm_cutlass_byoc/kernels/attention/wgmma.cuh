@@ -11,7 +11,7 @@ template <class Config>
 struct WgmmaProducts {
   using T = typename Config::Element;
   static constexpr int kKeys = Config::kKeys;
-  static constexpr int kOutputColumns = ceil_div(Config::kValueHead, 64) * 64;
+  static constexpr int kOutputColumns = 2 * std::extent_v<typename Config::PvAtom::CRegisters>;
   using Scores = float[kKeys / 2];
   using Weights = uint32_t[kKeys / 4];  // Rounded, as the A operand of the second product.
   using Sums = float[kOutputColumns / 2];
@@ -39,8 +39,8 @@ struct WgmmaProducts {
   }
 
   template <class Values>
-  __device__ static void start_pv(Sums& sums, Weights& p, Values& values) {
-    uint64_t const v = tile_descriptor(values.bytes, Values::kPanelBytes);
+  __device__ static void start_pv(Sums& sums, Weights& p, Values& values, int column = 0) {
+    uint64_t const v = tile_descriptor(values.bytes + column * sizeof(T), Values::kPanelBytes);
     fence_registers(p), fence_registers(sums);
     cute::warpgroup_arrive();
 #pragma unroll

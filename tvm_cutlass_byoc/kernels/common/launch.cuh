@@ -32,10 +32,11 @@ __device__ inline void launch_dependents() {
 }
 
 // Before this returns, a thread may read early operands only, and may write no global memory.
-__device__ inline void grid_dependency_wait() {
+__device__ inline void wait_for_previous_grid() {
   if constexpr (kHasDependentLaunch) asm volatile("griddepcontrol.wait;" ::: "memory");
-  launch_dependents();
 }
+
+__device__ inline void grid_dependency_wait() { wait_for_previous_grid(), launch_dependents(); }
 
 // Every kernel is a struct with Params, Shared, kThreads, kBlocksPerSm and a `run`.
 template <class Body>

@@ -5,6 +5,7 @@
 #include <cudaTypedefs.h>
 #include <cutlass/arch/barrier.h>
 
+#include <cute/arch/cluster_sm90.hpp>
 #include <cute/arch/copy_sm90_tma.hpp>
 
 #include "kernels/common/launch.cuh"
@@ -13,6 +14,14 @@
 namespace tvm_cutlass {
 
 using Barrier = cutlass::arch::ClusterTransactionBarrier;
+
+// One elected thread calls this. Were each lane to set a barrier up, they would do so in turn, with
+// a fence for each.
+template <int Count>
+__device__ void init_barriers(Barrier (&barriers)[Count], int arrivals) {
+#pragma unroll
+  for (Barrier& barrier : barriers) barrier.init(arrivals);
+}
 
 // The current stage of a pipeline, and the phase of its barriers.
 template <int Stages>

@@ -42,7 +42,9 @@ struct PatchLoader : SharedTile<Config, kA> {
     return step / kRuns * kChannels + step % kRuns * kTileK;
   }
 
-  __device__ static void prefetch_edge(OperandMaps const&, Problem const&) {}
+  __device__ static void prefetch_descriptions(OperandMaps const& maps, Problem const&) {
+    maps.whole[kA].prefetch_description();
+  }
 
   __device__ void load(uint8_t* to, Barrier& landed, unsigned step, int, uint16_t peers) const {
     to += part * kPartRows * kTileRowBytes;

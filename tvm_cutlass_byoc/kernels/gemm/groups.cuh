@@ -45,7 +45,7 @@ class GroupedTiles {
     }
     // A number past the last tile gets a tile of the last group, even if that is empty.
     auto const tiles = raster(max(end_ - start_, 1));
-    Position const at = tiles.corner(min(tile - passed_, unsigned(tiles.tiles() - 1)), 0, 1);
+    Position const at = tiles.corner(min(tile - passed_, unsigned(tiles.tiles() - 1)));
     return {0, group_, start_ + at.row, at.column};
   }
 

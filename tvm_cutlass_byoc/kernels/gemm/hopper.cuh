@@ -23,7 +23,8 @@ namespace tvm_cutlass {
 template <class Config>
 struct HopperGemmParts {
   using Scheduler = SchedulerFor<Config>;
-  using LoaderA = MatrixLoader<Config, kA>;
+  using LoaderA = std::conditional_t<(HopperTiling<Config>::kGatherers > 0),
+                                     GatheringLoader<Config>, MatrixLoader<Config, kA>>;
   using LoaderB = MatrixLoader<Config, kB>;
   template <class Tree, int Atoms, int Width>
   using Epilogue = HopperEpilogue<Config, Tree, Atoms, Width>;
@@ -36,7 +37,7 @@ struct HopperGemm {
   static constexpr int kAtoms = Tiling::kAtoms, kConsumerThreads = Tiling::kConsumerThreads;
   static constexpr int kHelpers = Tiling::kHelpers, kSplitK = Config::kSplitK;
   static constexpr int kPerResult = kColumnsPerResult<Config>, kBlocksPerSm = Config::kBlocksPerSm;
-  static constexpr bool kPingPong = Config::kPingPong;
+  static constexpr bool kPingPong = Config::kPingPong, kGathers = Tiling::kGatherers > 0;
   static_assert(kSplitK == 1 || !(kPingPong || Config::kFusesMoments));
 
   using Scheduler = typename Parts::Scheduler;
@@ -45,7 +46,7 @@ struct HopperGemm {
   using Epilogue = typename Parts::template Epilogue<Tree, kAtoms, SplitK::kWidth / kPerResult>;
 
   // Past 168 registers a thread, consumers need those of a whole producer warpgroup.
-  static constexpr int kAccumulated = kAtoms * Config::kTileN * (Config::kPromotes ? 2 : 1);
+  static constexpr int kAccumulated = (kAtoms + Config::kPromotedAtoms) * Config::kTileN;
   static constexpr bool kMovesRegisters =
       Config::kConsumers == 2 && (kAccumulated >= 256 || Epilogue::kNeedsRegisters);
   // One producer and two consumer warpgroups divide 504 registers a thread among them.
@@ -53,6 +54,9 @@ struct HopperGemm {
   static constexpr int kConsumerRegisters = (504 - kProducerRegisters) / 2;
   static constexpr int kThreads =
       kConsumerThreads + (kMovesRegisters ? kWarpgroupThreads : (2 + kHelpers) * 32);
+
+  // The previous kernel's first loads get these cycles, or they would queue behind these weights.
+  static constexpr int kHeadStart = 1600;
 
   struct Shared {
     typename Tiling::Stages stages;
@@ -68,11 +72,14 @@ struct HopperGemm {
     Problem problem;
     int swizzle_size;
     bool is_early[2];  // As `Operand::is_early`, for A and B.
+    bool
+        starts_early;  // The grid leaves room for another, so it starts when the previous one does.
   };
 
   // Loads this block's part of each tile of one operand, for itself and the peers that share it.
   template <GemmOperand Which, class Loader>
-  __device__ static void produce(Params const& params, Shared& shared, Scheduler& scheduler) {
+  __device__ static void produce(Params const& params, Shared& shared, Scheduler& scheduler,
+                                 Position tile) {
     constexpr bool kIsA = Which == kA;
     int const part = kIsA ? scheduler.n_rank : scheduler.m_rank;
     uint16_t peers = 0;
@@ -80,10 +87,12 @@ struct HopperGemm {
       peers |= 1 << scheduler.rank(kIsA ? scheduler.m_rank : other, kIsA ? other : scheduler.n_rank,
                                    scheduler.k_rank);
 
-    Position tile = scheduler.corner(scheduler.first);
-    Loader::prefetch_edge(params.maps, params.problem);
     // Weights start on their way while the previous kernel is still running.
-    if (!params.is_early[Which]) wait_after_locating(tile);
+    if (!params.is_early[Which]) {
+      wait_after_locating(tile);
+    } else if (params.starts_early) {
+      for (int64_t const start = clock64(); clock64() - start < kHeadStart;) continue;
+    }
     PipelineState<Config::kStages> state;
     for (unsigned work = scheduler.first;; tile = scheduler.corner(work)) {
       Loader const loader(params.maps, params.problem, params.epilogue.operands.all, tile, part);
@@ -100,22 +109,20 @@ struct HopperGemm {
       if ((work += scheduler.stride) >= scheduler.count) break;
     }
     // Peers still signal these barriers, so the block must outlive their last reads.
-    constexpr bool kOutlivesPeers = Which == (Tiling::kGatherers ? kB : kA);
+    constexpr bool kOutlivesPeers = Which == (kGathers ? kB : kA);
     for (int i = 0; kOutlivesPeers && Tiling::kPeers > 1 && i < Config::kStages;
          ++i, state.advance())
       shared.barriers.empty[state.stage].wait(state.phase ^ 1);
   }
 
   __device__ static void consume(Params const& params, Shared& shared, Scheduler& scheduler,
-                                 int warp) {
+                                 Position at, int warp) {
     int const group = warp / 4, first_row = kPingPong ? 0 : group * kAtoms * kAtomRows;
     HopperMainLoop<Config> main_loop(shared.stages, shared.barriers, scheduler, first_row);
     Epilogue epilogue(params.epilogue, shared.staging, warp, shared.source_landed[warp],
                       scheduler.rows, params.problem.n / kPerResult);
     unsigned work = scheduler.first;
     if (kPingPong && group == 1) work += scheduler.stride, main_loop.state.skip(scheduler.depth);
-    // A block's first tile is located while the previous kernel is still running.
-    Position at = scheduler.corner(work);
     StageMoments<Config, kAtoms> moments;
     wait_after_locating(at);
 
@@ -166,47 +173,55 @@ struct HopperGemm {
     epilogue.drain();
   }
 
-  __device__ static void run(Params const& params, Shared& shared) {
-    int const warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
-    constexpr int kProducerWarp = kConsumerThreads / 32;
-    Scheduler scheduler(params.problem, params.epilogue.operands.all, params.swizzle_size,
-                        LoaderA::depth(params.problem));
-    if (scheduler.first >= scheduler.count) return grid_dependency_wait();
-
-    if (warp == kProducerWarp && lane == 0) {
-      params.maps.whole[kB].prefetch_description();
-      if (!Tiling::kGatherers) params.maps.whole[kA].prefetch_description();
-      params.epilogue.prefetch_descriptions();
-    } else if (warp == 0) {
-      shared.barriers.init(lane);
-      if (lane < kProducerWarp) shared.source_landed[lane].init(1);
-      if (kSplitK > 1 && lane == 0) {
+  // Each of the first warps does a part, so that their trips to the constant cache overlap.
+  __device__ static void set_up(Params const& params, Shared& shared, int warp) {
+    if (warp == 0 && cute::elect_one_sync()) {
+      shared.barriers.init();
+      init_barriers(shared.source_landed, 1);
+      if constexpr (kSplitK > 1) {
         shared.partials_landed.init(1);
         shared.partials_landed.arrive_and_expect_tx(sizeof(shared.partials));
       }
       cutlass::arch::fence_barrier_init();
       cutlass::arch::fence_view_async_shared();
+    } else if (warp == 1 && cute::elect_one_sync()) {
+      LoaderB::prefetch_descriptions(params.maps, params.problem);
+      LoaderA::prefetch_descriptions(params.maps, params.problem);
+      params.epilogue.prefetch_descriptions();
     }
-    __syncthreads();
-    if constexpr (Tiling::kClusterSize > 1) cute::cluster_arrive_relaxed(), cute::cluster_wait();
+    __syncwarp();
+  }
 
-    if (warp >= kProducerWarp) {
-      if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
-      int const role = warp - kProducerWarp;
-      if (role == kA) {
-        if (!Tiling::kGatherers && cute::elect_one_sync())
-          produce<kA, LoaderA>(params, shared, scheduler);
-      } else if (role == kB) {
-        if (cute::elect_one_sync()) produce<kB, LoaderB>(params, shared, scheduler);
-      } else if constexpr (Tiling::kTransposers > 0) {
-        transpose_stages(shared.stages, shared.barriers, scheduler, role - 2);
-      } else if constexpr (Tiling::kGatherers > 0) {
-        gather_stages(shared.stages, shared.barriers, scheduler, params.epilogue.operands.all,
-                      (role - 2) * 32 + lane);
-      }
-    } else {
+  __device__ static void run(Params const& params, Shared& shared) {
+    constexpr bool kIsCluster = Tiling::kClusterSize > 1;
+    int const warp = __shfl_sync(~0u, threadIdx.x / 32, 0), role = warp - kConsumerThreads / 32;
+    set_up(params, shared, warp);
+    if constexpr (kIsCluster) cute::cluster_arrive_relaxed();
+    Scheduler scheduler(params.problem, params.epilogue.operands.all, params.swizzle_size,
+                        LoaderA::depth(params.problem));
+    if (scheduler.first >= scheduler.count) return grid_dependency_wait();
+    // The first tile is located while the barriers are set up, and the previous kernel runs.
+    bool const is_second = kPingPong && warp / 4 == 1;
+    Position tile = scheduler.corner(scheduler.first + is_second * scheduler.stride);
+    locate_now(tile);
+    __syncthreads();
+    if constexpr (kIsCluster) cute::cluster_wait();
+
+    if (role < 0) {
       if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
-      consume(params, shared, scheduler, warp);
+      return consume(params, shared, scheduler, tile, warp);
+    }
+    if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
+    if (role == kA) {
+      if (!kGathers && cute::elect_one_sync())
+        produce<kA, LoaderA>(params, shared, scheduler, tile);
+    } else if (role == kB) {
+      if (cute::elect_one_sync()) produce<kB, LoaderB>(params, shared, scheduler, tile);
+    } else if constexpr (Tiling::kTransposers > 0) {
+      transpose_stages(shared.stages, shared.barriers, scheduler, role - 2);
+    } else if constexpr (kGathers) {
+      LoaderA::gather(shared.stages, shared.barriers, scheduler, params.epilogue.operands.all,
+                      threadIdx.x - kConsumerThreads - 64);
     }
   }
 
@@ -223,9 +238,8 @@ struct HopperGemm {
     dim3 grid;
     TVM_CUTLASS_TRY(Launch::capacity(capacity));
     TVM_CUTLASS_TRY(Scheduler::grid_for(params.problem, params.swizzle_size, capacity, grid));
-    if (Tiling::kGatherers && !is_aligned(call.operands[kA], kColumn, Tiling::kElementBytes, 16))
-      return kDeclined;
-    if (!Tiling::kGatherers) TVM_CUTLASS_TRY(LoaderA::describe(params.maps, call, params.problem));
+    params.starts_early = 2 * int64_t(grid.x) * grid.z <= capacity * Tiling::kClusterSize;
+    TVM_CUTLASS_TRY(LoaderA::describe(params.maps, call, params.problem));
     TVM_CUTLASS_TRY(LoaderB::describe(params.maps, call, params.problem));
     TVM_CUTLASS_TRY(params.epilogue.describe());
     if constexpr (!Config::kFusesMoments) TVM_CUTLASS_TRY(launch_moments<Config>(call));

@@ -24,12 +24,13 @@ _MIN_STAGES, _MAX_STAGES = 3, 16  # Fewer stages cannot hide TMA's latency.
 SWIZZLE_SIZE = 8
 _BARRIER_BYTES = 512
 _SHORT_K = 4096
+_MOST_SUMS = 192  # The registers that a thread has for its accumulators.
 
 # Tile rows and columns, by how warpgroups divide the work.
 _TILES: dict[str, dict[int, tuple[int, ...]]] = {
     "single": {64: (16, 32, 48, 64, 96, 128, 192)},
     "shared": {128: (32, 48, 64, 96, 128, 160, 192, 224, 256), 256: (64, 128)},
-    "pingpong": {64: (64, 128, 192, 256), 128: (64, 96, 128)},
+    "pingpong": {64: (64, 128, 192, 256), 128: (64, 96, 128, 160, 192)},
 }
 _RARE_WIDTHS = (48, 160, 224)  # CUTLASS keeps these atoms in a second header.
 # Blocks along M, along N and along K.
@@ -113,6 +114,8 @@ class HopperGemm(Config[Gemm]):
             if config.split_k in (splits or (config.split_k,)) and takes_width(gemm, config.tile_n):
                 is_tall = rows > 2 * config.swizzle_size * config.tile_m * config.cluster_m
                 yield config
+                if config.tile_m == 64 and rows > config.swizzle_size * config.tile_m:
+                    yield config._in_tall_bands
                 if is_tall:
                     yield config._row_major
                 if sees_rows and config.split_k == 1:
@@ -183,7 +186,7 @@ class HopperGemm(Config[Gemm]):
             "kClusterN": self.cluster_n,
             "kSplitK": self.split_k,
             "kBlocksPerSm": self.blocks_per_sm,
-            "kPromotes": self.promotes,
+            "kPromotedAtoms": self._promoted_atoms(_Layout.of(gemm)),
             "kFusesMoments": self.fuses_moments,
             "kSlots": self._slots(_Layout.of(gemm))[0],
             "kByteSlots": self._byte_slots(_Layout.of(gemm)),
@@ -246,13 +249,17 @@ class HopperGemm(Config[Gemm]):
         room = GPUS[90].shared_memory(self.blocks_per_sm) - staging - partials - _BARRIER_BYTES
         return min(room // ((self.tile_m + self.tile_n) * ROW_BYTES), _MAX_STAGES)
 
-    def _is_legal(self, layout: _Layout) -> bool:
+    def _promoted_atoms(self, layout: _Layout) -> int:
+        """The atoms whose partial sums a warpgroup holds at once, beside their totals."""
         # Promoting atom by atom stalls the tensor cores, unless a second warpgroup fills the gaps.
         # It leaves an epilogue few registers, and a block-scaled GEMM's needs none.
-        is_by_atom = self.schedule == "shared" and layout.scales_blocks
-        partial_atoms = (1 if is_by_atom else self.atoms) * self.promotes
-        sums = (self.atoms + partial_atoms) * self.tile_n // 2  # Registers.
-        most_sums = 192 if self.blocks_per_sm == 1 else 128 // self.consumers
+        is_crowded = self.atoms * self.tile_n > _MOST_SUMS
+        is_by_atom = is_crowded and self.schedule == "shared" and layout.scales_blocks
+        return (1 if is_by_atom else self.atoms) * self.promotes
+
+    def _is_legal(self, layout: _Layout) -> bool:
+        sums = (self.atoms + self._promoted_atoms(layout)) * self.tile_n // 2  # Registers.
+        most_sums = _MOST_SUMS if self.blocks_per_sm == 1 else 128 // self.consumers
         size = layout.operand_bytes
         panel = ROW_BYTES // size if layout.axes[1] == ROW else 8 * self.cluster_m
         if size == 4 and ROW in layout.axes and self.blocks_per_sm > 1:
@@ -276,6 +283,11 @@ class HopperGemm(Config[Gemm]):
     @functools.cached_property
     def _row_major(self) -> Self:
         return replace(self, swizzle_size=1)
+
+    @functools.cached_property
+    def _in_tall_bands(self) -> Self:
+        """Neighbouring blocks share the wider operand, whose loads L2 then merges."""
+        return replace(self, swizzle_size=2 * SWIZZLE_SIZE)
 
     @functools.cached_property
     def _with_moments(self) -> Self:

@@ -50,7 +50,8 @@ struct MatrixLoader : SharedTile<Config, Which> {
   }
   __device__ static int k_of(int step) { return step * kTileK; }
 
-  __device__ static void prefetch_edge(OperandMaps const& maps, Problem const& problem) {
+  __device__ static void prefetch_descriptions(OperandMaps const& maps, Problem const& problem) {
+    maps.whole[Which].prefetch_description();
     if (kStopsAtEdge && size(problem) % kPartRows) maps.edge[Which].prefetch_description();
   }
 

@@ -37,7 +37,7 @@ struct HopperMainLoop {
   template <class EachStep, class WhileLastRuns>
   __device__ void run(Accumulators& sums, Scales const& scales, int first_step, int depth,
                       EachStep each_step, WhileLastRuns while_last_runs) {
-    if constexpr (Config::kPromotes) {
+    if constexpr (Config::kPromotedAtoms > 0) {
       run_promoting(sums, scales, first_step, depth, each_step);
       while_last_runs();
     } else {
@@ -74,8 +74,7 @@ struct HopperMainLoop {
   template <class EachStep>
   __device__ void run_promoting(Accumulators& totals, Scales const& scales, int first_step,
                                 int depth, EachStep each_step) {
-    // The widest tiles leave registers for one atom's partial sums at a time.
-    constexpr int kValues = Config::kTileN / 2, kAtOnce = kAtoms * kValues > 96 ? 1 : kAtoms;
+    constexpr int kValues = Config::kTileN / 2, kAtOnce = Config::kPromotedAtoms;
     typename Tiling::Register sums[kAtOnce][kValues];
 #pragma unroll
     for (int i = 0; i < kAtoms * kValues; ++i) totals[i % kAtoms][i / kAtoms] = 0;

@@ -41,16 +41,15 @@ struct HopperTiling {
 template <class Config>
 struct StageBarriers {
   using Tiling = HopperTiling<Config>;
-  static_assert(Config::kStages <= 32);
 
   Barrier full[Config::kStages], transposed[Config::kStages], empty[Config::kStages];
 
-  // One warp calls this. A stage is full once both operands have landed.
-  __device__ void init(int lane) {
+  // A stage is full once both operands have landed.
+  __device__ void init() {
     constexpr int kWriters = 1 + std::max(Tiling::kGatherers * 32, 1);
     constexpr int kReaders = Tiling::kTileWarpgroups * 4 * Tiling::kPeers;
-    if (lane < Config::kStages) full[lane].init(kWriters), empty[lane].init(kReaders);
-    if (Tiling::kTransposers && lane < Config::kStages) transposed[lane].init(Tiling::kTransposers);
+    init_barriers(full, kWriters), init_barriers(empty, kReaders);
+    if constexpr (Tiling::kTransposers > 0) init_barriers(transposed, Tiling::kTransposers);
   }
 
   __device__ Barrier& ready(int stage) { return (Tiling::kTransposers ? transposed : full)[stage]; }

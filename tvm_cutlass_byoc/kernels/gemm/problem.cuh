@@ -58,7 +58,7 @@ struct Raster {
 
   __host__ __device__ int64_t tiles() const { return int64_t(down) * across; }
 
-  __host__ __device__ Position corner(unsigned tile, unsigned batch, unsigned inner) const {
+  __host__ __device__ Position corner(unsigned tile, unsigned batch = 0, unsigned inner = 1) const {
     unsigned const per_group = min(swizzle_size, down) * across;
     unsigned const top = tile / per_group * swizzle_size, within = tile % per_group;
     unsigned const height = min(swizzle_size, down - int(top));

@@ -40,7 +40,9 @@ struct TileScheduler {
   __device__ Position corner(unsigned work) const {
     unsigned const per_batch = tiles.tiles();
     if (InRuns && tiles.swizzle_size == 1) work = in_runs(work);
-    Position at = tiles.corner(work % per_batch, work / per_batch, inner);
+    // Each division delays a block's first load by some hundred cycles, so one matrix skips two.
+    Position at = count == per_batch ? tiles.corner(work)
+                                     : tiles.corner(work % per_batch, work / per_batch, inner);
     at.row += m_rank * Config::kTileM;
     at.column += n_rank * Config::kTileN;
     return at;

@@ -1,1 +1,1 @@
-"""The choice of experts, and the sort of rows by expert."""
+"""The kernels that say where rows go: to their experts, or to packed tokens."""

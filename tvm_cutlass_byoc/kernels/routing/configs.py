@@ -6,9 +6,14 @@ from typing import Self
 
 from ...gpus import Gpu
 from ...options import Options
-from ...workloads import Routing, TopK
+from ...workloads import Router, Routing, TokenPacking, TopK
 from ...workloads.dtypes import DTYPES
+from ...workloads.mask import MASKED
 from ..config import Config, Members, W
+from ..parts import first_unmet
+
+# A warp of the router then chooses for two tokens, which takes as long as a second launch.
+_MOST_ROUTED = 64
 
 
 class _Only(Config[W]):
@@ -33,7 +38,8 @@ class WarpTopK(_Only[TopK]):
 
     def members(self, top: TopK) -> Members:
         score, column = (DTYPES[view.dtype].cuda for view in top.operands[:2])
-        return {"Score": score, "Column": column, "kSharesWithAll": top.shares == "all"}
+        shares = {"kHasShares": top.shares != "none", "kSharesWithAll": top.shares == "all"}
+        return {"Score": score, "Column": column, **shares}
 
     def __str__(self) -> str:
         return "a warp for each row"
@@ -51,3 +57,51 @@ class CountingSort(_Only[Routing]):
 
     def __str__(self) -> str:
         return "a block for each group"
+
+
+@dataclass(frozen=True)
+class BlockRouter(_Only[Router]):
+    serves = Router
+    stored_name = "BlockRouter"
+    kernel = "Router", "kernels/routing/router.cuh"
+
+    @classmethod
+    def candidates(cls, router: Router, options: Options) -> Iterator[Self]:
+        if not cls.refusal(router, options):
+            yield cls()
+
+    @classmethod
+    def refusal(cls, router: Router, options: Options) -> str | None:
+        fewest = router.work.at([symbol.low for symbol in router.signature.symbols])
+        return first_unmet({f"at most {_MOST_ROUTED} tokens": fewest <= _MOST_ROUTED})
+
+    def cycles(self, router: Router, gpu: Gpu) -> float:
+        return 0.8 if router.work.coefficient <= _MOST_ROUTED else 1.1
+
+    def condition(self, router: Router, options: Options) -> str:
+        return f"{router.work.spell(router.signature.size_names)} <= {_MOST_ROUTED}"
+
+    def members(self, router: Router) -> Members:
+        parts = WarpTopK().members(router.producer) | CountingSort().members(router.consumer)
+        return parts | {"kMostRows": _MOST_ROUTED}
+
+    def __str__(self) -> str:
+        return "a block for each group, with the top k"
+
+
+@dataclass(frozen=True)
+class WarpPacking(_Only[TokenPacking]):
+    serves = TokenPacking
+    stored_name = "WarpPacking"
+    kernel = "TokenPacking", "kernels/routing/packing.cuh"
+
+    def members(self, packing: TokenPacking) -> Members:
+        may_need_all = packing.needs_all is not None
+        return {
+            "Bias": DTYPES[packing.dtype].cuda,
+            "kMayNeedAll": may_need_all,
+            "kMasked": f"{MASKED:.1f}f",
+        }
+
+    def __str__(self) -> str:
+        return "a warp for each sequence"

@@ -20,18 +20,23 @@ struct CountingSort {
   };
 
   __device__ static void run(Params const& params, Shared& shared) {
-    Operand const* operands = params.all;
+    launch_dependents();
+    grid_dependency_wait();
+    sort(params.all, shared,
+         [&](int row) { return Ids::template load<1>(params.all, at(row))[0]; });
+  }
+
+  template <class IdOf>
+  __device__ static void sort(Operand const* operands, Shared& shared, IdOf id_of) {
     int const group = blockIdx.x, warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     int const rows = operands[kIds].size[kColumn], share = ceil_div(rows, kThreads) * 32;
     int const first = warp * share;
     auto const group_of = [&](int row) {
       Position id{0, 0, 0, INT_MAX};
-      if (row < rows) Ids::move(id, operands[kEnds], Ids::template load<1>(operands, at(row))[0]);
+      if (row < rows) Ids::move(id, operands[kEnds], id_of(row));
       return id.column;
     };
     auto const output = [&](int operand) { return static_cast<int*>(operands[operand].data); };
-    launch_dependents();
-    grid_dependency_wait();
 
     int earlier = 0, own = 0;
 #pragma unroll 4

@@ -10,44 +10,58 @@ namespace tvm_cutlass {
 template <class Config>
 struct TopK {
   static constexpr int kWarps = 4, kThreads = kWarps * 32, kBlocksPerSm = 1;
-  static constexpr bool kPrefersL1 = true;  // Each round reads the row again.
+  static constexpr int kHeld =
+      4;  // A lane keeps this many scores. Each round reads the rest again.
+  static constexpr bool kPrefersL1 = true;
   enum { kScores, kColumns, kShares };
   using Params = Operands<Config::kOperands>;
   struct Shared {};
 
   __device__ static void run(Params const& params, Shared&) {
-    Operand const &scores = params.all[kScores], &columns = params.all[kColumns];
-    int const lane = threadIdx.x % 32, width = scores.size[kColumn], count = columns.size[kColumn];
-    Position const row{0, 0, int(blockIdx.x * kWarps + threadIdx.x / 32), 0};
+    int const row = blockIdx.x * kWarps + threadIdx.x / 32;
     launch_dependents();
     grid_dependency_wait();
-    if (row.row >= scores.size[kRow]) return;
+    if (row < params.all[kScores].size[kRow]) store(params.all, row, choose(params.all, row));
+  }
 
-    auto const* values = row_start<typename Config::Score>(scores, row);
-    auto const score = [&](int column) {
-      return convert<float>(values[column * scores.stride[kColumn]]);
+  // This lane's column. A whole warp calls this.
+  __device__ static int choose(Operand const* operands, int row) {
+    int const lane = threadIdx.x % 32, width = operands[kScores].size[kColumn];
+    auto const key = [&](int column) {
+      return column < width ? key_of(score(operands, row, column), column) : 0;
     };
-    uint64_t previous = ~uint64_t(0);
+    uint64_t held[kHeld], previous = ~uint64_t(0);
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) held[i] = key(i * 32 + lane);
     int own = 0;
-    for (int round = 0; round < count; ++round) {
+    for (int round = 0; round < int(operands[kColumns].size[kColumn]); ++round) {
       uint64_t best = 0;
-      for (int column = lane; column < width; column += 32) {
-        uint64_t const key = key_of(score(column), column);
-        if (best < key && key < previous) best = key;
-      }
-      previous = over_warp(best, [](uint64_t a, uint64_t b) { return a < b ? b : a; });
-      if (lane == round) own = INT_MAX - int(previous);
+      auto const consider = [&](uint64_t key) { best = best < key && key < previous ? key : best; };
+#pragma unroll
+      for (uint64_t each : held) consider(each);
+      for (int column = kHeld * 32 + lane; column < width; column += 32) consider(key(column));
+      uint32_t const high = __reduce_max_sync(~0u, uint32_t(best >> 32));
+      uint32_t const low = __reduce_max_sync(~0u, best >> 32 == high ? uint32_t(best) : 0);
+      previous = uint64_t(high) << 32 | low;
+      if (lane == round) own = INT_MAX - int(low);
     }
-    if (lane < count) row_start<typename Config::Column>(columns, row)[lane] = own;
+    return own;
+  }
 
-    if constexpr (Config::kOperands > kShares) {
-      float const largest = score(__shfl_sync(~0u, own, 0));
-      float const share = lane < count ? expf(score(own) - largest) : 0;
+  __device__ static void store(Operand const* operands, int row, int own) {
+    int const lane = threadIdx.x % 32, width = operands[kScores].size[kColumn];
+    bool const has_column = lane < operands[kColumns].size[kColumn];
+    Position const at{0, 0, row, 0};
+    if (has_column) row_start<typename Config::Column>(operands[kColumns], at)[lane] = own;
+    if constexpr (Config::kHasShares) {
+      float const largest = score(operands, row, __shfl_sync(~0u, own, 0));
+      float const share = has_column ? expf(score(operands, row, own) - largest) : 0;
       float total = Config::kSharesWithAll ? 0 : share;
       for (int column = lane; Config::kSharesWithAll && column < width; column += 32)
-        total += expf(score(column) - largest);
-      total = over_warp(total, [](float a, float b) { return a + b; });
-      if (lane < count) row_start<float>(params.all[kShares], row)[lane] = share / total;
+        total += expf(score(operands, row, column) - largest);
+#pragma unroll
+      for (int apart = 16; apart > 0; apart /= 2) total += __shfl_xor_sync(~0u, total, apart);
+      if (has_column) row_start<float>(operands[kShares], at)[lane] = share / total;
     }
   }
 
@@ -64,12 +78,9 @@ struct TopK {
     return uint64_t(rank) << 32 | uint32_t(INT_MAX - column);
   }
 
-  template <class T, class Merge>
-  __device__ static T over_warp(T value, Merge merge) {
-#pragma unroll
-    for (int apart = 16; apart > 0; apart /= 2)
-      value = merge(value, __shfl_xor_sync(~0u, value, apart));
-    return value;
+  __device__ static float score(Operand const* operands, int row, int column) {
+    auto const* values = row_start<typename Config::Score>(operands[kScores], {0, 0, row, 0});
+    return convert<float>(values[column * operands[kScores].stride[kColumn]]);
   }
 };
 

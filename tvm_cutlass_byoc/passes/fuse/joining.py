@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from ...graph import Graph, Node, Users, post_order
 from ...kernels import require_fused_kernel
 from ...patterns.partitioner import add_kernel, results_of
-from ...workloads import Declined, Fused, ProjectedAttention, RotaryProjection
+from ...workloads import Declined, Fused, ProjectedAttention, RotaryProjection, Router
 from ..program import Program, tensors_of
 
-FUSIONS: tuple[type[Fused], ...] = (RotaryProjection, ProjectedAttention)
+FUSIONS: tuple[type[Fused], ...] = (RotaryProjection, ProjectedAttention, Router)
 
 
 def join_calls(program: Program) -> None:
@@ -34,11 +34,11 @@ def _join(
     passed, *others = consumer.args
     producer = passed.args[0] if passed.op == "item" and passed.expr.index == 0 else passed
     if producer.op != "kernel" or type(producer.attrs) is not fusion.kinds[0]:
-        raise Declined("it does not read the plain result of one dense layer")
+        raise Declined(f"it does not read the plain result of one {fusion.producer_name}")
     if len(users[passed]) > 1:
-        raise Declined("the dense layer's result has another reader")
+        raise Declined("its producer's result has another reader")
     if producer in post_order(others):
-        raise Declined("its other arguments depend on the dense layer")
+        raise Declined("its other arguments depend on its producer")
 
     pair = producer, consumer
     names = [(*node.args, *tensors_of(node)[len(node.args) :]) for node in pair]

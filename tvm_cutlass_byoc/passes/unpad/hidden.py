@@ -20,7 +20,7 @@ from ..simplify import masks
 from ..simplify.broadcasts import compact
 from ..simplify.order import TIDY
 from .encoder import Encoder, origin
-from .packing import kept_tokens
+from .packing import hidden_tokens
 
 _REDUCTIONS = (*ops.REDUCTIONS, "max", "min", "argmax", "argmin")
 # Each works along the axes of its attribute `axis` alone.
@@ -36,9 +36,8 @@ class _Taint:
 class HiddenReads:
     def __init__(self, encoder: Encoder) -> None:
         self._encoder, graph = encoder, encoder.graph
-        self._graph, self._keeps = graph, kept_tokens(graph, encoder.bias)
-        self._hidden = masks.negate(graph, self._keeps)
-        self._tokens = sizes.product(self._keeps.shape)
+        self._graph, self._hidden = graph, hidden_tokens(graph, encoder.bias)
+        self._tokens = sizes.product(self._hidden.shape)
         self._taints: dict[Node, _Taint] = {}
         self._follows: set[Node] = set()  # All that the encoder's results reach.
         self._reads: dict[Node, None] = {}
@@ -54,9 +53,9 @@ class HiddenReads:
                         self._taints[node] = taint
             self._return([each for each in _fields(graph.roots) if each in self._taints])
 
-    def computed(self) -> Node:
-        """The tokens that a call needs: the kept ones, or all if it reads a hidden one."""
-        return self._either([self._keeps, *map(self._any, self._reads)])
+    def needs_all(self) -> Node | None:
+        """One float32, which is 1 in a call that reads a hidden token. None if no call does."""
+        return self._graph.combine(op.maximum, map(self._any, self._reads)) if self._reads else None
 
     def _return(self, outputs: Sequence[Node]) -> None:
         """A token output has zeros at its hidden positions. Any other is a reader."""
@@ -101,7 +100,7 @@ class HiddenReads:
             if own and number in by_token:
                 rows.append(own)
             elif own and (positions := encoder.positions_read(call, number)):
-                own = graph.reshape(own, self._keeps.shape)
+                own = graph.reshape(own, self._hidden.shape)
                 self._reads[graph.slice(own, 1, positions.start, positions.stop)] = None
             else:
                 self._read(call, [arg])
@@ -201,12 +200,9 @@ class HiddenReads:
                 self.reader_of_all = self.reader_of_all or reader
 
     def _any(self, places: Node) -> Node:
-        """A long reduction takes two steps, so that many blocks of threads share the first."""
         graph = self._graph
-        counts = graph.cast(graph.reshape(places, (1, *sizes.squeezed(places.shape))), "int32")
-        if counts.rank > 2:
-            counts = graph.call(op.max, counts, -1)
-        return graph.cast(graph.reshape(graph.call(op.max, counts, keepdims=True), (1,)), "bool")
+        flat = graph.reshape(places, (1, sizes.product(places.shape)))
+        return graph.call(op.max, graph.cast(flat, "float32"), -1)
 
     def _small(self, node: Node) -> Node:
         """The taint with as many axes as the tensor, and ones where it repeats."""

@@ -1,22 +1,17 @@
-"""Moves the tokens of each sequence to the first rows of a tensor, and back. TVM runs these ops.
+"""Moves the tokens of each sequence to the first rows of a tensor, and back."""
 
-A sequence's span runs from its first needed token to its last. Holes within it are moved too, and
-stay masked, so the distances that windows and relative biases measure do not change. Every index is
-a small reduction, so nothing waits for the host, and no scan is needed. TVM fuses neither a gather
-nor a value with two readers, so there are few of those.
-"""
-
-import numpy as np
+from tvm import relax
 from tvm.relax import op
 
 from ...graph import Graph, Node, sizes
+from ...patterns.partitioner import offload_whole
 from ...workloads.mask import MASKED
 
 
-def kept_tokens(graph: Graph, bias: Node) -> Node:
+def hidden_tokens(graph: Graph, bias: Node) -> Node:
     """As [batch, length]. `bias` is added to attention's scores, and has axes from those two."""
     flat = graph.cast(graph.reshape(bias, (bias.shape[0], bias.shape[-1])), "float32")
-    return graph.call(op.greater, flat, graph.const(MASKED, "float32"))
+    return graph.call(op.less_equal, flat, graph.const(MASKED, "float32"))
 
 
 def zeroed(graph: Graph, tensor: Node, places: Node | None) -> Node:
@@ -24,34 +19,20 @@ def zeroed(graph: Graph, tensor: Node, places: Node | None) -> Node:
 
 
 class Packing:
-    def __init__(self, graph: Graph, bias: Node, computed: Node, most_sequences: int) -> None:
-        """`computed` says which tokens are needed. As keys, they stay masked by `bias`."""
-        self._graph, self._keeps, call = graph, computed, graph.call
-        batch, length = computed.shape
-        self._tokens = batch * length
-        tokens, zero = graph.arange(self._tokens, "int32"), graph.const(0, "int32")
-        places = graph.reshape(tokens, computed.shape)
-        past_all = graph.extent(self._tokens, "int32")
-
-        # The first and the last token of each span, counted through the whole batch.
-        firsts = call(op.min, call(op.where, computed, places, past_all), -1)
-        lasts = call(op.max, call(op.where, computed, places, graph.const(-1, "int32")), -1)
-        spans = call(op.add, call(op.subtract, lasts, firsts), graph.const(1, "int32"))
-        # The number of packed tokens, then the row at which each sequence starts.
-        counted = graph.const(np.array([most_sequences, *range(most_sequences + 1)]), "int32")
-        before = call(op.less, graph.arange(batch, "int32"), self._column(counted))
-        self.table = call(op.sum, call(op.where, before, call(op.maximum, spans, zero), zero), -1)
-
-        # A token's row falls by the same amount all along its sequence.
-        starts = graph.slice(self.table, 0, 1, sizes.from_expr(sizes.to_expr(batch) + 1))
-        falls = call(op.subtract, firsts, graph.reshape(starts, (batch,)))
-        self._rows = graph.reshape(call(op.subtract, places, self._column(falls)), (self._tokens,))
-        sources = call(op.add, self._column(tokens), falls)
-        bounds = call(op.less_equal, firsts, sources), call(op.less_equal, sources, lasts)
-        is_inside = graph.combine(op.logical_and, bounds)
-        self._origins = call(op.max, call(op.where, is_inside, sources, zero), -1)
-        spanned = call(op.add, self._column(firsts), graph.arange(length, "int32"))
-        self.bias = graph.reshape(graph.take_rows(call(op.flatten, bias), spanned), bias.shape)
+    def __init__(
+        self, graph: Graph, bias: Node, needs_all: Node | None, most_sequences: int
+    ) -> None:
+        """The arguments are those of the workload `TokenPacking`."""
+        self._graph, self._tokens = graph, sizes.product(bias.shape)
+        flat, tokens = (
+            graph.reshape(bias, (bias.shape[0], bias.shape[-1])),
+            [sizes.to_expr(self._tokens)],
+        )
+        types = [relax.TensorType([most_sequences + 2], "int32")]
+        types += [relax.TensorType(tokens, dtype) for dtype in ("int32", "int32", "bool")]
+        operands = [flat, needs_all] if needs_all else [flat]
+        node = graph.own_op("packing", operands, None, relax.TupleType([*types, bias.expr.ty]))
+        self.table, self._rows, self._origins, self._keeps, self.bias = offload_whole(graph, node)
 
     def pack(self, tensor: Node) -> Node:
         """The rows past the kept tokens hold other tokens, which nothing reads."""
@@ -69,6 +50,3 @@ class Packing:
         width = sizes.quotient(sizes.product(tensor.shape), self._tokens)
         assert width is not None
         return self._graph.reshape(tensor, (self._tokens, width))
-
-    def _column(self, vector: Node) -> Node:
-        return self._graph.reshape(vector, (*vector.shape, 1))

@@ -44,7 +44,7 @@ def drop_padding(program: Program) -> None:
 
 def _pack(encoder: Encoder, reads: HiddenReads) -> None:
     graph, bias, calls = encoder.graph, encoder.bias, encoder.calls
-    packing = Packing(graph, bias, reads.computed(), _at_upper_bounds(bias.shape[0], graph))
+    packing = Packing(graph, bias, reads.needs_all(), _at_upper_bounds(bias.shape[0], graph))
     packed: dict[Node, Node] = {}
 
     def rebuild(node: Node, args: list[Node]) -> Node:
