@@ -67,6 +67,14 @@ def test_packed_sequences_keep_their_joined_attention(build, heads, tmp_path):
         assert models.relative_error(run(**inputs)[0][kept], expected[kept]) < 2e-3
 
 
+@each_build
+def test_a_static_length_of_one(build, tmp_path):
+    model = models.tiny_model(hidden=128)
+    inputs = models.sample_inputs(model, 5, 1) | {"attention_mask": np.ones((5, 1), "int64")}
+    found = build(*from_huggingface(model, 5, 1), tmp_path)(**inputs)[0]
+    assert models.relative_error(found, models.run_torch(model, inputs)["last_hidden_state"]) < 2e-3
+
+
 @pytest.mark.parametrize("extents", [(2, 16), ((1, 64), (1, 160))])
 def test_packing_leaves_no_launch_to_tvm(extents):
     module = from_huggingface(models.tiny_model(hidden=128), *extents)

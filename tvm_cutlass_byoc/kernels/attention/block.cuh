@@ -23,7 +23,13 @@ struct AttentionParams {
         heads_per_key_head(heads / std::max<int64_t>(call.operands[kKey].size[kInner], 1)),
         count(call.operands[kQuery].size[kOuter] * heads * query_blocks),
         scale(call.scalar * kLog2E),
-        packing(call.packing) {}
+        packing(call.packing) {
+    // Packed sequences are one run of rows, even where each has one row and so no stride for it.
+    for (int number : {int(kQuery), int(kKey), int(kValue), Config::kOperands - 1}) {
+      Operand& operand = operands.all[number];
+      if (packing && operand.size[kRow] == 1) operand.stride[kRow] = operand.stride[kOuter];
+    }
+  }
 
   // The sequences of a variable-length call. Each may leave one more block partly empty.
   __host__ __device__ int sequences() const {

@@ -113,7 +113,7 @@ class HopperAttention(_AttentionTile):
     pingpong: bool = False  # The warpgroups take turns at the tensor cores.
 
     stored_name = "HopperAttention"
-    version = 2
+    version = 3
     kernel = "HopperAttention", "kernels/attention/hopper.cuh"
     uses_tma = True
     fitted = cost.HOPPER

@@ -13,6 +13,7 @@ from ...workloads import Attention
 from ..config import ceil_div, longest
 
 _GROUP = 64  # The queries of a warpgroup.
+_FEW_KEYS = 512
 # Times are in cycles. A step is one block of keys.
 TILED: dict[str, float] = {"launch": 1000, "block": 3700, "step": 1400, "rate": 740, "lookup": 60}
 HOPPER = {
@@ -28,6 +29,7 @@ HOPPER = {
     "overlap_step": 522,
     "pingpong": 0.783,
     "pingpong_skip": 1090,  # Where warpgroups skip different blocks, and so wait for their turns.
+    "brief": 1.2,
     "load_latency": 2570,
     "lookup": 20.6,  # For each key and table.
     "dram": 0.000565,  # For each value of Q, K, V and the output.
@@ -106,9 +108,12 @@ def hopper_cycles(config: Any, attention: Attention, gpu: Gpu) -> float:
     own += c.softmax_latency * config.keys + lookups
     if config.pingpong:
         own += c.pingpong_skip * (1 - steps.of_groups / (count * config.queries / _GROUP))
+    # With wide heads, overlapping gains less than a block's first and last product then cost.
+    has_few_keys = count * config.keys <= _FEW_KEYS and not attention.mask.is_triangular
+    is_brief = config.overlaps and head > 64 and has_few_keys
     waiting = rounds * (count * own + c.block)
     stages = config.stages - config.overlaps / 2
     loading = rounds * count * c.load_latency / stages
     memory = c.dram * 4 * heads * attention.dimensions()["queries"].coefficient * head
     shown = waves * steps.groups * c.block_shown * _GROUP * head
-    return c.launch + longest(busy + shown, waiting, loading, memory)
+    return c.launch + longest(busy + shown, waiting, loading, memory) * (c.brief if is_brief else 1)

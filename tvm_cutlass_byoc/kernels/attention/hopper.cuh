@@ -175,11 +175,8 @@ struct HopperAttention : Config {
     bool const has_keys = call.operands[kKey].size[kRow] > 0;
     if (!params.is_legal() || !has_keys || !params.is_output_aligned()) return kDeclined;
     for (int number : {kQuery, kKey, kValue}) {
-      Operand operand = call.operands[number];
-      if (call.packing) {  // The sequences are one run of rows.
-        if (operand.size[kRow] == 1) operand.stride[kRow] = operand.stride[kOuter];
-        operand.size[kRow] *= std::exchange(operand.size[kOuter], 1);
-      }
+      Operand operand = params.operands.all[number];
+      if (call.packing) operand.size[kRow] *= std::exchange(operand.size[kOuter], 1);
       if (operand.size[kRow] > 1 && operand.stride[kRow] == 0) return kDeclined;
       TVM_CUTLASS_TRY(params.maps[number].describe(operand, sizeof(T), kColumn, kTileRowBytes,
                                                    number == kQuery ? kQueries : kKeys));

@@ -34,7 +34,7 @@ class HopperProjectedAttention(Config[ProjectedAttention]):
 
     serves = ProjectedAttention
     stored_name = "HopperProjectedAttention"
-    version = 2
+    version = 3
     kernel = "ProjectedAttention", "kernels/attention/projected.cuh"
     uses_tma = True
 

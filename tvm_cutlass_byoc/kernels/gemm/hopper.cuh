@@ -213,8 +213,9 @@ struct HopperGemm {
     }
     if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
     if (role == kA) {
-      if (!kGathers && cute::elect_one_sync())
-        produce<kA, LoaderA>(params, shared, scheduler, tile);
+      if constexpr (!kGathers) {
+        if (cute::elect_one_sync()) produce<kA, LoaderA>(params, shared, scheduler, tile);
+      }
     } else if (role == kB) {
       if (cute::elect_one_sync()) produce<kB, LoaderB>(params, shared, scheduler, tile);
     } else if constexpr (Tiling::kTransposers > 0) {

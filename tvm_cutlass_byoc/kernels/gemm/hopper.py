@@ -17,11 +17,10 @@ from ...workloads.views import COLUMN, ROW
 from ..config import Config, Members
 from ..convolution.configs import tma_depth
 from . import hopper_cost
-from .hopper_cost import ROW_BYTES, Tilings
+from .hopper_cost import ROW_BYTES, SWIZZLE_SIZE, Tilings
 from .tiled import has_vectors, operand_members, takes_width
 
 _MIN_STAGES, _MAX_STAGES = 3, 16  # Fewer stages cannot hide TMA's latency.
-SWIZZLE_SIZE = 8
 _BARRIER_BYTES = 512
 _SHORT_K = 4096
 _MOST_SUMS = 192  # The registers that a thread has for its accumulators.
@@ -58,6 +57,7 @@ class _Layout:
     has_byte_output: bool  # The second output has 8 bits, and TMA could write it.
     gathers: bool  # A's rows are picked from a table.
     scales_blocks: bool
+    suits_wide_turns: bool  # A group's state, or a long tree's code, would not fit such a tile.
 
     @classmethod
     def of(cls, gemm: Gemm) -> Self:
@@ -69,7 +69,10 @@ class _Layout:
         )
         operand_bytes, source = DTYPES[gemm.a.dtype].bytes, tma_source(gemm)
         kinds = _gathers(gemm), isinstance(gemm, BlockScaledGemm)
-        return cls(operand_bytes, size, axes, gemm.is_paired, source, has_byte_output, *kinds)
+        is_short = hopper_cost.has_short_tree(gemm) and not isinstance(gemm, GroupedGemm)
+        return cls(
+            operand_bytes, size, axes, gemm.is_paired, source, has_byte_output, *kinds, is_short
+        )
 
 
 @dataclass(frozen=True)
@@ -90,7 +93,7 @@ class HopperGemm(Config[Gemm]):
 
     serves = Gemm
     stored_name = "HopperGemm"
-    version = 2
+    version = 3
     uses_tma = True
     fitted = hopper_cost.FITTED
     tiles: ClassVar = _TILES
@@ -114,11 +117,11 @@ class HopperGemm(Config[Gemm]):
             if config.split_k in (splits or (config.split_k,)) and takes_width(gemm, config.tile_n):
                 is_tall = rows > 2 * config.swizzle_size * config.tile_m * config.cluster_m
                 yield config
-                if config.tile_m == 64 and rows > config.swizzle_size * config.tile_m:
+                if config.tile_m * config.cluster_m == 64 and rows > SWIZZLE_SIZE * 64:
                     yield config._in_tall_bands
                 if is_tall:
                     yield config._row_major
-                if sees_rows and config.split_k == 1:
+                if sees_rows and config.split_k == 1 and not config._is_wide_in_turns:
                     yield config._with_moments
                     # In row-major order, a block finds the moments once for a run of tiles.
                     if rows > 2 * config.tile_m:
@@ -264,6 +267,8 @@ class HopperGemm(Config[Gemm]):
         panel = ROW_BYTES // size if layout.axes[1] == ROW else 8 * self.cluster_m
         if size == 4 and ROW in layout.axes and self.blocks_per_sm > 1:
             return False  # The warps that transpose an operand leave too few registers.
+        if self._is_wide_in_turns and not self._has_spare_registers(layout):
+            return False
         if layout.gathers and not self._can_gather(layout):
             return False
         return (
@@ -274,6 +279,15 @@ class HopperGemm(Config[Gemm]):
             and (self.split_k == 1 or self.schedule != "pingpong")
             and (not self.staged or self._slots(layout)[1] >= 16)
         )
+
+    @property
+    def _is_wide_in_turns(self) -> bool:
+        return self.schedule == "pingpong" and self.atoms * self.tile_n > 256
+
+    def _has_spare_registers(self, layout: _Layout) -> bool:
+        """Beside a wide tile's accumulators, a source or the bytes of fp8 would spill."""
+        rounds_to_bytes = layout.has_byte_output or (layout.output_bytes == 1 and self.tile_n > 160)
+        return layout.suits_wide_turns and layout.source < 0 and not rounds_to_bytes
 
     def _can_gather(self, layout: _Layout) -> bool:
         """cp.async has no multicast, and its two warps hold an address for every eighth row."""

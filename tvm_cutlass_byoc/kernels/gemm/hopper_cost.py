@@ -13,41 +13,54 @@ from ..config import ceil_div, longest
 from ..convolution.configs import tma_depth
 
 ROW_BYTES = 128  # The depth of a pipeline stage.
+SWIZZLE_SIZE = 8
+_HELD_IN_L2 = 8 << 20  # Bytes of B that a stream of A does not push out.
 # A cluster cannot span two GPCs, so those of four or eight blocks leave one in eleven idle.
 _FILLED_BY_LARGE_CLUSTERS = 10 / 11
 # A cluster waits for its slowest block, which shows where weights or scales stream from memory.
 _COUPLED = 1.15
 MOMENTS_RUN = 6  # As kRunLength in kernels/gemm/scheduler.cuh.
 _LIGHT_OPS = ("bias", "residual", "relu", "astype", "add", "subtract", "multiply")
+_QUICK_OPS = ("gelu", "gelu_tanh", "silu", "sigmoid")
 # Times are in cycles, and bandwidths in bytes a cycle.
 FITTED = {
-    "sm_bandwidth": 232,
-    "l2_bandwidth": 6420,
-    "dram_bandwidth": 1330,
-    "load_latency": 1730,
-    "shortest_step": 233,
-    "step": 3.19,
-    "multicast_step": 39.1,
-    "ragged": 0.0191,  # Where a cluster reaches past the edge by whole tiles.
-    "launch": 2020,
-    "start": 580,  # Hidden where the previous kernel leaves room.
-    "cluster_start": 1480,
-    "crowding": 0.124,  # Where blocks may pair up, and leave other multiprocessors idle.
-    "no_overlap": 1340,  # Lost where a block leaves no room for the next kernel's.
-    "fills": 227,  # Where blocks take most multiprocessors, so that the next kernel starts late.
-    "fills_paired": 928,  # The delay is this where blocks leave half of a multiprocessor.
-    "exchange": 209,
-    "exchange_value": 0.461,
-    "epilogue": 0.0655,  # For each value of a tile.
-    "activation": 0.0339,
-    "lone": 2.2,  # How much longer an epilogue takes one warpgroup than two.
-    "unhidden": 0.233,  # The share of an overlapped epilogue that still shows.
-    "moments_row": 3.36,  # Where the main loop finds them.
-    "moments_step": 367,
-    "moments_of_bytes": 1.71,  # A step of fp8 has twice the values to sum.
-    "runs": 1.02,  # Blocks that walk runs of tiles share less of A in L2.
-    "moments_launch": 1890,  # Where a kernel of their own does.
-    "moments_bandwidth": 966,
+    "sm_bandwidth": 228,
+    "l2_bandwidth": 5580,
+    "dram_bandwidth": 954,
+    "load_latency": 1550,
+    "shared_memory": 0.481,  # The share of its traffic's cycles that a step takes at least.
+    "merged": 0.769,  # The share of an operand's loads that is left.
+    "merged_in_tall_bands": 0.58,
+    "tall": 1.05,  # Where two warpgroups share a tile, and each reads B for two atoms.
+    "row_major": 0.989,  # Where B stays in L2, this order reads A from DRAM once.
+    "shortest_step": 211,
+    "step": 3.22,
+    "multicast_a": 30.4,  # For each step.
+    "multicast_b": 52.1,
+    "ragged": 0.0178,  # Where a cluster reaches past the edge by whole tiles.
+    "launch": 2400,
+    "start": 298,  # Hidden where the previous kernel leaves room.
+    "cluster_start": 708,
+    "crowding": 0.153,  # Where blocks may pair up, and leave other multiprocessors idle.
+    "no_overlap": 1120,  # Lost where a block leaves no room for the next kernel's.
+    "fills": 171,  # Where blocks take most multiprocessors, so that the next kernel starts late.
+    "fills_paired": 1310,  # The delay is this where blocks leave half of a multiprocessor.
+    "tile": 188,
+    "exchange": 254,
+    "exchange_value": 0.359,
+    "epilogue": 0.132,  # For each value of a tile.
+    "activation": 0.0285,
+    "source": 0.0352,  # Such as a residual.
+    "of_bytes": 1.07,  # An epilogue in fp8 also scales and converts.
+    "lone": 1.57,  # How much longer an epilogue takes one warpgroup than two.
+    "unhidden": 0.198,  # The share of an overlapped epilogue that still shows.
+    "moments_row": 2.16,  # Where the main loop finds them.
+    "moments_step": 526,
+    "moments_of_bytes": 1.54,  # A step of fp8 has twice the values to sum.
+    "moments_in_turns": 1.24,  # In ping-pong, the other warpgroup's products hide none of it.
+    "runs": 1.1,  # Blocks that walk runs of tiles share less of A in L2.
+    "moments_launch": 1690,  # Where a kernel of their own does.
+    "moments_bandwidth": 668,
 }
 
 
@@ -82,31 +95,45 @@ def cycles(t: Tilings, fitted: Mapping[str, float], gemm: Gemm, gpu: Gpu) -> np.
     starts_early = 2 * blocks <= multiprocessors * t.blocks_per_sm
 
     filled = (t.tile_m + t.tile_n) * ROW_BYTES
-    through_l2 = (np.minimum(t.tile_m, m) / t.cluster_n + t.tile_n / t.cluster_m) * ROW_BYTES
+    # Neighbours in the raster share a tile of one operand, and L2 merges some of their loads.
+    merged = np.where(t.swizzle_size > SWIZZLE_SIZE, c.merged_in_tall_bands, c.merged)
+    shares_a = (t.swizzle_size == 1) * (across > 1)
+    of_a = np.where(t.cluster_n > 1, 1 / t.cluster_n, np.where(shares_a, merged, 1))
+    of_b = np.where(t.cluster_m > 1, 1 / t.cluster_m, np.where(shares_a, 1, merged))
+    through_l2 = (np.minimum(t.tile_m, m) * of_a + t.tile_n * of_b) * ROW_BYTES
     # A wgmma waits for shared memory where its tile is under 64 wide.
     products = t.tile_m / 16 * np.maximum(t.tile_n / 2, 16 + t.tile_n / 4)
     in_runs = t.fuses_moments * (t.swizzle_size == 1)
     summing = np.where(in_runs * (batch == 1), _share_of_runs(t, waves, across), t.fuses_moments)
-    summing *= c.moments_of_bytes if DTYPES[gemm.a.dtype].bytes == 1 else 1
+    has_bytes = DTYPES[gemm.a.dtype].bytes == 1
+    summing *= (c.moments_of_bytes if has_bytes else 1) * np.where(
+        t.takes_turns, c.moments_in_turns, 1
+    )
     step = longest(
         products + c.step + summing * t.tile_m * c.moments_row,
         (c.shortest_step + summing * t.atoms * c.moments_step) / together,
         filled / c.sm_bandwidth,
+        (t.tile_m / 16 * (16 + t.tile_n / 4) + filled / ROW_BYTES) * c.shared_memory,
         through_l2 * blocks / waves / c.l2_bandwidth,
         c.load_latency / (t.stages - 1) / together,
     )
-    step += (cluster > t.split_k) * c.multicast_step
+    step += np.where(t.cluster_m > 1, c.multicast_b, (t.cluster_n > 1) * c.multicast_a)
     step *= np.where(isinstance(gemm, GroupedGemm | BlockScaledGemm) * (cluster > 1), _COUPLED, 1)
+    step *= np.where(t.shares_tiles * (t.atoms > 1), c.tall, 1)
     past_the_edge = ceil_div(m, t.tile_m) % t.cluster_m + ceil_div(n, t.tile_n) % t.cluster_n
     step *= 1 + c.ragged * (past_the_edge > 0)
     step *= np.where(in_runs * (waves > 1), c.runs, 1)
+    holds_b = (waves > 2) * (batch * n * k_bytes <= _HELD_IN_L2)
+    step *= np.where((t.swizzle_size == 1) * holds_b, c.row_major, 1)
 
     values = t.tile_m * t.tile_n / t.split_k
-    is_heavy = has_activation(gemm)
-    epilogue = values * (c.epilogue + c.activation * is_heavy) * np.where(t.shares_tiles, 1, c.lone)
+    reads_matrix = any(source.kind == "Full" for source in gemm.epilogue.sources)
+    each = c.epilogue + c.activation * has_activation(gemm) + c.source * reads_matrix
+    epilogue = values * each * np.where(t.shares_tiles, 1, c.lone)
+    epilogue *= c.of_bytes if has_bytes else 1
     overlapped = np.maximum(c.unhidden * epilogue, (epilogue - steps * step) / 2)
     shown = np.where(t.takes_turns | (together > 1), overlapped, epilogue)
-    busy = waves * steps * step + epilogue + (waves - 1) * shown
+    busy = waves * (steps * step + c.tile) + epilogue + (waves - 1) * shown
     busy += (t.split_k > 1) * waves * (c.exchange + c.exchange_value * values * (t.split_k - 1))
     busy += (t.split_k > 1) * (ceil_div(waves, together) - 1) * c.start
     busy *= 1 + c.crowding * (t.blocks_per_sm > 1)
@@ -121,6 +148,11 @@ def cycles(t: Tilings, fitted: Mapping[str, float], gemm: Gemm, gpu: Gpu) -> np.
     weights = batch * n * k_bytes / c.dram_bandwidth
     late = c.launch + (c.start + (cluster > 1) * c.cluster_start) + longest(busy, weights)
     return np.where(starts_early, longest(c.launch + busy, weights), late)
+
+
+def has_short_tree(gemm: Gemm) -> bool:
+    """Whether each op of the epilogue takes only a few instructions."""
+    return all(op in (*_LIGHT_OPS, *_QUICK_OPS) for op in gemm.epilogue.ops)
 
 
 def has_activation(gemm: Gemm) -> bool:

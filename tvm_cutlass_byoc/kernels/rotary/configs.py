@@ -122,8 +122,13 @@ class _InGemm(Config[Any]):
 class HopperRotaryGemm(_InGemm, HopperGemm):
     plain = HopperGemm
     stored_name = "HopperRotaryGemm"
-    version = 1
-    tiles: ClassVar = {**HopperGemm.tiles, "single": {64: (32, 64, 96, 128, 192, 256)}}
+    version = 2
+    # A rotation leaves no registers for the widest tiles of ping-pong.
+    tiles: ClassVar = {
+        **HopperGemm.tiles,
+        "single": {64: (32, 64, 96, 128, 192, 256)},
+        "pingpong": {**HopperGemm.tiles["pingpong"], 128: (64, 96, 128)},
+    }
 
     @classmethod
     def is_offered(cls, options: Options) -> bool:
