@@ -54,14 +54,20 @@ def _unless_branching(plan_memory: tvm.transform.Pass) -> tvm.transform.Pass:
 
 @tirx.transform.prim_func_pass(opt_level=0, name="SkipEmptyGrids")
 def skip_empty_grids(function: tirx.PrimFunc, *_: Any) -> tirx.PrimFunc:
-    """TVM launches one block for an empty grid, which then writes past the end of its result."""
+    """TVM launches one block for an empty grid, which then writes past the end of its result.
+
+    The guard is a loop of one turn or none, since TVM puts no barrier in a kernel under an `if`.
+    """
 
     def guarded(loop: tirx.For) -> tirx.Stmt:
         inner: list[tirx.For] = []
         tvm_ffi.structural_walk(loop, (tirx.For, inner.append))
         extents = (each.extent for each in inner if each.thread_binding is not None)
         tests = [x > 0 for x in extents if not (isinstance(x, tirx.IntImm) and x.value > 0)]
-        return tirx.IfThenElse(tirx.all(*tests), loop, None) if tests else loop
+        if not tests:
+            return loop
+        turns = tirx.all(*tests).astype("int32")
+        return tirx.For(tirx.Var("turn", "int32"), 0, turns, tirx.ForKind.SERIAL, loop)
 
     return tvm_ffi.structural_mutate(function, (tirx.For, lambda loop, _: guarded(loop)))
 

@@ -48,7 +48,8 @@ def test_a_dynamic_build_groups_its_experts(serve, family):
     workloads = models.workloads_in(*module)
     grouped = [(w.is_paired, bool(w.picked)) for w in workloads if isinstance(w, GroupedGemm)]
     assert grouped == [(True, True), (False, False)] * 2
-    assert [w.producer.shares != "none" for w in workloads if isinstance(w, Router)] == [True] * 2
+    routers = [part for w in workloads for part in (w, *w.parts) if isinstance(part, TopK)]
+    assert [router.shares != "none" for router in routers] == [True] * 2
     assert_as_right_as_pytorch(serve(*module), model, "float16", [(4, 96), (1, 1), (3, 37)])
 
 

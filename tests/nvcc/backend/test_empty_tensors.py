@@ -8,20 +8,21 @@ from tvm.relax import op
 
 from tests.support import models, torch_ops
 from tvm_cutlass_byoc import compile_model, load
-from tvm_cutlass_byoc.backend import library, tvm_kernels
+from tvm_cutlass_byoc.backend import library
 from tvm_cutlass_byoc.frontend import from_torch
 from zoo.programs import program
 
 
-def test_an_empty_result_has_no_kernel(monkeypatch):
-    sources, compile_fatbin = [], tvm_kernels.compile_fatbin
-    monkeypatch.setattr(
-        tvm_kernels, "compile_fatbin", lambda x, sm: sources.append(x) or compile_fatbin(x, sm)
-    )
+def test_an_empty_result_has_no_kernel(tvm_sources):
     mod = program(lambda x: (op.strided_slice(x, [0], [1], [1]), op.negative(x)), (2, 7))
     library.build_executable(mod, 90)
-    assert "negative_kernel" in sources[0]
-    assert "strided_slice" not in sources[0]
+    assert "negative_kernel" in tvm_sources[0]
+    assert "strided_slice" not in tvm_sources[0]
+
+
+def test_a_kernel_with_barriers_may_have_an_empty_grid(tvm_sources):
+    library.build_executable(program(op.nn.softmax, ("rows", 1024)), 90)
+    assert "__syncthreads" in tvm_sources[0]
 
 
 def shifted(x):

@@ -10,7 +10,7 @@ from tvm import relax
 from tests.support import file_ops, models, torch_ops
 from tests.support.onnx_graphs import Case, quantized_cases, save_together
 from tvm_cutlass_byoc import compile_model, load
-from tvm_cutlass_byoc.backend import library, tvm_kernels
+from tvm_cutlass_byoc.backend import library
 from tvm_cutlass_byoc.backend.calls import with_external_calls
 from tvm_cutlass_byoc.frontend import from_onnx, from_relay, from_torch
 from tvm_cutlass_byoc.frontend.onnx import ops as onnx_ops
@@ -113,14 +113,10 @@ def test_a_chain_of_selects_compiles_in_bounded_time(tmp_path):
 
 
 @pytest.mark.parametrize("sm", [80, 90])
-def test_fp8_is_cudas_own_on_every_gpu(sm, monkeypatch):
-    sources, compile_fatbin = [], tvm_kernels.compile_fatbin
-    monkeypatch.setattr(
-        tvm_kernels, "compile_fatbin", lambda x, sm: sources.append(x) or compile_fatbin(x, sm)
-    )
+def test_fp8_is_cudas_own_on_every_gpu(sm, tvm_sources):
     module = torch_ops.module_of(lambda x: x.to(torch.float8_e5m2).float())
     library.build_executable(left_to_tvm(from_torch(module, torch.ones(4))), sm)
-    assert "(__nv_fp8_e5m2)x" in "".join(sources)
+    assert "(__nv_fp8_e5m2)x" in "".join(tvm_sources)
 
 
 @pytest.mark.gpu
