@@ -173,6 +173,19 @@ def test_each_router_keeps_its_shares(serve, name):
         assert_routes(run, layer, rows)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+def test_the_first_of_equal_scores_wins_and_nan_is_largest(serve, dtype):
+    layer = Routed(lambda x: (torch.ones(1, CHOSEN), x.topk(CHOSEN).indices))
+    x, scores = torch.zeros(60, 16), torch.randn(60, EXPERTS).to(getattr(torch, dtype))
+    scores[0], scores[1], scores[1, ::2], scores[2, -2:] = -torch.inf, 0.0, -0.0, torch.nan
+    scores[3:20] = scores[3:20].round()
+    scores[20:40] -= 8
+    run = serve(*from_torch(layer.requires_grad_(False), (x, torch.zeros_like(scores))))
+    _, ids = run(x=x.numpy(), scores=scores.float().numpy().astype(dtype))
+    expected = scores.sort(stable=True, descending=True).indices[:, :CHOSEN]
+    np.testing.assert_array_equal(ids, expected)
+
+
 def test_examples_of_zeros_give_the_check_no_ties():
     _, module = routed("plain")
     source = sample.attached(*module)

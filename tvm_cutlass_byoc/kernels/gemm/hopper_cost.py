@@ -21,6 +21,7 @@ _FILLED_BY_LARGE_CLUSTERS = 10 / 11
 _COUPLED = 1.15
 MOMENTS_RUN = 6  # As kRunLength in kernels/gemm/scheduler.cuh.
 _LIGHT_OPS = ("bias", "residual", "relu", "astype", "add", "subtract", "multiply")
+_MOST_CACHED_OPS = 16  # A longer tree, unrolled over a tile, outgrows the instruction cache.
 _QUICK_OPS = ("gelu", "gelu_tanh", "silu", "sigmoid")
 # Times are in cycles, and bandwidths in bytes a cycle.
 FITTED = {
@@ -132,7 +133,9 @@ def cycles(t: Tilings, fitted: Mapping[str, float], gemm: Gemm, gpu: Gpu) -> np.
     epilogue = values * each * np.where(t.shares_tiles, 1, c.lone)
     epilogue *= c.of_bytes if has_bytes else 1
     overlapped = np.maximum(c.unhidden * epilogue, (epilogue - steps * step) / 2)
-    shown = np.where(t.takes_turns | (together > 1), overlapped, epilogue)
+    # Warpgroups at different places in a long tree evict each other's instructions.
+    is_cached = sum(op != "astype" for op in gemm.epilogue.ops) <= _MOST_CACHED_OPS
+    shown = np.where((t.takes_turns | (together > 1)) * is_cached, overlapped, epilogue)
     busy = waves * (steps * step + c.tile) + epilogue + (waves - 1) * shown
     busy += (t.split_k > 1) * waves * (c.exchange + c.exchange_value * values * (t.split_k - 1))
     busy += (t.split_k > 1) * (ceil_div(waves, together) - 1) * c.start

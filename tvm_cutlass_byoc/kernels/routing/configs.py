@@ -9,6 +9,7 @@ from ...options import Options
 from ...workloads import Router, Routing, TokenPacking, TopK
 from ...workloads.dtypes import DTYPES
 from ...workloads.mask import MASKED
+from ...workloads.views import COLUMN
 from ..config import Config, Members, W
 from ..parts import first_unmet
 
@@ -39,7 +40,10 @@ class WarpTopK(_Only[TopK]):
     def members(self, top: TopK) -> Members:
         score, column = (DTYPES[view.dtype].cuda for view in top.operands[:2])
         shares = {"kHasShares": top.shares != "none", "kSharesWithAll": top.shares == "all"}
-        return {"Score": score, "Column": column, **shares}
+        columns = top.scores.shape[COLUMN]
+        is_few = not columns.symbols and columns.coefficient <= 1 << 16
+        key = "uint32_t" if is_few and DTYPES[top.scores.dtype].bytes == 2 else "uint64_t"
+        return {"Score": score, "Key": key, "Column": column, **shares}
 
     def __str__(self) -> str:
         return "a warp for each row"

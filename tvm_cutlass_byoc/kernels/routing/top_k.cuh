@@ -10,11 +10,12 @@ namespace tvm_cutlass {
 template <class Config>
 struct TopK {
   static constexpr int kWarps = 4, kThreads = kWarps * 32, kBlocksPerSm = 1;
-  static constexpr int kHeld =
-      4;  // A lane keeps this many scores. Each round reads the rest again.
+  static constexpr int kHeld = 4;  // The scores that a lane keeps. Each round reads the rest again.
   static constexpr bool kPrefersL1 = true;
   enum { kScores, kColumns, kShares };
   using Params = Operands<Config::kOperands>;
+  using Score = typename Config::Score;
+  using Key = typename Config::Key;  // A score's rank, above its column.
   struct Shared {};
 
   __device__ static void run(Params const& params, Shared&) {
@@ -27,23 +28,22 @@ struct TopK {
   // This lane's column. A whole warp calls this.
   __device__ static int choose(Operand const* operands, int row) {
     int const lane = threadIdx.x % 32, width = operands[kScores].size[kColumn];
-    auto const key = [&](int column) {
-      return column < width ? key_of(score(operands, row, column), column) : 0;
+    auto const key = [&](int column) -> Key {
+      return column < width ? key_of(stored(operands, row, column), column) : 0;
     };
-    uint64_t held[kHeld], previous = ~uint64_t(0);
+    Key held[kHeld], previous = 0;
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) held[i] = key(i * 32 + lane);
     int own = 0;
     for (int round = 0; round < int(operands[kColumns].size[kColumn]); ++round) {
-      uint64_t best = 0;
-      auto const consider = [&](uint64_t key) { best = best < key && key < previous ? key : best; };
+      // The difference wraps around, so the next key below the previous one has the largest.
+      Key step = 0;
 #pragma unroll
-      for (uint64_t each : held) consider(each);
-      for (int column = kHeld * 32 + lane; column < width; column += 32) consider(key(column));
-      uint32_t const high = __reduce_max_sync(~0u, uint32_t(best >> 32));
-      uint32_t const low = __reduce_max_sync(~0u, best >> 32 == high ? uint32_t(best) : 0);
-      previous = uint64_t(high) << 32 | low;
-      if (lane == round) own = INT_MAX - int(low);
+      for (Key each : held) step = max(step, each - previous);
+      for (int column = kHeld * 32 + lane; column < width; column += 32)
+        step = max(step, key(column) - previous);
+      previous += largest_in_warp(step);
+      if (lane == round) own = ~previous & kColumnBits;
     }
     return own;
   }
@@ -71,16 +71,35 @@ struct TopK {
   }
 
  private:
+  static constexpr bool kIsNarrow = sizeof(Key) == 4;
+  static constexpr Key kColumnBits = kIsNarrow ? 0xffff : 0xffffffff;
+
   // No two keys of a row are equal. NaN has the largest, and the first of equal scores wins.
-  __device__ static uint64_t key_of(float score, int column) {
-    uint32_t const bits = score == 0 ? 0 : bit_cast<uint32_t>(score);
-    uint32_t const rank = score != score ? ~0u : bits >> 31 ? ~bits : bits | 1u << 31;
-    return uint64_t(rank) << 32 | uint32_t(INT_MAX - column);
+  __device__ static Key key_of(Score score, int column) {
+    float const value = convert<float>(score);
+    uint32_t bits = bit_cast<uint32_t>(value);
+    if constexpr (kIsNarrow) bits = uint32_t(bit_cast<uint16_t>(score)) << 16;
+    if (value == 0) bits = 0;
+    uint32_t const rank = value != value ? ~0u : bits >> 31 ? ~bits : bits | 1u << 31;
+    return (Key(rank) << (kIsNarrow ? 0 : 32) | kColumnBits) - column;
+  }
+
+  __device__ static Key largest_in_warp(Key key) {
+    if constexpr (kIsNarrow) {
+      return __reduce_max_sync(~0u, key);
+    } else {
+      uint32_t const high = __reduce_max_sync(~0u, uint32_t(key >> 32));
+      return Key(high) << 32 | __reduce_max_sync(~0u, key >> 32 == high ? uint32_t(key) : 0);
+    }
+  }
+
+  __device__ static Score stored(Operand const* operands, int row, int column) {
+    auto const* values = row_start<Score>(operands[kScores], {0, 0, row, 0});
+    return values[column * operands[kScores].stride[kColumn]];
   }
 
   __device__ static float score(Operand const* operands, int row, int column) {
-    auto const* values = row_start<typename Config::Score>(operands[kScores], {0, 0, row, 0});
-    return convert<float>(values[column * operands[kScores].stride[kColumn]]);
+    return convert<float>(stored(operands, row, column));
   }
 };
 
