@@ -123,6 +123,10 @@ def layers(settings, shape):
         for x in (ours()[0][kept], narrow)
     )
     yield row(f"error over PyTorch's {theirs:.1e}", error / theirs, "x", at_most=MOST_ERROR)
+    if runs:  # A slow peer would tax whichever engine follows it, so only the fastest takes turns.
+        trial = time_interleaved(runs, 5)
+        fastest = min(runs, key=lambda name: trial[name].median_ms)
+        runs = {fastest: runs[fastest]}
     times = {name: x.median_ms for name, x in time_interleaved({**runs, "ours": ours}).items()}
     yield from (row(name, median, "ms") for name, median in times.items())
     if runs:

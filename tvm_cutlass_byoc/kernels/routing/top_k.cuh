@@ -29,7 +29,9 @@ struct TopK {
   __device__ static int choose(Operand const* operands, int row) {
     int const lane = threadIdx.x % 32, width = operands[kScores].size[kColumn];
     auto const key = [&](int column) -> Key {
-      return column < width ? key_of(stored(operands, row, column), column) : 0;
+      // The load has no branch around it, so that a lane's loads are in flight together.
+      Key const found = key_of(stored(operands, row, min(column, width - 1)), column);
+      return column < width ? found : 0;
     };
     Key held[kHeld], previous = 0;
 #pragma unroll
