@@ -36,9 +36,11 @@ def workloads():
     yield from (make() for make, _ in CASES.values())
     yield alone(lambda x, gain: op.nn.layer_norm(x, gain, gain, -1), (3, 64), (64,))
     yield alone(lambda x: op.nn.softmax(x, 0), (300, 64))
-    for family in ("bert", "mixtral"):
-        model = models.tiny_model(family, layers=1, hidden=128)
-        yield from models.workloads_in(*from_huggingface(model, 2, 64))
+    for family, seq in ("bert", 64), ("mixtral", 32):
+        module = from_huggingface(models.tiny_model(family, layers=1, hidden=128), 2, seq)
+        yield from models.workloads_in(*module)
+        if family == "bert":
+            yield from models.workloads_in(*module, drop_padding=True)
 
 
 def traits(workload, config):
