@@ -35,7 +35,7 @@ class FastPreprocess:
         else:
             tokens = tokenizer([prompt + text for text in inputs] if prompt else inputs)
         pads_left = module.tokenizer.padding_side == "left"
-        arrays = tokens.padded(slice(None), int(tokens.lengths.max()), pads_left)
+        arrays = tokens.padded(int(tokens.lengths.max()), pads_left)
         features = {
             name: torch.from_numpy(arrays[name].astype("int64")) if name in arrays else value
             for name, value in example.items()

@@ -197,9 +197,8 @@ class Model:
             number = tensors.are_torch(values) and self._try_launch(values)
             caller = tensors.caller_of(values, self._device, self.manifest.outputs)
             if not number:
-                number, _inputs = self._launch(
-                    values, caller, padded
-                )  # The GPU has yet to read them.
+                # The inputs are held, since the GPU has yet to read them.
+                number, _inputs = self._launch(values, caller, padded)
             # From here on the GPU is at work, and the host's time is hidden.
             if number != self._graph[0]:
                 pairs = zip(self._session.output_shapes(), self.manifest.outputs, strict=True)

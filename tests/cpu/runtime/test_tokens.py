@@ -61,7 +61,7 @@ def test_random_texts(settings, added, by_words, monkeypatch):
         expected = theirs(
             texts, padding="max_length", truncation=True, padding_side=side, return_tensors="np"
         )
-        found = ours(texts).padded(slice(None), 12, side == "left")
+        found = ours(texts).padded(12, side == "left")
         assert {k: x.tolist() for k, x in found.items()} == {
             k: x.tolist() for k, x in expected.items()
         }
@@ -72,7 +72,7 @@ def ids_of(definition, texts, max_length, side="right"):
     theirs = tokenizers.Tokenizer.from_str(definition)
     theirs.enable_truncation(max_length, direction=side)
     tokens = Tokenizer(definition, TokenizerSettings(max_length, side, 0, False, []))(texts)
-    rows = tokens.padded(slice(None), tokens.lengths.max())["input_ids"]
+    rows = tokens.padded(tokens.lengths.max())["input_ids"]
     found = [row[:length].tolist() for row, length in zip(rows, tokens.lengths, strict=True)]
     return found, [theirs.encode(text).ids for text in texts]
 

@@ -56,7 +56,7 @@ def _require_padding_to_be_ignored(module: Any, ours: Tokenizer, theirs: Any) ->
     tokens = ours([("a", "b")])
 
     def logits(padding: int) -> np.ndarray:
-        inputs = tokens.padded(slice(None), int(tokens.lengths[0]) + padding)
+        inputs = tokens.padded(int(tokens.lengths[0]) + padding)
         named = {name: torch.from_numpy(inputs[name]).long() for name in theirs.model_input_names}
         with torch.no_grad():
             return module(**named).logits.numpy()

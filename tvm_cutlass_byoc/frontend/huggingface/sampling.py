@@ -77,7 +77,7 @@ def _tokens(module: Any, hub: Mapping[str, Any] | None) -> list[list[int]] | Non
     if head := getattr(module, embedding.HEAD, None):
         tokenizer = Tokenizer(head.definition, head.config.tokenizer)
         alone = (tokenizer([text]) for text in TEXTS)
-        rows = [x.padded(slice(None), int(x.lengths[0]))["input_ids"][0].tolist() for x in alone]
+        rows = [x.padded(int(x.lengths[0]))["input_ids"][0].tolist() for x in alone]
     else:
         options = {"local_files_only": True} if hub is None else hub
         tokenizer = module.name_or_path and tokenizer_of(module.name_or_path, **options)

@@ -238,7 +238,7 @@ def tokenizes_alike(transformer: Any, tokenizer: Tokenizer, texts: Sequence[Any]
     """Whether `tokenizer` gives what a module of sentence-transformers does, for each text."""
     for text in texts:
         theirs, tokens = type(transformer).preprocess(transformer, [text]), tokenizer([text])
-        ours = tokens.padded(slice(None), int(tokens.lengths[0]))
+        ours = tokens.padded(int(tokens.lengths[0]))
         tensors = (name for name, value in theirs.items() if torch.is_tensor(value))
         if not all(np.array_equal(theirs[name], ours.get(name, ())) for name in tensors):
             return False

@@ -22,7 +22,8 @@ class _Only(Config[W]):
 
     @classmethod
     def candidates(cls, workload: W, options: Options) -> Iterator[Self]:
-        yield cls()
+        if not cls.refusal(workload, options):
+            yield cls()
 
     def cycles(self, workload: W, gpu: Gpu) -> float:
         return 1
@@ -68,11 +69,6 @@ class BlockRouter(_Only[Router]):
     serves = Router
     stored_name = "BlockRouter"
     kernel = "Router", "kernels/routing/router.cuh"
-
-    @classmethod
-    def candidates(cls, router: Router, options: Options) -> Iterator[Self]:
-        if not cls.refusal(router, options):
-            yield cls()
 
     @classmethod
     def refusal(cls, router: Router, options: Options) -> str | None:

@@ -24,10 +24,8 @@ class Packing:
     ) -> None:
         """The arguments are those of the workload `TokenPacking`."""
         self._graph, self._tokens = graph, sizes.product(bias.shape)
-        flat, tokens = (
-            graph.reshape(bias, (bias.shape[0], bias.shape[-1])),
-            [sizes.to_expr(self._tokens)],
-        )
+        flat = graph.reshape(bias, (bias.shape[0], bias.shape[-1]))
+        tokens = [sizes.to_expr(self._tokens)]
         types = [relax.TensorType([most_sequences + 2], "int32")]
         types += [relax.TensorType(tokens, dtype) for dtype in ("int32", "int32", "bool")]
         operands = [flat, needs_all] if needs_all else [flat]

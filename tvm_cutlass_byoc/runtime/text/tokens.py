@@ -52,13 +52,11 @@ class Tokens:
                 blocks[number, header:] = self._types[sources]
         return PackedInputs((len(rows), width), blocks)
 
-    def padded(
-        self, rows: np.ndarray | slice, width: int, pads_left: bool = False
-    ) -> dict[str, np.ndarray]:
-        """Some of the texts, as a transformer's inputs by name."""
+    def padded(self, width: int, pads_left: bool = False) -> dict[str, np.ndarray]:
+        """The texts, as a transformer's inputs by name."""
         if len(self.lengths) == 1:
-            return self._padded_alone(len(self.lengths[rows]), width, pads_left)
-        lengths, ends = self.lengths[rows, None], self.lengths.cumsum()[rows]
+            return self._padded_alone(width, pads_left)
+        lengths, ends = self.lengths[:, None], self.lengths.cumsum()
         is_token = np.arange(width) >= width - lengths if pads_left else np.arange(width) < lengths
         firsts = ends - (width if pads_left else lengths[:, 0])
         # Padding reads any token, and is then filled.
@@ -75,9 +73,9 @@ class Tokens:
             "token_type_ids": spread(self._types, 0),
         }
 
-    def _padded_alone(self, height: int, width: int, pads_left: bool) -> dict[str, np.ndarray]:
+    def _padded_alone(self, width: int, pads_left: bool) -> dict[str, np.ndarray]:
         """For one query, the gathering would take as long as the tokenizer."""
-        block = np.zeros((3, height, width), np.int32)
+        block = np.zeros((3, 1, width), np.int32)
         ids, mask, types = block[0], block[1], block[2]  # Unpacking an array ends in an exception.
         kept = slice(width - len(self._ids), None) if pads_left else slice(len(self._ids))
         ids.fill(self._pad_id)
