@@ -4,7 +4,7 @@
     python -m benchmarks.bert --models large --rows profile        ours alone, by kernel
     python -m benchmarks.bert --shapes 8x128 --rows torch-compile --options '{"log": "my.jsonl"}'
 
-All builds and peers are prepared at once, each in its own process. Then each case has the GPU to
+Builds and peers are prepared side by side, each in its own process. Then each case has the GPU to
 itself. The error and the latency of every static build are always measured.
 """
 

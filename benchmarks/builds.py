@@ -15,7 +15,9 @@ def build_folder(settings, folder, mod, params, **options):
         write_weights({name: params[name] for name in names}, folder / WEIGHTS)
     else:
         shutil.rmtree(folder, ignore_errors=True)  # A failed build must leave no old one to time.
-        compile_model(mod, params, folder, **{"tune": False} | options | settings.options)
+        # Each case compares its build with PyTorch, so the check would only repeat that.
+        options = {"tune": False, "check": False} | options | settings.options
+        compile_model(mod, params, folder, **options)
     if settings.build_only:
         (folder / WEIGHTS).unlink()
 

@@ -30,6 +30,7 @@ LONG = {"modernbert": 512, "nomic": 512, "qwen3": 512, "gemma": 512, "deberta": 
 ROWS = [
     *(f"{name}:{shape}:dynamic" for name, seq in LONG.items() for shape in (f"8x{seq}", "1x64")),
     *("modernbert:1x8192", "modernbert:32x512:unpadded", "qwen3:32x512:unpadded"),
+    *("minilm:1x32", "minilm:128x128"),
 ]
 VARIANTS = {"unpadded": {"drop_padding": True}, "float8": {"quantize": "float8"}}
 DYNAMIC = (1, 32), (1, 512)

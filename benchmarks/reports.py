@@ -31,6 +31,7 @@ def add_common_arguments(parser, work, timeout=1200, case_timeout=150):
     parser.add_argument("--reuse", action="store_true", help="keep our builds of an earlier run")
     parser.add_argument("--work", type=Path, default=Path("out", work), help="holds every build")
     parser.add_argument("--json", type=Path, default=Path("out", f"{work}.json"))
+    parser.add_argument("--cases", type=int, default=12, help="how many are prepared at once")
     parser.add_argument("--timeout", type=float, default=timeout, help="seconds to prepare")
     parser.add_argument(
         "--case-timeout", type=float, default=case_timeout, help="seconds for one case"
@@ -103,9 +104,10 @@ class Report:
 
 
 def run_jobs(module, builds, cases, settings, alone=()):
-    """Prepares all jobs at once, but for the builds `alone`. Then each case has the GPU to itself.
+    """Prepares jobs side by side, but for the builds `alone`. Then each case has the GPU to itself.
 
-    A job is a title, with the name of a function in `module` and its arguments.
+    A job is a title, with the name of a function in `module` and its arguments. A prepared case
+    holds gigabytes of the GPU, so they come in waves, and the builds go with the first.
     """
     cases = {} if settings.build_only else cases
     if cases and gpu_info() is None:
@@ -125,12 +127,14 @@ def run_jobs(module, builds, cases, settings, alone=()):
     try:
         if settings.build_only:  # Such a machine may have the memory for only one model.
             alone = list(builds)
-        ready = prepare({t: job for t, job in (builds | cases).items() if t not in alone})
         for title in alone:
             prepare({title: builds[title]})
-        for title in filter(cases.__contains__, ready):
-            workers[title].resume()
-            report.collect(title, workers[title], settings.case_timeout)
+        together = {title: job for title, job in builds.items() if title not in alone}
+        for first in range(0, len(cases) or 1, settings.cases):
+            wave = dict(list(cases.items())[first : first + settings.cases])
+            for title in filter(wave.__contains__, prepare(wave if first else together | wave)):
+                workers[title].resume()
+                report.collect(title, workers[title], settings.case_timeout)
     finally:
         for worker in workers.values():
             worker.stop()

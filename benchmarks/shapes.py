@@ -9,6 +9,7 @@ import secrets
 import sys
 
 import numpy as np
+import torch
 
 from benchmarks.builds import build_folder
 from benchmarks.models import request
@@ -36,10 +37,13 @@ def case(settings, shape):
     kept = inputs["attention_mask"].bool()
     expected = engines.torch_eager(model, inputs, "float32")()[0][kept]
     peer = engines.torch_compile(model, inputs, "float16")
+    del model
+    torch.cuda.empty_cache()
     yield None
     ours = functools.partial(load(settings.work / settings.model), **inputs)
     yield row("error", *relative_errors([ours()[0][kept]], [expected]), at_most=MAX_ERROR)
     times = time_interleaved({"ours": ours, "peer": peer})
+    yield row("ours", times["ours"].median_ms, "ms")
     yield row(SPEED, times["peer"].median_ms / times["ours"].median_ms, "x", LEAST_SPEED)
 
 

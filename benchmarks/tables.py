@@ -67,7 +67,21 @@ TABLES = {
             "over padded torch.compile": "its speed over padded torch.compile",
         },
     ),
-    "shapes": Table("shapes --seed 271828", "shape", {"speed-up": SPEED, "our error": "error"}),
+    "peers": Table(
+        "bert --models large --rows other-peers tvm dynamic soak",
+        "model",
+        {
+            "over max-autotune": "speed over max-autotune",
+            "over the hand-fused chain": "speed over the hand-fused chain",
+            "over stock TVM": "speed over stock TVM",
+            "a dynamic build's time": "time of the dynamic build over the static",
+        },
+    ),
+    "shapes": Table(
+        "shapes --seed 271828",
+        "shape",
+        {"ours, ms": "ours", "speed-up": SPEED, "our error": "error"},
+    ),
     "encoders": Table("models", "model", TIMES | {"dynamic build, ms": "dynamic"} | ERROR),
     "convolutions": Table(
         "models resnet:32x1 resnet:1x1 convnext:32x1 whisper:8x1", "model", TIMES | ERROR

@@ -82,12 +82,7 @@ class RelayWriter:
         module, params = folder / "model.json", folder / "model.params"
         document = {"root": root, "nodes": self.nodes, "b64ndarrays": self.arrays}
         module.write_text(json.dumps(document))
-        with params.open("wb") as file:
-            file.write(struct.pack("<3Q", 0xF7E58D4F05049CB7, 0, len(self.params)))
-            for name in map(str.encode, self.params):
-                file.write(struct.pack("<Q", len(name)) + name)
-            file.write(struct.pack("<Q", len(self.params)))
-            file.writelines(map(_array_bytes, self.params.values()))
+        save_params(self.params, params)
         return module, params
 
     def _add(self, **entry):
@@ -117,6 +112,15 @@ class RelayWriter:
             return self._add(type_key="runtime.String", repr_str=value)
         encoded = base64.b64encode(value.encode()).decode()
         return self._add(type_key="runtime.String", repr_b64=encoded)
+
+
+def save_params(params, path):
+    with path.open("wb") as file:
+        file.write(struct.pack("<3Q", 0xF7E58D4F05049CB7, 0, len(params)))
+        for name in map(str.encode, params):
+            file.write(struct.pack("<Q", len(name)) + name)
+        file.write(struct.pack("<Q", len(params)))
+        file.writelines(map(_array_bytes, params.values()))
 
 
 def _array_bytes(array):

@@ -54,6 +54,9 @@ class Session:
     def on_time_ms(self):
         return 7.5
 
+    def on_times_by_op(self):
+        return [("nn_dense", 3, 7.0)]
+
     def on_save_outputs(self, path):
         np.savez(path, *(self.inputs["file"] + n for n in range(12)))
 
@@ -76,6 +79,7 @@ def test_it_tunes_builds_runs_and_is_timed_by_its_own_clock(start):
         tuning = old.build({"file": np.zeros(3)}, "cuda")
         assert [int(output[0]) for output in old()] == list(range(12))
         assert time_once(old) == 7.5
+        assert old.times_by_op() == [("nn_dense", 3, 7.0)]
     assert "TVM NONE, 2 tasks of at least 5 trials, whose last 100 gained 2.0%" in str(tuning)
     with start(0) as old:
         assert old.build({}, "cuda").fewest_trials == 5

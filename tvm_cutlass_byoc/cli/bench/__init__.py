@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source.add_model_arguments(parser)
     source.add_build_arguments(parser)
     parser.add_argument("--against", type=_peers, default=[], metavar=",".join(PEERS))
-    parser.add_argument("--profile", action="store_true", help="print our time by kernel")
+    parser.add_argument("--profile", action="store_true", help="print the time by kernel")
     parser.add_argument("--json", type=Path, metavar="FILE", help="save the results")
     parser.add_argument("--plot", type=Path, metavar="FILE.png", help="draw them, as PNG or SVG")
     add = parser.add_argument_group("tvm-tuned and autotvm").add_argument
@@ -49,6 +49,8 @@ def run(arguments: argparse.Namespace) -> int:
 
         trial = comparison.Comparison(arguments, Path(scratch), old_tvm)
         results = trial.run(arguments.against)
+        has_run = arguments.profile and "autotvm" in trial.engines
+        by_op = old_tvm.times_by_op() if old_tvm and has_run else []
     shapes = {name: list(tensor.shape) for name, tensor in trial.inputs.items()}
     title = f"{arguments.model} on {gpu.name}"
     print(f"{title}, with inputs {shapes}")
@@ -56,6 +58,9 @@ def run(arguments: argparse.Namespace) -> int:
     by_kernel = trial.profile() if arguments.profile else []
     if by_kernel:
         print(f"\n{kernels.format_kernels(by_kernel)}")
+    if by_op:
+        print("\nlaunches  ms in all  AutoTVM's op")
+        print(*(f"{launches:8} {ms:10.3f}  {name}" for name, launches, ms in by_op), sep="\n")
     if arguments.json:
         report = {"version": JSON_VERSION, "model": arguments.model, "gpu": gpu.name}
         report |= {"inputs": shapes, "engines": results, "kernels": by_kernel}

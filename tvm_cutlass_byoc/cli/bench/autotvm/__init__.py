@@ -101,6 +101,10 @@ class OldTvm:
         """The time of a call and a synchronize, by the worker's clock: without the pipe."""
         return float(self._ask("time_ms"))
 
+    def times_by_op(self) -> list[tuple[str, int, float]]:
+        """Each fused op's name, launches and milliseconds in all, slowest first."""
+        return list(map(tuple, self._ask("times_by_op")))
+
     def close(self) -> None:
         try:
             self._process.communicate(timeout=_SECONDS_TO_EXIT)

@@ -18,7 +18,7 @@ import traceback
 from pathlib import Path
 from typing import Any, Callable, Iterator  # noqa: UP035
 
-LAST_TRIALS = 100
+LAST_TRIALS, OP_RUNS = 100, 20
 BUILD_SECONDS, RUN_SECONDS, SAMPLE_MS = 120, 20, 30
 TYPES = ("float16", "bfloat16", "float32", "float64", "int32")
 
@@ -235,18 +235,13 @@ class Session:
         tvm, found = old("tvm"), self._by_task(log)
         history = old("tvm.autotvm").apply_history_best(list(records_in(log)))
         with history, tvm.transform.PassContext(opt_level=3):
-            library = old("tvm.relay").build(self._mod, self._target)
+            self._library = old("tvm.relay").build(self._mod, self._target)
         self._device = tvm.device(self._target.kind.name, 0)
         has_graph = "cuda" in self._target.keys and bool(
             tvm.get_global_func("tvm.graph_executor_cuda_graph.create", True)
         )
         executor = "cuda_graph.cuda_graph_executor" if has_graph else "graph_executor"
-        self._model = old(f"tvm.contrib.{executor}").create(
-            library.get_graph_json(), library.get_lib(), self._device
-        )
-        self._model.set_input(**library.get_params())
-        read = {var.name_hint for var in self._mod["main"].params}
-        self._model.set_input(**{name: x for name, x in self._inputs.items() if name in read})
+        self._model = self._loaded(executor)
         self._model.run()  # With a CUDA graph, the first call captures it.
 
         pairs = [(least_seconds(each[:-LAST_TRIALS]), least_seconds(each)) for _, each in found]
@@ -270,6 +265,24 @@ class Session:
         self.time_ms()
         outputs = map(self._model.get_output, range(self._model.get_num_outputs()))
         old("numpy").savez(path, *(each.numpy() for each in outputs))
+
+    def times_by_op(self) -> list[tuple[str, int, float]]:
+        """Each fused op's name, launches and milliseconds in all, when it is timed alone."""
+        seconds = self._loaded("debugger.debug_executor").run_individual(OP_RUNS)
+        times: dict[str, list[float]] = {}
+        for node, (each,) in zip(json.loads(self._library.get_graph_json())["nodes"], seconds):  # noqa: B905
+            if node["op"] == "tvm_op" and node["attrs"]["func_name"] != "__nop":
+                name = node["attrs"]["func_name"].partition("fused_")[2]
+                times.setdefault(name, []).append(1e3 * each)
+        return sorted(((k, len(ms), sum(ms)) for k, ms in times.items()), key=lambda op: -op[2])
+
+    def _loaded(self, executor: str) -> Any:
+        graph, code = self._library.get_graph_json(), self._library.get_lib()
+        model = old(f"tvm.contrib.{executor}").create(graph, code, self._device)
+        model.set_input(**self._library.get_params())
+        read = {var.name_hint for var in self._mod["main"].params}
+        model.set_input(**{name: x for name, x in self._inputs.items() if name in read})
+        return model
 
     def _by_task(self, log: str) -> list[tuple[Any, list[Any]]]:
         kind = self._target.kind.name
