@@ -53,17 +53,23 @@ def _compute_distinct_rows(workload: Workload, arrays: Sequence[np.ndarray]) -> 
     others = {view for view in shared if axis == ROW and view.strides[ROW] != ZERO}
     cut = [view for view in workload.operands if view.shape[axis] == count and view not in others]
     is_large = varying and others.isdisjoint(varying) and workload.flops >= _MANY_FLOPS
-    if is_large and workload.signature.packing is None:
-        read = [
-            view.of(arrays, ()).swapaxes(0, axis) for view in cut if view not in workload.written
-        ]
-        read = [each.view(f"u{each.itemsize}") for each in read if each.strides[0]]
-        periods = (n for n in range(1, period // 2 + 1) if period % n == 0)
-        likely = (n for n in periods if all((x[n] == x[0]).all() for x in read))
-        period = next((n for n in likely if all((x[n:] == x[:-n]).all() for x in read)), period)
+    packing = workload.signature.packing
+    if is_large and (packing is None or axis == ROW):
+        # Rows past the packed tokens hold anything, and nothing reads their results.
+        live = period if packing is None else max(int(arrays[packing][0]), 1)
+        read = (v.of(arrays, ()).swapaxes(0, axis) for v in cut if v not in workload.written)
+        period = _period([each[:live] for each in read if each.strides[0]], live)
     if period == count.coefficient:
         return workload.reference(arrays, ())
     first = {view: view.slice(axis, ZERO, Size(period)) for view in cut}
     mapped(workload, View, lambda view: first.get(view, view)).reference(arrays, ())
     for rows in (view.of(arrays, ()).swapaxes(0, axis) for view in workload.written):
-        rows[period:] = np.concatenate([rows[:period]] * (len(rows) // period - 1))
+        rows[:] = rows[np.arange(len(rows)) % period]
+
+
+def _period(tensors: Sequence[np.ndarray], length: int) -> int:
+    """The fewest leading rows whose bits the rest of each tensor repeats."""
+    bits = [each.view(f"u{each.itemsize}") for each in tensors]
+    periods = (n for n in range(1, length // 2 + 1) if length % n == 0)
+    likely = (n for n in periods if all((x[n] == x[0]).all() for x in bits))
+    return next((n for n in likely if all((x[n:] == x[:-n]).all() for x in bits)), length)

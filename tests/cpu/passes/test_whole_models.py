@@ -134,13 +134,15 @@ def test_a_dlrm_with_empty_and_padded_bags(mode):
     assert_right(imported, inputs, dict(reversed(model(**inputs).items())))
 
 
-def test_copies_of_a_sequence_are_computed_once_and_alike(monkeypatch):
+@pytest.mark.parametrize("drop_padding", [False, True])
+def test_copies_of_a_sequence_are_computed_once_and_alike(drop_padding, monkeypatch):
     model, rows = models.tiny_model(layers=1), []
-    run = models.serve_on_cpu(*from_huggingface(model, 6, 8))
+    run = models.serve_on_cpu(*from_huggingface(model, 6, 8), drop_padding)
     inputs = {name: np.tile(x, (3, 1)) for name, x in models.sample_inputs(model, 2, 8).items()}
     expected, compute = run(**inputs), Gemm.compute
     monkeypatch.setattr(reference, "_MANY_FLOPS", 0)
     monkeypatch.setattr(Gemm, "compute", lambda x, *rest: rows.append(x.m) or compute(x, *rest))
     for found, wanted in zip(run(**inputs), expected, strict=True):
         np.testing.assert_allclose(found, wanted, atol=2e-3)
-    assert max(each.coefficient for each in rows) == 2 * 8
+    tokens = inputs["attention_mask"][:2].sum() if drop_padding else 2 * 8
+    assert max(each.coefficient for each in rows) == tokens

@@ -186,8 +186,12 @@ def test_the_first_of_equal_scores_wins_and_nan_is_largest(serve, dtype):
     np.testing.assert_array_equal(ids, expected)
 
 
-def test_examples_of_zeros_give_the_check_no_ties():
-    _, module = routed("plain")
+@pytest.mark.parametrize("is_half_filled", [False, True])
+def test_examples_of_zeros_give_the_check_no_ties(is_half_filled):
+    layer = Routed(lambda x: (torch.ones(1, CHOSEN), x.topk(CHOSEN).indices))
+    x, scores = torch.zeros(60, 16), torch.zeros(60, EXPERTS)
+    scores[: 30 * is_half_filled].normal_(generator=torch.Generator().manual_seed(0))
+    module = from_torch(layer.requires_grad_(False), (x, scores))
     source = sample.attached(*module)
     found, ids = models.serve_on_cpu(*module)(**source.inputs)
     np.testing.assert_array_equal(ids, source.outputs[1])

@@ -11,6 +11,7 @@ from .calls import ModuleCall
 from .exporting import own_copy
 
 ENGINE = "PyTorch in float32"
+_COMMON_SHARE = 0.01  # Rarer values tie in fewer places than the check allows to differ.
 _BATCH, _LENGTH = 2, 32
 
 
@@ -47,10 +48,12 @@ def outputs_of(
 
 
 def _without_ties(tensor: torch.Tensor) -> torch.Tensor:
-    """An example of zeros or ones is all ties, and a sort may give those in any order."""
-    if not tensor.is_floating_point() or tensor.numel() < 2 or tensor.min() != tensor.max():
+    """A common value, such as an example's zeros, gives ties, which a sort may put in any order."""
+    _, kinds, counts = tensor.unique(return_inverse=True, return_counts=True)
+    if not tensor.is_floating_point() or len(counts) == 2:  # Two values make a mask.
         return tensor
-    return tensor + torch.rand(tensor.shape, generator=torch.Generator().manual_seed(0))
+    is_common = counts[kinds] > max(1, _COMMON_SHARE * tensor.numel())
+    return tensor + is_common * torch.rand(tensor.shape, generator=torch.Generator().manual_seed(0))
 
 
 def _widened(tensor: torch.Tensor) -> torch.Tensor:
