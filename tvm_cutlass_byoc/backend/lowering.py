@@ -30,6 +30,7 @@ def without_gemv(target: tvm.target.Target) -> tvm.transform.Pass:
             legalize(),
             *fusion,
             dlight.ApplyDefaultSchedule(*rules),
+            hide_unprovable_indices,
             skip_empty_grids,
             *pipeline.dataflow_lower_passes(target),
             flatten_empty_constants,
@@ -52,6 +53,38 @@ def _unless_branching(plan_memory: tvm.transform.Pass) -> tvm.transform.Pass:
     return tvm.transform.module_pass(run, opt_level=0, name="PlanMemoryWithoutBranches")
 
 
+@tirx.transform.prim_func_pass(opt_level=0, name="HideUnprovableIndices")
+def hide_unprovable_indices(function: tirx.PrimFunc, *_: Any) -> tirx.PrimFunc:
+    """TVM's analysis of indices asserts on some sizes with an offset, such as `8 * (width + 7)`.
+
+    A kernel that it cannot lower then reads its block's index as `index | 0`, where that gives up.
+    """
+    sizes = (size for each in function.params for size in getattr(each.ty, "shape", ()))
+    if all(isinstance(size, tirx.IntImm | tirx.Var) for size in sizes) or _lowers(function):
+        return function
+
+    def hidden(loop: tirx.For) -> tirx.For:
+        if loop.thread_binding is None or loop.thread_binding.thread_tag != "blockIdx.x":
+            return loop
+        index = loop.loop_var
+        body = tvm_ffi.structural_map(
+            loop.body, (tirx.Var, lambda var: var | 0 if var.same_as(index) else var)
+        )
+        return tirx.For(index, loop.min, loop.extent, loop.kind, body, loop.thread_binding)
+
+    return tvm_ffi.structural_map(function, (tirx.For, hidden))
+
+
+def _lowers(function: tirx.PrimFunc) -> bool:
+    target = tvm.target.Target.current()
+    lower, *_ = tirx.get_default_tir_pipeline(target)
+    try:
+        lower(tirx.transform.BindTarget(target)(tvm.IRModule({"main": function})))
+    except tvm.error.InternalError:
+        return False
+    return True
+
+
 @tirx.transform.prim_func_pass(opt_level=0, name="SkipEmptyGrids")
 def skip_empty_grids(function: tirx.PrimFunc, *_: Any) -> tirx.PrimFunc:
     """TVM launches one block for an empty grid, which then writes past the end of its result.
@@ -59,7 +92,9 @@ def skip_empty_grids(function: tirx.PrimFunc, *_: Any) -> tirx.PrimFunc:
     The guard is a loop of one turn or none, since TVM puts no barrier in a kernel under an `if`.
     """
 
-    def guarded(loop: tirx.For) -> tirx.Stmt:
+    def guarded(loop: tirx.For, mutator: Any) -> tirx.Stmt:
+        if loop.thread_binding is None:  # The host runs this loop, and may size a grid within it.
+            return mutator.default_mutate(loop)
         inner: list[tirx.For] = []
         tvm_ffi.structural_walk(loop, (tirx.For, inner.append))
         extents = (each.extent for each in inner if each.thread_binding is not None)
@@ -69,7 +104,7 @@ def skip_empty_grids(function: tirx.PrimFunc, *_: Any) -> tirx.PrimFunc:
         turns = tirx.all(*tests).astype("int32")
         return tirx.For(tirx.Var("turn", "int32"), 0, turns, tirx.ForKind.SERIAL, loop)
 
-    return tvm_ffi.structural_mutate(function, (tirx.For, lambda loop, _: guarded(loop)))
+    return tvm_ffi.structural_mutate(function, (tirx.For, guarded))
 
 
 @relax.transform.function_pass(opt_level=0, name="FlattenEmptyConstants")

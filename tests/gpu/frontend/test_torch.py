@@ -22,6 +22,9 @@ def test_a_range_that_export_cannot_prove(name, tmp_path):
 @pytest.mark.parametrize("group", torch_ops.GROUPS)
 def test_ops(group, tmp_path):
     def serve(mod, params):
-        return load(compile_model(mod, params, tmp_path / "model", tune=False))
+        check = (
+            group != "edges"
+        )  # These values outgrow float16 on purpose, which the check refuses.
+        return load(compile_model(mod, params, tmp_path / "model", tune=False, check=check))
 
     assert torch_ops.faults(torch_ops.GROUPS[group], "float16", False, serve) == {}

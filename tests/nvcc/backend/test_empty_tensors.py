@@ -25,6 +25,12 @@ def test_a_kernel_with_barriers_may_have_an_empty_grid(tvm_sources):
     assert "__syncthreads" in tvm_sources[0]
 
 
+@pytest.mark.parametrize("shape", [(2, 7), ("rows", "columns")])
+def test_a_scan_sizes_its_grids_in_a_loop_of_the_host(shape, tvm_sources):
+    library.build_executable(program(lambda x: op.cumsum(x, 1), shape), 90)
+    assert "cumsum" in tvm_sources[0]
+
+
 def shifted(x):
     """At a length of 1, `rest` is empty. Its rows fill whole blocks, which TVM does not guard."""
     rest = x[1:]

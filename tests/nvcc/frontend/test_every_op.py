@@ -16,6 +16,7 @@ from tvm_cutlass_byoc.frontend import from_onnx, from_relay, from_torch
 from tvm_cutlass_byoc.frontend.onnx import ops as onnx_ops
 from tvm_cutlass_byoc.frontend.relay import ops as relay_ops
 from tvm_cutlass_byoc.graph import relax_ir
+from zoo.programs import program
 
 TOLERANCES = {"float32": 1e-4, "float16": 3e-3, "bfloat16": 2e-2}
 
@@ -110,6 +111,15 @@ def test_a_chain_of_selects_compiles_in_bounded_time(tmp_path):
     case = Case("y, s, z = DynamicQuantizeLinear(x)", file_ops.arrays("bfloat16"))
     save_together([case], path := tmp_path / "model.onnx")
     assert_compiles(left_to_tvm(from_onnx(path)))
+
+
+def test_a_pad_of_a_dynamic_width_compiles_with_an_operand_along_it(tvm_sources):
+    def padded(x, row):
+        scaled = relax.op.permute_dims(relax.op.multiply(x, row), [0, 2, 3, 1])
+        return relax.op.nn.pad(scaled, [0, 0, 0, 0, 0, 7, 0, 0])
+
+    assert_compiles(program(padded, ("batch", 8, "height", "width"), ("width",)))
+    assert "| (int64_t)0" in tvm_sources[0]
 
 
 @pytest.mark.parametrize("sm", [80, 90])

@@ -49,13 +49,13 @@ def run(arguments: argparse.Namespace) -> int:
 
         trial = comparison.Comparison(arguments, Path(scratch), old_tvm)
         results = trial.run(arguments.against)
+        by_kernel = trial.profile() if arguments.profile else []
         has_run = arguments.profile and "autotvm" in trial.engines
         by_op = old_tvm.times_by_op() if old_tvm and has_run else []
     shapes = {name: list(tensor.shape) for name, tensor in trial.inputs.items()}
     title = f"{arguments.model} on {gpu.name}"
     print(f"{title}, with inputs {shapes}")
     print(comparison.format_results(results))
-    by_kernel = trial.profile() if arguments.profile else []
     if by_kernel:
         print(f"\n{kernels.format_kernels(by_kernel)}")
     if by_op:
