@@ -9,6 +9,7 @@ model, with its weights under the names of the `state_dict`. Their values come f
 
 import argparse
 import functools
+import gzip
 import sys
 from contextlib import closing
 from pathlib import Path
@@ -28,7 +29,7 @@ from tvm_cutlass_byoc.runtime.device import gpu_info
 from zoo.relay_writer import save_params
 
 MODULE = Path(__file__).parent / "data/bert_large.relay.json.gz"
-LOG = MODULE.with_name("autotvm_h100.jsonl")
+LOG = MODULE.with_name("autotvm_h100.jsonl.gz")
 
 
 def compare(settings):
@@ -39,7 +40,9 @@ def compare(settings):
     mod, params = from_relay(MODULE, weights, dtype="float16")
     main = script(mod, params, settings.work / "script.so")
     folder = compile_model(mod, params, settings.work / "folder", tune=False, check=False)
-    job = RelayJob(settings.python, MODULE, weights, "float16", settings.log, settings.trials)
+    if (log := settings.log) is None:
+        (log := settings.work / LOG.stem).write_bytes(gzip.decompress(LOG.read_bytes()))
+    job = RelayJob(settings.python, MODULE, weights, "float16", log, settings.trials)
     with closing(OldTvm(job, settings.work)) as old:
         yield {"name": str(old.build(arrays, f"cuda -arch=sm_{gpu_info().sm}"))}
         runs = {
@@ -60,7 +63,7 @@ def main():
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("python")
-    parser.add_argument("--log", type=Path, default=LOG)
+    parser.add_argument("--log", type=Path)
     parser.add_argument("--trials", type=int, default=0, help="for each task")
     add_common_arguments(parser, "autotvm", timeout=3600)
     cases = {"large 8x128": ("compare",)}

@@ -13,10 +13,11 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.builds import build_folder
 from benchmarks.models import extents, profile
 from benchmarks.random_bert import SIZES, random_bert, request
-from benchmarks.reports import MIB, row, run_jobs
-from tvm_cutlass_byoc import compile_model, load
+from benchmarks.reports import MIB, add_common_arguments, row, run_jobs
+from tvm_cutlass_byoc import load
 from tvm_cutlass_byoc.cli.bench import engines
 from tvm_cutlass_byoc.cli.bench.measure import relative_errors, time_interleaved
 from tvm_cutlass_byoc.frontend import from_onnx
@@ -37,7 +38,7 @@ def build(settings, kind):
             saved_models.quantize_dense_layers(path, request(CHECKED_ROWS, shape[1]))
         theirs = saved_models.onnxruntime_outputs(path, inputs)[0]
         mod, params = from_onnx(path, dict.fromkeys(inputs, shape), "float16")
-    compile_model(mod, params, settings.work / kind, tune=False)
+    build_folder(settings, settings.work / kind, mod, params)
     torch.save(torch.from_numpy(theirs), settings.work / f"{kind}.pt")
     yield row("size of the weights", sum(x.nbytes for x in params.values()) / MIB, "MiB")
 
@@ -61,13 +62,10 @@ def main():
     parser.add_argument("--size", choices=SIZES, default="base")
     parser.add_argument("--shape", default="32x384")
     parser.add_argument("--profile", action="store_true", help="time each kernel too")
-    parser.add_argument("--build-only", action="store_true", help="stop there; needs no GPU")
-    parser.add_argument("--work", type=Path, default=Path("out/qdq"), help="holds both builds")
-    parser.add_argument("--json", type=Path, default=Path("out/qdq.json"))
-    parser.set_defaults(timeout=1200, case_timeout=150)
+    add_common_arguments(parser, "qdq")
     settings = parser.parse_args()
     builds = {f"build {kind}": ("build", kind) for kind in KINDS}
-    cases = {} if settings.build_only else {settings.shape: ("case",)}
+    cases = {settings.shape: ("case",)}
     return run_jobs("benchmarks.quantized_onnx", builds, cases, settings).has_missed()
 
 

@@ -31,7 +31,7 @@ def add_common_arguments(parser, work, timeout=1200, case_timeout=150):
     parser.add_argument("--reuse", action="store_true", help="keep our builds of an earlier run")
     parser.add_argument("--work", type=Path, default=Path("out", work), help="holds every build")
     parser.add_argument("--json", type=Path, default=Path("out", f"{work}.json"))
-    parser.add_argument("--cases", type=int, default=12, help="how many are prepared at once")
+    parser.add_argument("--wave", type=int, default=12, help="the cases to prepare at once")
     parser.add_argument("--timeout", type=float, default=timeout, help="seconds to prepare")
     parser.add_argument(
         "--case-timeout", type=float, default=case_timeout, help="seconds for one case"
@@ -130,8 +130,8 @@ def run_jobs(module, builds, cases, settings, alone=()):
         for title in alone:
             prepare({title: builds[title]})
         together = {title: job for title, job in builds.items() if title not in alone}
-        for first in range(0, len(cases) or 1, settings.cases):
-            wave = dict(list(cases.items())[first : first + settings.cases])
+        for first in range(0, len(cases) or 1, settings.wave):
+            wave = dict(list(cases.items())[first : first + settings.wave])
             for title in filter(wave.__contains__, prepare(wave if first else together | wave)):
                 workers[title].resume()
                 report.collect(title, workers[title], settings.case_timeout)

@@ -117,6 +117,11 @@ TABLES = {
         "layer",
         {"ours, us": "ours", "speed-up": "speed over cuBLAS"},
     ),
+    "other-gemms": Table(
+        "gemm --only ^3 fp64 128x128x64 128x64x128 x4096x4096 packed --no-tune",
+        "problem",
+        {"ours, us": "ours", "speed-up": "speed over cuBLAS( in TF32)?"},
+    ),
     "scripts": Table(
         "scripts",
         "model",
