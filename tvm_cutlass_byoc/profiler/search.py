@@ -35,6 +35,7 @@ from ..runtime.device import gpu_info
 from ..workloads import Workload
 from . import dispatch
 from .connections import HarnessError
+from .descent import NOISE, descend
 from .dispatch import Slowdowns
 from .libraries import Libraries
 from .log import SHIPPED, Entry, Timing, TuningLog, key_of, path_of
@@ -45,7 +46,6 @@ _SHORTLIST = 20  # Configs that are timed alone.
 _OLD_FAVOURITES = 3  # Configs that join those, as the best of an entry for older kernels.
 _FINALISTS = 8  # Configs that are timed in the model.
 _MOST_KERNELS, _CLOSE_ENOUGH = 12, 0.02  # For a dynamic shape.
-_NOISE = 0.002  # A rival must beat the whole model's time by more than this.
 _LEAST_SHARE = 0.03  # Noise would hide the gain of a workload with less of the model's time.
 _UNTIMED_PENALTY = 1.15
 _HOPELESS = 3  # A config that should be this many times slower is not timed.
@@ -362,7 +362,6 @@ class Search:
     def _time_in_model(
         self, timer: KernelTimer, calls: Sequence[Call], values: Mapping[Workload, Values]
     ) -> None:
-        """Changes one workload at a time, and keeps what makes the whole model faster."""
         if time.monotonic() >= self._deadline:
             return
         counts = Counter(w for call in calls for w in (call.workload, *call.workload.parts))
@@ -379,27 +378,12 @@ class Search:
             finalists[workload] = list(
                 dict.fromkeys(untuned + sound[:_FINALISTS] + finalists[workload])
             )
-        choice = {workload: configs[0] for workload, configs in finalists.items()}
         self._libraries.add(u for w, configs in finalists.items() for u in self._units(w, configs))
-        time_model = timer.model_timer(calls, values)
-        behind: dict[Workload, dict[Config, float]] = {}
-        # Parts are compared while they run, and so before their fused workload is.
-        fused = [workload for workload in major if workload.parts]
-        choice |= {workload: RunParts() for workload in fused}
-        for workload in tqdm(major * 2, "in model", unit="workload", leave=False, disable=None):
-            if any(workload in each.parts and choice[each] != RunParts() for each in fused):
-                continue
-            rivals = finalists[workload]
-            times = time_model([_with_parts_chosen({**choice, workload: c}) for c in rivals])
-            seconds = dict(zip(rivals, times, strict=True))
-            seconds[choice[workload]] *= 1 - _NOISE
-            choice[workload] = min(seconds, key=seconds.__getitem__)
-            behind[workload] = {
-                c: (s - seconds[choice[workload]]) / counts[workload] for c, s in seconds.items()
-            }
+        losses = descend(finalists, major, timer.model_timer(calls, values))
         for workload, at in values.items():
             if entry := self._entry(workload, at):
-                self._log.add(_settled(entry, behind.get(workload, {})))
+                behind = {c: s / counts[workload] for c, s in losses.get(workload, {}).items()}
+                self._log.add(_settled(entry, behind))
 
 
 def _with_parts(workloads: Iterable[Workload]) -> list[Workload]:
@@ -407,18 +391,11 @@ def _with_parts(workloads: Iterable[Workload]) -> list[Workload]:
     return list(dict.fromkeys(each for w in workloads for each in (*w.parts, w)))
 
 
-def _with_parts_chosen(choice: Mapping[Workload, Config]) -> dict[Workload, Config]:
-    return {
-        w: RunParts(tuple(map(choice.__getitem__, w.parts))) if config == RunParts() else config
-        for w, config in choice.items()
-    }
-
-
 def _settled(entry: Entry, behind: Mapping[Config, float]) -> Entry:
     """`behind` has the seconds that each finalist loses at a call. The others rank after them."""
     best_us = min(timing.us for timing in entry.timings)
     slowdowns = {config: 1 + 1e6 * seconds / best_us for config, seconds in behind.items()}
-    last = max(slowdowns.values(), default=0) + _NOISE
+    last = max(slowdowns.values(), default=0) + NOISE
     timings = [
         replace(timing, slowdown=slowdowns.get(timing.config, max(timing.slowdown, last)))
         for timing in entry.timings
