@@ -154,7 +154,7 @@ def _paired(
     pairs = {}
     for spec, ours, theirs in zip(manifest.outputs, found, sample.outputs, strict=True):
         corner: Any = (*map(slice, theirs.shape), ...)
-        kept = _is_computed(ours, inputs)[corner]
+        kept = _is_computed(ours, inputs)[corner] & _is_defined(theirs)
         pairs[spec.name] = ours[corner][kept], theirs[kept]
     return pairs
 
@@ -170,6 +170,15 @@ def _is_computed(output: np.ndarray, inputs: Arrays) -> np.ndarray:
         if "mask" in name and output.shape[: mask.ndim] == mask.shape:
             kept[mask == 0] = output[mask == 0].any()
     return kept
+
+
+def _is_defined(expected: np.ndarray) -> np.ndarray:
+    """A query that sees no key gives NaN in a plain softmax, and zeros in our attention.
+
+    An output that is all NaN still counts, or nothing of it would be checked.
+    """
+    is_nan = expected != expected
+    return ~is_nan | is_nan.all()
 
 
 def _is_real(array: np.ndarray) -> bool:
@@ -202,8 +211,9 @@ def usual_limit(manifest: Manifest, mod: tvm.IRModule) -> float:
     targets = {relax_ir.dtype(x) for x in casts if "float" in relax_ir.dtype(x.args[0])}
     if manifest.is_float8 or not targets.isdisjoint((*BYTES, *FLOAT8)):
         return FLOAT8_LIMIT
-    if manifest.float32 in ("tf32", "float16"):
-        targets.add("float16")  # The products keep as many bits.
+    reads_float8 = any(spec.dtype in FLOAT8 for spec in (*manifest.inputs, *manifest.weights))
+    if reads_float8 or manifest.float32 in ("tf32", "float16"):
+        targets.add("float16")  # The products, or the tensor cores' sums, keep about as many bits.
     return max(LIMITS.get(dtype, 0) for dtype in (coarsest_dtype(manifest), *targets))
 
 

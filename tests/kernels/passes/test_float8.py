@@ -124,12 +124,17 @@ def test_scales_follow_calibration_and_larger_values_saturate(build):
         np.zeros((64, 64)), random.standard_normal((64, 64)) / 8 * (np.arange(64) > 0)[:, None]
     )
     x = (1000 * random.standard_normal((64, 64))).astype("float16")
-    run = build(mod, params, iter([{"x0": x[:9]}, {"x0": x[9:]}]))[1]
+    reference, run = build(mod, params, iter([{"x0": x[:9]}, {"x0": x[9:]}]))
     expected = np.maximum(x.astype(float) @ params["x2"].T, 0)
     found = run(x0=x)[0]
     assert models.relative_error(found, expected) < 0.05
     assert not found[:, 0].any()
-    assert np.isfinite(run(x0=np.full((1, 64), 60000, "float16"))[0]).all()
+    large = np.full((1, 64), 60000, "float16")
+    assert np.isfinite(reference(x0=large)[0]).all()
+    if run is not reference:
+        with pytest.raises(CutlassError, match="'x0' held a value past") as raised:
+            run(x0=large)
+        assert np.isfinite(raised.value.outputs[0]).all()
 
 
 def test_a_layer_that_would_lose_too_much_keeps_16_bits():

@@ -63,6 +63,25 @@ def test_float16_stays_where_it_has_room_at_both_ends(scale, dtype):
     assert from_huggingface(model, seq=8)[1]["pooler.dense.weight"].dtype == dtype
 
 
+def test_a_query_that_sees_no_key_passes_though_the_source_gives_nan(tmp_path):
+    class Attend(torch.nn.Module):
+        def forward(self, x, bias):
+            return (x @ x.mT + bias).softmax(-1) @ x
+
+    x, bias = torch.randn(2, 2, 8, 16), torch.zeros(2, 1, 1, 8)
+    bias[1] = -torch.inf
+    assert "ok    output_0" in findings(*from_torch(Attend(), (x, bias)), tmp_path)
+    assert not load(tmp_path)(x.numpy(), bias.numpy())[0][1].any()
+
+
+def test_a_product_of_fp8_has_the_limit_of_float16(tmp_path):
+    def body(x, weight):
+        return op.linear(op.astype(x, "float32"), op.astype(weight, "float32"))
+
+    mod = program(body, (40, 128), (128, 128), dtype="float8_e4m3fn")
+    assert "limit 2e-02" in findings(mod, {}, tmp_path)
+
+
 def test_a_fault_of_a_converter_shows_beside_pytorch(monkeypatch, tmp_path):
     module, x = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh()), torch.randn(40, 8)
     mod, params = from_torch(module, (x,), {"input": [(1, 64), 8]})
