@@ -72,8 +72,8 @@ struct HopperGemm {
     Problem problem;
     int swizzle_size;
     bool is_early[2];  // As `Operand::is_early`, for A and B.
-    bool
-        starts_early;  // The grid leaves room for another, so it starts when the previous one does.
+    // A grid that leaves room for another starts when the previous one does.
+    bool starts_early;
   };
 
   // Loads this block's part of each tile of one operand, for itself and the peers that share it.

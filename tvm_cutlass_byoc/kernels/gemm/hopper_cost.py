@@ -93,7 +93,7 @@ def cycles(t: Tilings, fitted: Mapping[str, float], gemm: Gemm, gpu: Gpu) -> np.
     waves = ceil_div(blocks, multiprocessors)
     together = np.minimum(waves, t.blocks_per_sm)
     steps = ceil_div(k_bytes, ROW_BYTES * t.split_k)
-    starts_early = 2 * blocks <= multiprocessors * t.blocks_per_sm
+    starts_early = 2 * blocks <= multiprocessors * t.blocks_per_sm  # As in hopper.cuh's launch.
 
     filled = (t.tile_m + t.tile_n) * ROW_BYTES
     # Neighbours in the raster share a tile of one operand, and L2 merges some of their loads.
