@@ -40,7 +40,7 @@ def compile_kernels(
 
 @cache.using()
 def load_kernels(calls: Mapping[str, tuple[Workload, Plan]], options: Options) -> tvm_ffi.Module:
-    """The same entry points, in this process."""
+    """The entry points of `compile_kernels`, loaded into this process."""
     return tvm_ffi.load_module(cached_library(_objects(calls, options), options.sm))
 
 

@@ -40,7 +40,7 @@ class View:
         return replace(self, shape=shape, strides=strides)
 
     def select(self, axes: Sequence[int | None]) -> "View":
-        """These of its axes, with a unit axis for each None."""
+        """A view of the given axes, with a unit axis for each None."""
         last = len(self.shape)
         return self.with_unit_axis(last).permute([last if a is None else a for a in axes])
 

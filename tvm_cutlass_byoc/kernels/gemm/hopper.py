@@ -315,7 +315,7 @@ class HopperGemm(Config[Gemm]):
 
 def promotes_sums(gemm: Gemm, options: Options) -> bool:
     """Tensor cores keep about 14 bits of an fp8 sum. Over a short K, quantizing loses far more."""
-    if isinstance(gemm, BlockScaledGemm):  # That is where its scales are applied.
+    if isinstance(gemm, BlockScaledGemm):  # Promotion is where its scales are applied.
         return True
     is_short = not gemm.k.symbols and gemm.k.coefficient <= _SHORT_K
     return gemm.a.dtype in FLOAT8 and not (options.use_fast_math or (options.quantize and is_short))
