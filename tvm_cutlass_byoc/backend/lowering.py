@@ -57,7 +57,7 @@ def _unless_branching(plan_memory: tvm.transform.Pass) -> tvm.transform.Pass:
 def hide_unprovable_indices(function: tirx.PrimFunc, *_: Any) -> tirx.PrimFunc:
     """TVM's analysis of indices asserts on some sizes with an offset, such as `8 * (width + 7)`.
 
-    A kernel that it cannot lower then reads its block's index as `index | 0`, where that gives up.
+    A kernel that fails so reads its block's index as `index | 0`, which the analysis leaves alone.
     """
     sizes = (size for each in function.params for size in getattr(each.ty, "shape", ()))
     if all(isinstance(size, tirx.IntImm | tirx.Var) for size in sizes) or _lowers(function):

@@ -22,9 +22,8 @@ def test_a_range_that_export_cannot_prove(name, tmp_path):
 @pytest.mark.parametrize("group", torch_ops.GROUPS)
 def test_ops(group, tmp_path):
     def serve(mod, params):
-        check = (
-            group != "edges"
-        )  # These values outgrow float16 on purpose, which the check refuses.
+        # The inputs of "edges" outgrow float16 on purpose, which the check refuses.
+        check = group != "edges"
         return load(compile_model(mod, params, tmp_path / "model", tune=False, check=check))
 
     assert torch_ops.faults(torch_ops.GROUPS[group], "float16", False, serve) == {}

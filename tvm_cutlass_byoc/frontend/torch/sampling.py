@@ -49,8 +49,10 @@ def outputs_of(
 
 def _without_ties(tensor: torch.Tensor) -> torch.Tensor:
     """A common value, such as an example's zeros, gives ties, which a sort may put in any order."""
+    if not tensor.is_floating_point():
+        return tensor
     _, kinds, counts = tensor.unique(return_inverse=True, return_counts=True)
-    if not tensor.is_floating_point() or len(counts) == 2:  # Two values make a mask.
+    if len(counts) == 2:  # Two values make a mask.
         return tensor
     is_common = counts[kinds] > max(1, _COMMON_SHARE * tensor.numel())
     return tensor + is_common * torch.rand(tensor.shape, generator=torch.Generator().manual_seed(0))
