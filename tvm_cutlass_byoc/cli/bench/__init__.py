@@ -49,27 +49,27 @@ def run(arguments: argparse.Namespace) -> int:
 
         trial = comparison.Comparison(arguments, Path(scratch), old_tvm)
         results = trial.run(arguments.against)
+        shapes = {name: list(tensor.shape) for name, tensor in trial.inputs.items()}
+        title = f"{arguments.model} on {gpu.name}"
+        print(f"{title}, with inputs {shapes}")
+        print(comparison.format_results(results))
         by_kernel = trial.profile() if arguments.profile else []
-        has_run = arguments.profile and "autotvm" in trial.engines
-        by_op = old_tvm.times_by_op() if old_tvm and has_run else []
-    shapes = {name: list(tensor.shape) for name, tensor in trial.inputs.items()}
-    title = f"{arguments.model} on {gpu.name}"
-    print(f"{title}, with inputs {shapes}")
-    print(comparison.format_results(results))
-    if by_kernel:
-        print(f"\n{kernels.format_kernels(by_kernel)}")
-    if by_op:
-        print("\nlaunches  ms in all  AutoTVM's op")
-        print(*(f"{launches:8} {ms:10.3f}  {name}" for name, launches, ms in by_op), sep="\n")
-    if arguments.json:
-        report = {"version": JSON_VERSION, "model": arguments.model, "gpu": gpu.name}
-        report |= {"inputs": shapes, "engines": results, "kernels": by_kernel}
-        with replacing_file(arguments.json) as draft:
-            draft.write_text(json.dumps(report, indent=1, default=dataclasses.asdict) + "\n")
-    if arguments.plot and results[0].timing:
-        medians = {result.engine: result.timing.median_ms for result in results if result.timing}
-        size = "x".join(map(str, next(iter(shapes.values()), ())))
-        plot.draw_latencies({size: medians}, title, arguments.plot)
+        if by_kernel:
+            print(f"\n{kernels.format_kernels(by_kernel)}")
+        if arguments.json:
+            report = {"version": JSON_VERSION, "model": arguments.model, "gpu": gpu.name}
+            report |= {"inputs": shapes, "engines": results, "kernels": by_kernel}
+            with replacing_file(arguments.json) as draft:
+                draft.write_text(json.dumps(report, indent=1, default=dataclasses.asdict) + "\n")
+        if arguments.plot and results[0].timing:
+            medians = {each.engine: each.timing.median_ms for each in results if each.timing}
+            size = "x".join(map(str, next(iter(shapes.values()), ())))
+            plot.draw_latencies({size: medians}, title, arguments.plot)
+        # AutoTVM's profile comes last, since a TVM that was built with no profiler refuses it.
+        if arguments.profile and old_tvm and "autotvm" in trial.engines:
+            print("\nlaunches  ms in all  AutoTVM's op")
+            for name, launches, ms in old_tvm.times_by_op():
+                print(f"{launches:8} {ms:10.3f}  {name}")
     return int(any(result.failure for result in results))
 
 
