@@ -77,6 +77,8 @@ def compare(
         engine = "the kernels' NumPy references, since no GPU here runs this build"
         found = on_cpu(inputs)
     pairs = _paired(manifest, inputs, found, sample)
+    if _has_softmax(mod):
+        pairs = {name: _where_defined(*pair) for name, pair in pairs.items()}
     usual = limit or usual_limit(manifest, mod)
     findings = Findings(
         (engine, sample.engine),
@@ -154,7 +156,7 @@ def _paired(
     pairs = {}
     for spec, ours, theirs in zip(manifest.outputs, found, sample.outputs, strict=True):
         corner: Any = (*map(slice, theirs.shape), ...)
-        kept = _is_computed(ours, inputs)[corner] & _is_defined(theirs)
+        kept = _is_computed(ours, inputs)[corner]
         pairs[spec.name] = ours[corner][kept], theirs[kept]
     return pairs
 
@@ -172,13 +174,18 @@ def _is_computed(output: np.ndarray, inputs: Arrays) -> np.ndarray:
     return kept
 
 
-def _is_defined(expected: np.ndarray) -> np.ndarray:
+def _has_softmax(mod: tvm.IRModule) -> bool:
+    names = {relax_ir.op_name(each.value) for each in relax_ir.bindings(mod["main"].body)}
+    return not names.isdisjoint(("nn.softmax", "nn.attention", "nn.attention_bias"))
+
+
+def _where_defined(found: np.ndarray, expected: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """A query that sees no key gives NaN in a plain softmax, and zeros in our attention.
 
     An output that is all NaN still counts, or nothing of it would be checked.
     """
     is_nan = expected != expected
-    return ~is_nan | is_nan.all()
+    return (found, expected) if is_nan.all() else (found[~is_nan], expected[~is_nan])
 
 
 def _is_real(array: np.ndarray) -> bool:

@@ -9,7 +9,7 @@ import torch
 from tvm import relax
 from tvm.relax import op
 
-from tests.support import models, sentences
+from tests.support import models, sentences, torch_ops
 from tvm_cutlass_byoc import CutlassError, compile_model, load, optimize
 from tvm_cutlass_byoc.backend import cpu
 from tvm_cutlass_byoc.checking import own_graph
@@ -72,6 +72,14 @@ def test_a_query_that_sees_no_key_passes_though_the_source_gives_nan(tmp_path):
     bias[1] = -torch.inf
     assert "ok    output_0" in findings(*from_torch(Attend(), (x, bias)), tmp_path)
     assert not load(tmp_path)(x.numpy(), bias.numpy())[0][1].any()
+
+
+def test_a_build_that_loses_a_nan_fails_where_no_softmax_explains_it(monkeypatch, tmp_path):
+    monkeypatch.setitem(ops.CONVERTERS, "tanh", ops.CONVERTERS["isnan"])
+    module = torch_ops.module_of(lambda x: x.tanh().float())
+    imported = from_torch(module, torch.tensor([0, 0, torch.nan]))
+    with pytest.raises(CutlassError, match="WRONG output_0: relative error nan"):
+        findings(*imported, tmp_path)
 
 
 def test_a_product_of_fp8_has_the_limit_of_float16(tmp_path):
