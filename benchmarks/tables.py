@@ -94,6 +94,23 @@ TABLES = {
         "shape",
         {"ours, ms": "ours", "peer, ms": "grouped_mm", "speed-up": SPEED, **ERROR},
     ),
+    "embedding": Table(
+        "embedding minilm base reranker",
+        "model",
+        {
+            "sentence-transformers, texts/s": "sentence-transformers at its best batch size.*",
+            "`encode`": "(encode|predict) in bulk",
+            "`optimize`": "optimize in bulk",
+            "its one query, ms": "sentence-transformers, one query",
+            "`encode`'s": "(encode|predict), one query",
+            "`optimize`'s": "optimize, one query",
+        },
+    ),
+    "threads": Table(
+        "embedding minilm base reranker",
+        "model",
+        {"from 64 threads, /s": "lone queries from 64 threads", "from one, /s": "from one thread"},
+    ),
     "torch.compile": Table(
         "torch_compile",
         "model",
@@ -109,12 +126,26 @@ TABLES = {
             "over `_scaled_mm`": "speed over scaled_mm",
         },
     ),
+    "int8": Table(
+        "quantized_onnx",
+        "shape",
+        {
+            "int8, ms": "int8",
+            "over our own fp16": "speed of int8 over fp16",
+            "our error over onnxruntime's": "error over onnxruntime's .*",
+        },
+    ),
     "attention": Table(
         "attention", "case", {"ours, us": "ours", "TFLOP/s": "rate", "speed-up": "speed over cuDNN"}
     ),
     "gemms": Table(
         "gemm --only BERT odd --no-tune",
         "layer",
+        {"ours, us": "ours", "speed-up": "speed over cuBLAS"},
+    ),
+    "dynamic-gemm": Table(
+        "gemm --only dynamic --no-tune",
+        "rows",
         {"ours, us": "ours", "speed-up": "speed over cuBLAS"},
     ),
     "other-gemms": Table(

@@ -2,11 +2,13 @@
 
 import itertools
 
+import numpy as np
 import pytest
 from tvm.relax import op
 
 from tests.support import models
 from tvm_cutlass_byoc import compile_model, load
+from tvm_cutlass_byoc.frontend import from_huggingface
 from tvm_cutlass_byoc.kernels.attention.projected import HopperProjectedAttention
 from tvm_cutlass_byoc.report import report_on
 from zoo.programs import program
@@ -20,6 +22,10 @@ SIZES = (40, 128), (125, 101), (3, 64), (20, 37), (2, 128), (40, 129)
 def is_joined(program, **sizes):
     configs = (config for _, config in program.launches("main", sizes))
     return any(isinstance(config, HopperProjectedAttention) for config in configs)
+
+
+def is_spread(program, **sizes):
+    return any(getattr(config, "is_spread", 0) for _, config in program.launches("main", sizes))
 
 
 def with_references(mod, params, _folder):
@@ -56,6 +62,34 @@ def test_a_joined_model_agrees_with_pytorch(build, way, family, ranges, heads, t
             assert models.relative_error(found, expected) < 3e-3
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("family", "heads", "drop_padding"),
+    [
+        ("bert", 12, False),
+        ("bert", 24, False),
+        ("bert", 12, True),
+        ("bert", 24, True),
+        ("gpt2", 12, False),
+        ("mpnet", 12, True),
+    ],
+)
+def test_a_cluster_for_each_head_agrees_with_pytorch(family, heads, drop_padding, tmp_path):
+    model = models.tiny_model(family, hidden=768, heads=heads)
+    module = from_huggingface(model, (1, 2), (1, 128))
+    compiled = models.compiled(*module, drop_padding=drop_padding)
+    run = load(compile_model(*module, tmp_path, tune=False, check=False, drop_padding=drop_padding))
+    for batch, seq in (1, 128), (1, 65), (1, 64), (2, 37), (1, 1):
+        assert is_spread(compiled, batch=batch, seq=seq)
+        for length in seq, seq // 3 + 1:
+            kept = np.arange(seq) < np.array([[length], [seq]])[:batch]
+            inputs = models.sample_inputs(model, batch, seq) | {
+                "attention_mask": kept.astype("int64")
+            }
+            expected = next(iter(models.run_torch(model, inputs).values()))
+            assert models.relative_error(run(**inputs)[0][kept], expected[kept]) < 3e-3
+
+
 def layer(batch=8, seq=128, head=64, order=(0, 1, 2), also_returns_it=False, sm=90, **settings):
     def body(x, weight):
         packed = op.linear(x, weight)
@@ -68,14 +102,19 @@ def layer(batch=8, seq=128, head=64, order=(0, 1, 2), also_returns_it=False, sm=
     return models.compiled(mod, {"x1": None}, sm=sm)
 
 
-@pytest.mark.parametrize("batch", [1, 9])
+@pytest.mark.parametrize("batch", [2, 9])
 def test_what_one_kernel_should_do_no_faster_stays_apart(batch):
     assert is_joined(layer())
     assert not is_joined(layer(batch))
 
 
 def test_short_sequences_are_joined_within_one_wave():
-    assert [is_joined(layer(batch, 50)) for batch in (1, 6, 9)] == [False, True, False]
+    assert [is_joined(layer(batch, 50)) for batch in (3, 6, 9)] == [False, True, False]
+
+
+def test_a_few_heads_are_spread_over_clusters():
+    sizes = (1, 128), (2, 128), (2, 64), (3, 64), (1, 129)
+    assert [is_spread(layer(*size)) for size in sizes] == [True, False, True, False, False]
 
 
 @pytest.mark.parametrize(

@@ -55,25 +55,28 @@ def compiled(workload, configs, options):
 
 
 def wrong_configs(workload, configs, options, arrays):
-    """The error of each config that is over the limit. Outputs start as NaN."""
+    """The error of each config that is over the limit."""
     expected = [array.copy() for array in arrays]
     workload.reference(expected, ())
-    written = {view.buffer: view.dtype for view in workload.written}
     wrong = {}
     for config, launch in compiled(workload, configs, options).items():
-        tensors = [torch.from_numpy(array.view(np.uint8)).cuda() for array in arrays]
-        for number in written:
-            tensors[number].fill_(0xFF)
-        if status := launch(ctypes.byref(_call(workload, config, tensors))):
-            wrong[str(config)] = f"CUDA's error {status}"
-            continue
-        for number, dtype in written.items():
-            found = tensors[number].cpu().numpy().view(DTYPES[dtype].numpy).astype(float)
+        for number, found in results(workload, config, launch, arrays).items():
             exact = expected[number].astype(float)
-            error = np.linalg.norm(found - exact) / np.linalg.norm(exact)
-            if not error <= LIMITS[dtype]:
+            error = np.linalg.norm(found.astype(float) - exact) / np.linalg.norm(exact)
+            if not error <= LIMITS[str(found.dtype)]:
                 wrong[str(config)] = error
     return wrong
+
+
+def results(workload, config, launch, arrays):
+    """Each buffer that a launch writes, by its number. They start as NaN."""
+    tensors = [torch.from_numpy(array.view(np.uint8)).cuda() for array in arrays]
+    written = {view.buffer: DTYPES[view.dtype].numpy for view in workload.written}
+    for number in written:
+        tensors[number].fill_(0xFF)
+    status = launch(ctypes.byref(_call(workload, config, tensors)))
+    assert status == 0, f"{config} gave CUDA's error {status}"
+    return {number: tensors[number].cpu().numpy().view(dtype) for number, dtype in written.items()}
 
 
 def chained(gemm, configs, options, x, weight):
@@ -103,6 +106,11 @@ def _call(workload, config, tensors):
         for view in workload.operands
     ]
     workspace = tensors[-1].data_ptr(), workload.signature.workspace_bytes
+    table = workload.signature.packing
     return Call(
-        (Operand * len(operands))(*operands), workload.scalar, config.runtime_setting, *workspace
+        (Operand * len(operands))(*operands),
+        workload.scalar,
+        config.runtime_setting,
+        *workspace,
+        None if table is None else tensors[table].data_ptr(),
     )

@@ -54,8 +54,10 @@ class TokenPacking(Workload):
             is_needed[:] = True
         is_begun = is_needed.cumsum(1) > 0
         is_spanned = is_begun & (is_needed[:, ::-1].cumsum(1)[:, ::-1] > 0)
-        table = np.full(self.outputs[0].shape[COLUMN].at(values), is_spanned.sum())
-        table[1 : len(bias) + 1] = is_spanned.sum(1).cumsum() - is_spanned.sum(1)
+        spans, batch = is_spanned.sum(1), len(bias)
+        table = np.full(self.outputs[0].shape[COLUMN].at(values), spans.sum())
+        table[1 : batch + 1] = spans.cumsum() - spans
+        table[batch + 2 : 2 * batch + 2] = np.argsort(-spans, kind="stable")
         rows = np.where(is_needed.ravel(), is_spanned.cumsum() - 1, 0)
         origins = np.pad(np.flatnonzero(is_spanned), (0, bias.size - table[0]))
         sources = is_begun.argmax(1, keepdims=True) + np.arange(length := bias.shape[1])

@@ -41,6 +41,8 @@ def workloads():
         yield from models.workloads_in(*module)
         if family == "bert":
             yield from models.workloads_in(*module, drop_padding=True)
+    deep = from_huggingface(models.tiny_model(layers=1, hidden=768, heads=12), 1, 100)
+    yield from models.workloads_in(*deep, drop_padding=True)
 
 
 def traits(workload, config):

@@ -144,7 +144,9 @@ struct Schedule {
   __device__ bool has_block() const { return work < count; }
 
   __device__ QueryBlock<Config> block() const {
-    return {params, work / shares, int(is_paired && !is_second ? late() : early())};
+    unsigned head = work / shares;  // In all sequences.
+    if constexpr (Config::kIsPacked) head = longest_first(head);
+    return {params, head, int(is_paired && !is_second ? late() : early())};
   }
 
   __device__ void advance() {
@@ -153,6 +155,14 @@ struct Schedule {
   }
 
  private:
+  // This order of packed sequences makes each round about equal work for every block.
+  __device__ unsigned longest_first(unsigned sequence_and_head) const {
+    if (!params.packing) return sequence_and_head;
+    int const* order = params.packing + 2 + params.operands.all[kQuery].size[kOuter];
+    return order[sequence_and_head / params.heads] * params.heads +
+           sequence_and_head % params.heads;
+  }
+
   __device__ unsigned early() const { return (work + work / shares * shares / gridDim.x) % shares; }
   __device__ unsigned late() const { return params.query_blocks - 1 - early(); }
 };

@@ -168,6 +168,7 @@ class HopperAttention(_AttentionTile):
         )
         return {
             **super().members(attention),
+            "kIsPacked": attention.signature.packing is not None,
             "kStages": self.stages,
             "kQueryStages": self._query_stages(attention),
             "kStagesLookups": _stages_lookups(attention),

@@ -26,24 +26,33 @@ _FULL, _SPARE, _DEEPEST = 0.85, 0.3, 1024
 # A short tile's lone warpgroup overlaps nothing, so it wins only within one wave. Past this depth,
 # the parts also win where they spread a few tiles' weights over more multiprocessors.
 _SHALLOW = 384
+# Clusters win over a deep K, while their blocks leave this share of the card to the kernel before.
+_SPREAD_FROM, _LEFT_FREE = 768, 0.25
 
 
 @dataclass(frozen=True)
 class HopperProjectedAttention(Config[ProjectedAttention]):
-    rows: int = _LONGEST  # A tile has this many rows, and holds one sequence.
+    rows: int = _LONGEST  # A sequence may have this many tokens.
+    is_spread: bool = False  # A cluster takes each head, where otherwise one block does.
 
     serves = ProjectedAttention
     stored_name = "HopperProjectedAttention"
-    version = 3
+    version = 4
     kernel = "ProjectedAttention", "kernels/attention/projected.cuh"
     uses_tma = True
 
     @classmethod
     def candidates(cls, workload: ProjectedAttention, options: Options) -> Iterator[Self]:
-        if not cls.refusal(workload, options):
-            yield cls()
-            if _extents(workload)[1].coefficient <= _SHORT:
-                yield cls(_SHORT)
+        if cls.refusal(workload, options):
+            return
+        tiles, length = (size.coefficient for size in _extents(workload))
+        is_deep = workload.producer.k.coefficient >= _SPREAD_FROM
+        for rows in (_LONGEST, _SHORT) if length <= _SHORT else (_LONGEST,):
+            yield cls(rows)
+            spread = cls(rows, is_spread=True)
+            fits = length <= rows and tiles * spread._cluster_size <= options.gpu.multiprocessors
+            if is_deep and fits:
+                yield spread
 
     @classmethod
     def refusal(cls, workload: ProjectedAttention, options: Options) -> str | None:
@@ -68,6 +77,9 @@ class HopperProjectedAttention(Config[ProjectedAttention]):
 
     def cycles(self, workload: ProjectedAttention, gpu: Gpu) -> float:
         tiles, length = (size.coefficient for size in _extents(workload))
+        if self.is_spread:
+            fits = self.rows - _SHORT < length <= self.rows
+            return 0.85 if fits and tiles <= self._most_spread_tiles(workload, gpu) else 1.1
         if self.rows == _SHORT:
             fits = _fewest_short_tiles(workload, gpu) <= tiles <= gpu.multiprocessors
             return 0.9 if fits and length <= _SHORT else 1.1
@@ -79,6 +91,9 @@ class HopperProjectedAttention(Config[ProjectedAttention]):
     def condition(self, workload: ProjectedAttention, options: Options) -> str:
         tiles, length = (size.spell(workload.signature.size_names) for size in _extents(workload))
         (full, spare), count = _rows_of_a_wave(options.gpu), options.gpu.multiprocessors
+        if self.is_spread:
+            fits = f"{self.rows - _SHORT} < {length} && {length} <= {self.rows}"
+            return f"{fits} && {tiles} <= {self._most_spread_tiles(workload, options.gpu)}"
         if self.rows == _SHORT:
             fewest = _fewest_short_tiles(workload, options.gpu)
             return f"{length} <= {_SHORT} && {fewest} <= {tiles} && {tiles} <= {count}"
@@ -91,29 +106,48 @@ class HopperProjectedAttention(Config[ProjectedAttention]):
         return self._gemm.runtime_setting
 
     def members(self, workload: ProjectedAttention) -> Members:
-        gemm = replace(self._gemm, fuses_moments=workload.producer.moments is not None)
         return {
             **self._attention.members(workload.consumer),
             **self._attention.atoms(workload.consumer, workload.consumer.head_sizes[1]),
-            **gemm.members(workload.producer),
+            **self._projection(workload).members(workload.producer),
+            "kHalvesLastWave": False,  # Its tiles follow the sequences.
             "kAttentionOperands": len(workload.consumer.operands),
             "kScoreScale": repr(workload.consumer.scale),
         }
+
+    def launch_count(self, workload: ProjectedAttention) -> int:
+        return self._projection(workload).launch_count(workload.producer)
 
     def always_takes(self, workload: ProjectedAttention) -> bool:
         return True  # `condition` and the timed sizes keep longer sequences away.
 
     def __str__(self) -> str:
-        return f"wgmma {self.rows}x{3 * _COLUMNS} with attention"
+        cluster = f" cluster={self.rows // _SHORT}x3" * self.is_spread
+        return f"wgmma {self._gemm.tile_m}x{self._gemm.tile_n}{cluster} with attention"
+
+    @property
+    def _cluster_size(self) -> int:
+        return 3 * self.rows // _SHORT if self.is_spread else 1
+
+    def _most_spread_tiles(self, workload: ProjectedAttention, gpu: Gpu) -> int:
+        is_shallow = workload.producer.k.coefficient <= _DEEPEST
+        return int((1 - _LEFT_FREE) * gpu.multiprocessors) // self._cluster_size * is_shallow
+
+    def _projection(self, workload: ProjectedAttention) -> HopperGemm:
+        """A small tile's main loop has no time to spare for moments."""
+        fuses_moments = workload.producer.moments is not None and not self.is_spread
+        return replace(self._gemm, fuses_moments=fuses_moments)
 
     @property
     def _gemm(self) -> HopperGemm:
+        if self.is_spread:
+            return HopperGemm(_SHORT, _COLUMNS, "single", stages=11)
         schedule = "shared" if self.rows == _LONGEST else "single"
         return HopperGemm(self.rows, 3 * _COLUMNS, schedule, stages=4)
 
     @property
     def _attention(self) -> HopperAttention:
-        return HopperAttention(self.rows, self.rows, blocks_per_sm=1, stages=4)
+        return HopperAttention(self._gemm.tile_m, self.rows, blocks_per_sm=1, stages=4)
 
 
 def _extents(workload: ProjectedAttention) -> tuple[Size, Size]:

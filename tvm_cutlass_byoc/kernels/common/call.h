@@ -26,8 +26,8 @@ struct Call {
   void* workspace;
   int64_t workspace_bytes;
   // Null, or the rows hold only the tokens that a mask keeps: their count, then where each sequence
-  // starts, then where the last ends. Its writer ends before the next kernel starts, so it may be
-  // read before a wait.
+  // starts, then where the last ends, then the sequences from the longest to the shortest. Its
+  // writer ends before the next kernel starts, so it may be read before a wait.
   int const* packing;
   cudaStream_t stream;
 };

@@ -23,6 +23,22 @@ __device__ void init_barriers(Barrier (&barriers)[Count], int arrivals) {
   for (Barrier& barrier : barriers) barrier.init(arrivals);
 }
 
+// The address of a place in shared memory, as another block of the cluster has it.
+__device__ inline uint32_t in_block(void const* local, int rank) {
+  return cute::set_block_rank(cute::cast_smem_ptr_to_uint(local), rank);
+}
+
+// Stores four words in another block, and counts their bytes on its barrier.
+template <class Word>
+__device__ void send_16_bytes(uint32_t to, Word const* words, uint32_t barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 "
+      "[%0], {%1, %2, %3, %4}, [%5];" ::"r"(to),
+      "r"(bit_cast<uint32_t>(words[0])), "r"(bit_cast<uint32_t>(words[1])),
+      "r"(bit_cast<uint32_t>(words[2])), "r"(bit_cast<uint32_t>(words[3])), "r"(barrier)
+      : "memory");
+}
+
 // The current stage of a pipeline, and the phase of its barriers.
 template <int Stages>
 struct PipelineState {

@@ -11,6 +11,7 @@
 
 #include "kernels/gemm/hopper_epilogue.cuh"
 #include "kernels/gemm/hopper_gather.cuh"
+#include "kernels/gemm/hopper_halves.cuh"
 #include "kernels/gemm/hopper_loader.cuh"
 #include "kernels/gemm/hopper_main_loop.cuh"
 #include "kernels/gemm/hopper_moments.cuh"
@@ -22,7 +23,8 @@ namespace tvm_cutlass {
 // The parts of a plain GEMM. Another kernel derives from this, and replaces some.
 template <class Config>
 struct HopperGemmParts {
-  using Scheduler = SchedulerFor<Config>;
+  using Scheduler =
+      std::conditional_t<Config::kHalvesLastWave, HalvingScheduler<Config>, SchedulerFor<Config>>;
   using LoaderA = std::conditional_t<(HopperTiling<Config>::kGatherers > 0),
                                      GatheringLoader<Config>, MatrixLoader<Config, kA>>;
   using LoaderB = MatrixLoader<Config, kB>;
@@ -38,6 +40,8 @@ struct HopperGemm {
   static constexpr int kHelpers = Tiling::kHelpers, kSplitK = Config::kSplitK;
   static constexpr int kPerResult = kColumnsPerResult<Config>, kBlocksPerSm = Config::kBlocksPerSm;
   static constexpr bool kPingPong = Config::kPingPong, kGathers = Tiling::kGatherers > 0;
+  static constexpr bool kHalves = Config::kHalvesLastWave;
+  static constexpr bool kCutsTiles = kIsGrouped<Config> || kHalves;  // Each has its own last row.
   static_assert(kSplitK == 1 || !(kPingPong || Config::kFusesMoments));
 
   using Scheduler = typename Parts::Scheduler;
@@ -95,7 +99,8 @@ struct HopperGemm {
     }
     PipelineState<Config::kStages> state;
     for (unsigned work = scheduler.first;; tile = scheduler.corner(work)) {
-      Loader const loader(params.maps, params.problem, params.epilogue.operands.all, tile, part);
+      Loader loader(params.maps, params.problem, params.epilogue.operands.all, tile, part);
+      if constexpr (kIsA && kHalves) loader.keep_rows(scheduler.height);
 #pragma unroll 1
       for (int step = 0; step < scheduler.depth; ++step, state.advance()) {
         Barrier& landed = shared.barriers.full[state.stage];
@@ -128,7 +133,7 @@ struct HopperGemm {
 
     while (work < scheduler.count) {
       int const top = at.row;
-      if constexpr (kIsGrouped<Config>) epilogue.m = scheduler.rows;
+      if constexpr (kCutsTiles) epilogue.m = scheduler.rows;
       at.row += first_row + warp % 4 * kWarpRows;
       typename HopperMainLoop<Config>::Scales const scales{params.epilogue.operands.all, at};
       at.column = unsigned(at.column + scheduler.k_rank * SplitK::kWidth) / kPerResult;
@@ -153,22 +158,27 @@ struct HopperGemm {
         locate_now(next);
         moments.finish(epilogue, params.problem, at, vectors);
       };
-      // Most groups end within a tile, and often above its second warpgroup.
-      if (kIsGrouped<Config> && top + first_row >= epilogue.m) {
+      // A group or a half often ends above a tile's second warpgroup, or above its second atom.
+      if (kCutsTiles && top + first_row >= epilogue.m) {
         main_loop.pass(scheduler.depth);
         while_last_runs();
         at = next;
         continue;
       }
       typename Tiling::Accumulators sums;
-      main_loop.run(sums, scales, scheduler.k_rank * scheduler.depth, scheduler.depth, each_step,
-                    while_last_runs);
+      int const first_step = scheduler.k_rank * scheduler.depth;
+      if (kHalves && kAtoms > 1 && top + first_row + kAtomRows >= epilogue.m) {
+        main_loop.template run<1>(sums, scales, first_step, scheduler.depth, each_step,
+                                  while_last_runs);
+      } else {
+        main_loop.run(sums, scales, first_step, scheduler.depth, each_step, while_last_runs);
+      }
       if constexpr (kSplitK > 1)
         SplitK::reduce(sums, shared.partials, shared.partials_landed, scheduler);
       epilogue.finish(sums, vectors, at);
       if (kSplitK > 1) break;
       at = next;
-      moments.are_new = !Scheduler::shares_rows(params.problem, top, at);
+      moments.are_new = !scheduler.shares_rows(params.problem, top, at);
     }
     epilogue.drain();
   }
@@ -193,7 +203,7 @@ struct HopperGemm {
   }
 
   __device__ static void run(Params const& params, Shared& shared) {
-    constexpr bool kIsCluster = Tiling::kClusterSize > 1;
+    constexpr bool kIsCluster = Scheduler::kClusterSize > 1;
     int const warp = __shfl_sync(~0u, threadIdx.x / 32, 0), role = warp - kConsumerThreads / 32;
     set_up(params, shared, warp);
     if constexpr (kIsCluster) cute::cluster_arrive_relaxed();
@@ -227,7 +237,7 @@ struct HopperGemm {
   }
 
   static cudaError_t launch(Call const& call) {
-    using Launch = Launcher<HopperGemm, Tiling::kClusterSize>;
+    using Launch = Launcher<HopperGemm, Scheduler::kClusterSize>;
     static_assert(sizeof(Shared) <= 227 * 1024);
     Params params{{},
                   typename Epilogue::Params(call),
@@ -239,7 +249,7 @@ struct HopperGemm {
     dim3 grid;
     TVM_CUTLASS_TRY(Launch::capacity(capacity));
     TVM_CUTLASS_TRY(Scheduler::grid_for(params.problem, params.swizzle_size, capacity, grid));
-    params.starts_early = 2 * int64_t(grid.x) * grid.z <= capacity * Tiling::kClusterSize;
+    params.starts_early = 2 * int64_t(grid.x) * grid.z <= capacity * Scheduler::kClusterSize;
     TVM_CUTLASS_TRY(LoaderA::describe(params.maps, call, params.problem));
     TVM_CUTLASS_TRY(LoaderB::describe(params.maps, call, params.problem));
     TVM_CUTLASS_TRY(params.epilogue.describe());

@@ -191,6 +191,7 @@ class HopperGemm(Config[Gemm]):
             "kBlocksPerSm": self.blocks_per_sm,
             "kPromotedAtoms": self._promoted_atoms(_Layout.of(gemm)),
             "kFusesMoments": self.fuses_moments,
+            "kHalvesLastWave": self._halves_last_wave(gemm),
             "kSlots": self._slots(_Layout.of(gemm))[0],
             "kByteSlots": self._byte_slots(_Layout.of(gemm)),
             "kStagedSource": self._staged_source(_Layout.of(gemm)),
@@ -220,6 +221,10 @@ class HopperGemm(Config[Gemm]):
             return f"{name}_TN" if sums == "S32" else f"{name}_TN<>"
         a, b = ("MN" if contiguous_axis(view) == ROW else "K" for view in (gemm.a, gemm.b))
         return f"{name}<gmma::Major::{a}, gmma::Major::{b}>"
+
+    def _halves_last_wave(self, gemm: Gemm) -> bool:
+        is_packed = gemm.signature.packing is not None and contiguous_axis(gemm.a) == COLUMN
+        return is_packed and self.tile_m > 64 and self.split_k == 1
 
     def _staged_source(self, layout: _Layout) -> int:
         """The operand that TMA loads into the output's staging during the main loop, or -1."""

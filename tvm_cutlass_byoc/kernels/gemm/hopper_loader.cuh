@@ -28,12 +28,16 @@ struct MatrixLoader : SharedTile<Config, Which> {
   // tile would end last. So the rows past an edge are left as they are: their results are dropped.
   // A group's tiles start at any row, so no one box ends with A.
   static constexpr bool kStopsAtEdge = !kIsTransposed && !(kIsGrouped<Config> && Which == kA);
+  // No box may reach from one half of a tile into the other, where a tile may be halved.
+  static constexpr int kBoxes = Which == kA && Config::kHalvesLastWave && kParts == 1 ? 2 : 1;
+  static constexpr int kBoxRows = kIsTransposed ? kTileK / kParts : kPartRows / kBoxes;
 
   Position tile;
   int part, row;
   int rows;      // The rows that land in the stage, from all blocks.
   int own_rows;  // The rows from this block's first one to the edge.
-  TensorMap const& map;
+  OperandMaps const& maps;
+  TensorMap const& map;  // That of the first box.
 
   __device__ MatrixLoader(OperandMaps const& maps, Problem const& problem, Operand const*,
                           Position tile, int part)
@@ -42,7 +46,13 @@ struct MatrixLoader : SharedTile<Config, Which> {
         row(Which == kA ? tile.row : tile.column),
         rows(kStopsAtEdge ? min(max(size(problem) - row, 0), kRows) : kRows),
         own_rows(kStopsAtEdge ? rows - part * kPartRows : kPartRows),
-        map(own_rows < kPartRows ? maps.edge[Which] : maps.whole[Which]) {}
+        maps(maps),
+        map(map_for(own_rows)) {}
+
+  // A half is made of whole boxes, so the first keeps its map.
+  __device__ void keep_rows(int most) {
+    rows = min(rows, most), own_rows = rows - part * kPartRows;
+  }
 
   // A's loader says how many steps a block makes along K, and where in B each one starts.
   __device__ static int depth(Problem const& problem) {
@@ -52,7 +62,7 @@ struct MatrixLoader : SharedTile<Config, Which> {
 
   __device__ static void prefetch_descriptions(OperandMaps const& maps, Problem const& problem) {
     maps.whole[Which].prefetch_description();
-    if (kStopsAtEdge && size(problem) % kPartRows) maps.edge[Which].prefetch_description();
+    if (kStopsAtEdge && size(problem) % kBoxRows) maps.edge[Which].prefetch_description();
   }
 
   __device__ void load(uint8_t* to, Barrier& landed, int, int k, uint16_t peers) const {
@@ -68,11 +78,15 @@ struct MatrixLoader : SharedTile<Config, Which> {
       int const skipped = part * kPartRows;
       map.load(to + skipped * kTileRowBytes, landed, {tile.outer, tile.inner, row + skipped, k},
                peers);
+      if (kBoxes > 1 && own_rows > kBoxRows) {
+        map_for(own_rows - kBoxRows)
+            .load(to + kBoxRows * kTileRowBytes, landed,
+                  {tile.outer, tile.inner, row + kBoxRows, k}, peers);
+      }
     }
   }
 
   static cudaError_t describe(OperandMaps& maps, Call const& call, Problem const&) {
-    constexpr int kBoxRows = kIsTransposed ? kTileK / kParts : kPartRows;
     Operand const& operand = call.operands[Which];
     if (int const left = operand.size[kRow] % kBoxRows; kStopsAtEdge && left > 0)
       TVM_CUTLASS_TRY(describe_box(maps.edge[Which], operand, left));
@@ -86,6 +100,10 @@ struct MatrixLoader : SharedTile<Config, Which> {
   }
 
  private:
+  __device__ TensorMap const& map_for(int rows) const {
+    return kStopsAtEdge && rows < kBoxRows ? maps.edge[Which] : maps.whole[Which];
+  }
+
   __device__ static int size(Problem const& problem) { return Which == kA ? problem.m : problem.n; }
 };
 

@@ -33,8 +33,8 @@ struct HopperMainLoop {
                            at.k_rank)) {}
 
   // Two functions overlap the products: `each_step(step, stage)` may read the stage, and
-  // `while_last_runs()` comes before the last wait.
-  template <class EachStep, class WhileLastRuns>
+  // `while_last_runs()` comes before the last wait. The atoms from `Atoms` on may be left out.
+  template <int Atoms = kAtoms, class EachStep, class WhileLastRuns>
   __device__ void run(Accumulators& sums, Scales const& scales, int first_step, int depth,
                       EachStep each_step, WhileLastRuns while_last_runs) {
     if constexpr (Config::kPromotedAtoms > 0) {
@@ -46,7 +46,7 @@ struct HopperMainLoop {
 #pragma unroll 1
       do {
         barriers.ready(state.stage).wait(state.phase);
-        multiply(sums, 0, step > 0);
+        multiply<Atoms>(sums, 0, step > 0);
         each_step(step, state.stage);
         cute::warpgroup_wait<1>();
         if (step > 0) release(previous);
@@ -90,7 +90,7 @@ struct HopperMainLoop {
       auto own = held;
 #pragma unroll
       for (int first = 0; first < kAtoms; first += kAtOnce) {
-        multiply(sums, first, false);
+        multiply<kAtOnce>(sums, first, false);
         if (first == 0) {
           each_step(step, state.stage);
           if (step % 4 == 0) held = coming, coming = load_from(step + 4);
@@ -110,8 +110,8 @@ struct HopperMainLoop {
   }
 
   // Starts the products of the current stage, for the atoms from `first` on.
-  template <class Register, int Atoms, int Values>
-  __device__ void multiply(Register (&sums)[Atoms][Values], int first, bool adds) const {
+  template <int Atoms, class Sums>
+  __device__ void multiply(Sums& sums, int first, bool adds) const {
     uint64_t const offset = state.stage * descriptor_step(sizeof(typename Tiling::Stage));
     constexpr int kAlongK = 32, kAcrossK = 16 * kTileRowBytes;  // A wgmma is 32 bytes deep.
     constexpr int kStepA = Config::kTransposedA && !Tiling::kNeedsTransposeA ? kAcrossK : kAlongK;

@@ -28,23 +28,13 @@ struct ClusterSplitK {
     };
 #pragma unroll
     for (int to = 0; to < kSplitK; ++to) {
-      auto const remote = [&](void* local) {
-        return cute::set_block_rank(cute::cast_smem_ptr_to_uint(local),
-                                    scheduler.rank(scheduler.m_rank, scheduler.n_rank, to));
-      };
       if (to == scheduler.k_rank) continue;
-      uint32_t const start = remote(slot(scheduler.k_rank - (scheduler.k_rank > to), 0)),
-                     barrier = remote(&landed);
+      int const rank = scheduler.rank(scheduler.m_rank, scheduler.n_rank, to);
+      uint32_t const start = in_block(slot(scheduler.k_rank - (scheduler.k_rank > to), 0), rank);
+      uint32_t const barrier = in_block(&landed, rank);
 #pragma unroll
-      for (int i = 0; i < kQuads; ++i) {
-        Register const* values = quad(to, i);
-        asm volatile(
-            "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 "
-            "[%0], {%1, %2, %3, %4}, [%5];" ::"r"(start + i * kConsumerThreads * 16),
-            "r"(bit_cast<uint32_t>(values[0])), "r"(bit_cast<uint32_t>(values[1])),
-            "r"(bit_cast<uint32_t>(values[2])), "r"(bit_cast<uint32_t>(values[3])), "r"(barrier)
-            : "memory");
-      }
+      for (int i = 0; i < kQuads; ++i)
+        send_16_bytes(start + i * kConsumerThreads * 16, quad(to, i), barrier);
     }
 #pragma unroll
     for (int i = kQuads * 4; i < kSplitK * kQuads * 4; ++i) {

@@ -16,8 +16,10 @@ struct TokenPacking {
   enum { kBias, kNeedsAll, kTable = 1 + Config::kMayNeedAll, kRows, kOrigins, kIsNeeded, kMoved };
 
   struct Shared {
-    // Each warp's tokens in earlier blocks, in this one and in all.
-    int earlier[kWarps], own[kWarps], all[kWarps];
+    int spans[kWarps];  // Those of this block's sequences.
+    // What each warp has counted: all tokens, and for each of those sequences, the tokens before it
+    // and the sequences that rank before it.
+    int all[kWarps], earlier[kWarps][kWarps + 1], longer[kWarps][kWarps + 1];
   };
 
   struct Sequence {
@@ -50,27 +52,37 @@ struct TokenPacking {
     wait_for_previous_grid();
     bool const needs_all = Config::kMayNeedAll && *data<float>(params, kNeedsAll) > 0;
 
-    Sequence sequence{};
-    int earlier = 0, all = 0;
-    for (int each = warp; each < batch; each += kWarps) {
-      Sequence found{row_start<Bias>(bias, {0, 0, each, 0}), bias.stride[kColumn], length,
+    auto const measured = [&](int number) {
+      Sequence found{row_start<Bias>(bias, {0, 0, number, 0}), bias.stride[kColumn], length,
                      needs_all};
-      found.measure();
-      earlier += each < own ? found.span : 0, all += found.span;
-      if (each == own) sequence = found;
-    }
-    shared.earlier[warp] = earlier, shared.own[warp] = sequence.span, shared.all[warp] = all;
+      if (number < batch) found.measure();
+      return found;
+    };
+    Sequence const sequence = measured(own);
+    shared.spans[warp] = sequence.span;
     __syncthreads();
-    int const start =
-        __reduce_add_sync(~0u, shared.earlier[lane] + (lane < warp ? shared.own[lane] : 0));
+
+    // A lane counts for one of this block's sequences.
+    int const served = blockIdx.x * kWarps + lane, served_span = shared.spans[lane];
+    int all = 0, earlier = 0, longer = 0;
+    for (int each = warp; each < batch; each += kWarps) {
+      int const span = each == own ? sequence.span : measured(each).span;
+      all += span, earlier += each < served ? span : 0;
+      longer += each < served ? span >= served_span : span > served_span;
+    }
+    shared.all[warp] = all, shared.earlier[lane][warp] = earlier,
+    shared.longer[lane][warp] = longer;
+    __syncthreads();
     int const total = __reduce_add_sync(~0u, shared.all[lane]);
+    int const start = __reduce_add_sync(~0u, shared.earlier[warp][lane]);
+    int const rank = __reduce_add_sync(~0u, shared.longer[warp][lane]);
 
     int* const table = data<int>(params, kTable);
     if (own < batch) write(params, sequence, own * length, start, total);
-    if (own < batch && lane == 0) table[1 + own] = start;
+    if (own < batch && lane == 0) table[1 + own] = start, table[2 + batch + rank] = own;
     for (int i = threadIdx.x; blockIdx.x == 0 && i < params.all[kTable].size[kColumn];
          i += kThreads) {
-      if (i == 0 || i > batch) table[i] = total;
+      if (i == 0 || i == 1 + batch || i >= 2 + 2 * batch) table[i] = total;
     }
     __threadfence();
   }

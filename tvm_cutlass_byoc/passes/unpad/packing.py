@@ -26,7 +26,7 @@ class Packing:
         self._graph, self._tokens = graph, sizes.product(bias.shape)
         flat = graph.reshape(bias, (bias.shape[0], bias.shape[-1]))
         tokens = [sizes.to_expr(self._tokens)]
-        types = [relax.TensorType([most_sequences + 2], "int32")]
+        types = [relax.TensorType([2 * most_sequences + 2], "int32")]
         types += [relax.TensorType(tokens, dtype) for dtype in ("int32", "int32", "bool")]
         operands = [flat, needs_all] if needs_all else [flat]
         node = graph.own_op("packing", operands, None, relax.TupleType([*types, bias.expr.ty]))
