@@ -8,7 +8,7 @@ import numpy as np
 
 from ..kernels import Config, Values, measures
 from ..kernels.config import ceil_div
-from ..workloads import Size, Workload
+from ..workloads import Gemm, Size, Workload
 
 # How many times slower than the best each config is, at one size.
 Slowdowns = Mapping[Config, float]
@@ -19,6 +19,8 @@ _ALIGNED = 16  # Elements. Any other size runs on the fallback, which needs no c
 _WITHOUT_A_KERNEL = 100.0
 # Where ranges of lengths end: at each multiple of a tile at first, since a ragged tile then shows.
 _LENGTHS = (*range(64, 513, 64), 768, 1024, 2048, 4096)
+# A row of tiles may start a wave, so a GEMM's best config changes more often than it is timed.
+_TILE_EDGES = (*range(128, 4096, 128), *range(4096, 8192, 256), *range(8192, 16384, 512))
 
 
 def sample_sizes(workload: Workload, named: Sequence[Mapping[str, int]]) -> list[Values]:
@@ -37,17 +39,14 @@ def sample_sizes(workload: Workload, named: Sequence[Mapping[str, int]]) -> list
             values[behind] = min(start * quarters // 4, highs[behind])
             if values[behind] % steps[behind] == 0 or quarters == 8:
                 path.append(tuple(values))
-    by_work = {
-        workload.work.at(values): values for values in (*path, *named_sizes(workload, named))
-    }
-    return [by_work[work] for work in sorted(by_work)]
+    return _by_rising_work(workload, [*path, *named_sizes(workload, named)])
 
 
 def dispatch_paths(workload: Workload, samples: Sequence[Values]) -> list[Sequence[Values]]:
-    """The samples or, for a workload with two measures, a path for each range of lengths."""
+    """The samples, with sizes between them. Two measures have a path for each range of lengths."""
     length, *rest = measures(workload)
     if not rest:
-        return [samples]
+        return [_by_rising_work(workload, [*_at_tile_edges(workload, samples), *samples])]
     (number,), symbols = length.symbols, list(workload.signature.symbols)
     low, high = symbols[number].low, samples[-1][number]
     paths: list[Sequence[Values]] = []
@@ -55,6 +54,22 @@ def dispatch_paths(workload: Workload, samples: Sequence[Values]) -> list[Sequen
         symbols[number] = replace(symbols[number], low=longest, high=longest)
         paths.append(sample_sizes(workload.with_signature(symbols=tuple(symbols)), ()))
     return paths
+
+
+def _by_rising_work(workload: Workload, sizes: Sequence[Values]) -> list[Values]:
+    """Of sizes with equal work, the last stays."""
+    by_work = {workload.work.at(values): values for values in sizes}
+    return [by_work[work] for work in sorted(by_work)]
+
+
+def _at_tile_edges(workload: Workload, samples: Sequence[Values]) -> Iterator[Values]:
+    """Sizes for a dense layer in which only the rows vary. They stand for any with as many rows."""
+    gemm, count = (*workload.parts, workload)[0], len(workload.signature.symbols)
+    if type(gemm) is not Gemm or max(_steps(workload), default=0) != 1:
+        return
+    if sorted(gemm.m.symbols) == sorted(gemm.work.symbols) == [*range(count)]:
+        for rows in (n for n in _TILE_EDGES if gemm.m.at(samples[0]) < n < gemm.m.at(samples[-1])):
+            yield (*[1] * (count - 1), max(rows // gemm.m.coefficient, 1))
 
 
 def named_sizes(workload: Workload, named: Sequence[Mapping[str, int]]) -> list[Values]:

@@ -142,6 +142,23 @@ def test_dynamic_attention_tells_many_short_sequences_from_few_long_ones(plans):
         assert estimates(workload.at(values), Options(90))[plan.config_at(workload, values)] < 1.15
 
 
+def test_a_dynamic_gemm_changes_its_kernel_where_its_waves_do(plans):
+    bounds = {"batch": (1, 64), "seq": (16, 512)}
+    mod = program(op.linear, ("batch", "seq", 4096), (1024, 4096), num_input=1, bounds=bounds)
+    (plan,), (workload,) = plans(mod, tune=False), workloads_of(mod)
+    for seq in range(290, 512, 19):
+        values = workload.signature.values({"batch": 7, "seq": seq})
+        assert estimates(workload.at(values), Options(90))[plan.config_at(workload, values)] < 1.05
+
+
+def test_no_cluster_shares_loads_along_two_axes():
+    """At a ragged edge, a block's two peers could drift apart by all of its stages."""
+    configs = candidates(workloads_of(dense())[0], Options(90))
+    clusters = {(c.cluster_m, c.cluster_n) for c in configs if isinstance(c, HopperGemm)}
+    assert len(clusters) > 1
+    assert all(1 in cluster for cluster in clusters)
+
+
 def test_a_dynamic_build_keeps_few_kernels_and_the_best_at_a_named_size(gpu, plans):
     mod = dense("rows", bounds={"rows": (1, 4096)})
     kernels, configs = ranked(dense(777))
