@@ -1,6 +1,8 @@
 """One config of each family of kernels and of each flag compiles, and ptxas has no complaint."""
 
 import dataclasses
+import re
+import subprocess
 
 import pytest
 from tvm.relax import op
@@ -8,6 +10,7 @@ from tvm.relax import op
 from tests.gpu.kernels import test_mma_gemm
 from tests.gpu.kernels.test_every_config import CASES, alone
 from tests.support import models
+from tvm_cutlass_byoc.cli.bench import kernels
 from tvm_cutlass_byoc.codegen.toolchain import nvcc
 from tvm_cutlass_byoc.codegen.units import unit_for
 from tvm_cutlass_byoc.frontend import from_huggingface
@@ -76,6 +79,15 @@ def test_each_compiles_and_overlaps_its_wgmmas(chosen):
     assert SERIALIZED in log_of(READS_SUMS_IN_FLIGHT)
     sources = dict.fromkeys(unit_for(*each, OPTIONS).source for each in chosen)
     assert SERIALIZED not in log_of("\n".join(sources))
+
+
+def test_a_profile_knows_each_kernel_by_its_name(chosen):
+    sources = dict.fromkeys(unit_for(*each, OPTIONS).source for each in chosen)
+    (built,) = nvcc.compile_objects(["\n".join(sources)], 90)
+    symbols = subprocess.check_output(["nm", "--demangle", built], text=True)
+    names = re.findall(r" (void tvm_cutlass::kernel<.*)", symbols)
+    assert len(names) >= len(sources)
+    assert [name for name in names if not kernels._OURS.search(name)] == []
 
 
 def test_each_part_of_the_mma_sync_gemm_compiles():

@@ -26,7 +26,7 @@ from .floor import Peaks
 CALLS = 5
 _NAME_WIDTH = 80
 # A generated kernel's name holds its unit's, which codegen/units.py makes from the label.
-_OURS = re.compile(r"kernel<(?:\w+::)*(\w+)<(?:\w+::)*\w+_[0-9a-f]{12}::Config")
+_OURS = re.compile(r"kernel<(?:\w+::)*(\w+)<[\w:<]*_[0-9a-f]{12}::Config")
 _SIDE_KERNELS = ("SumSlices", "MomentsKernel")  # After and before a GEMM's own.
 
 

@@ -17,7 +17,9 @@ struct HopperTiling {
   static constexpr int kAtoms = Config::kTileM / kTileWarpgroups / kAtomRows;
   static constexpr int kConsumerThreads = Config::kConsumers * kWarpgroupThreads;
   static constexpr int kClusterSize = Config::kClusterM * Config::kClusterN * Config::kSplitK;
-  // This many blocks load into each stage.
+  // This many blocks load into each stage. Each waits for all the others, even past an edge, where
+  // one may load nothing. With two axes, a block's peers could drift apart there.
+  static_assert(Config::kClusterM == 1 || Config::kClusterN == 1);
   static constexpr int kPeers = Config::kClusterM + Config::kClusterN - 1;
   // wgmma reads a 32-bit operand only along K. Two more warps transpose any other.
   static constexpr bool kNeedsTransposeA = Config::kTransposedA && kElementBytes == 4;
