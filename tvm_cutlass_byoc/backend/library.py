@@ -9,7 +9,7 @@ from tvm import relax
 
 from ..codegen.toolchain import cache
 from ..codegen.toolchain.nvcc import compile_objects, link_object, run_host_tool
-from .lowering import without_gemv
+from .lowering import as_it_comes, without_gemv
 from .names import with_plain_names
 from .tvm_kernels import as_machine_code
 
@@ -23,7 +23,7 @@ def cuda_target(sm: int) -> tvm.target.Target:
 def build_executable(mod: tvm.IRModule, sm: int, *, stock: bool = False) -> relax.VMExecutable:
     """`stock` is TVM's pipeline as it comes, for comparisons."""
     target = cuda_target(sm)
-    pipeline = "default" if stock else without_gemv(target)
+    pipeline = (as_it_comes if stock else without_gemv)(target)
     with as_machine_code(sm), target:
         return tvm.compile(with_plain_names(mod), target, relax_pipeline=pipeline)
 

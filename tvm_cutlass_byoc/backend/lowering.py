@@ -30,6 +30,7 @@ def without_gemv(target: tvm.target.Target) -> tvm.transform.Pass:
             legalize(),
             *fusion,
             dlight.ApplyDefaultSchedule(*rules),
+            unroll_vectors_of_bools,
             hide_unprovable_indices,
             skip_empty_grids,
             *pipeline.dataflow_lower_passes(target),
@@ -37,6 +38,13 @@ def without_gemv(target: tvm.target.Target) -> tvm.transform.Pass:
             _unless_branching(plan_memory),
             *finalize,
         ]
+    )
+
+
+def as_it_comes(target: tvm.target.Target) -> tvm.transform.Pass:
+    """A peer's kernel that faults would end every engine in its process, so one repair stays."""
+    return tvm.transform.Sequential(
+        [pipeline.get_default_pipeline(target), unroll_vectors_of_bools]
     )
 
 
@@ -51,6 +59,28 @@ def _unless_branching(plan_memory: tvm.transform.Pass) -> tvm.transform.Pass:
         return planned
 
     return tvm.transform.module_pass(run, opt_level=0, name="PlanMemoryWithoutBranches")
+
+
+@tirx.transform.prim_func_pass(opt_level=0, name="UnrollVectorsOfBools")
+def unroll_vectors_of_bools(function: tirx.PrimFunc, *_: Any) -> tirx.PrimFunc:
+    """TVM moves a vector of bools as 16 bits for each, though a tensor holds 8."""
+
+    def unrolled(loop: tirx.For) -> tirx.For:
+        if loop.kind != tirx.ForKind.VECTORIZED:
+            return loop
+        types: list[str] = []
+        tvm_ffi.structural_walk(
+            loop.body,
+            [
+                (tvm.ir.TensorLoad, lambda load: types.append(str(load.ty.dtype))),
+                (tirx.BufferStore, lambda store: types.append(str(store.value.ty.dtype))),
+            ],
+        )
+        if "bool" not in types:
+            return loop
+        return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.UNROLLED, loop.body)
+
+    return tvm_ffi.structural_map(function, (tirx.For, unrolled))
 
 
 @tirx.transform.prim_func_pass(opt_level=0, name="HideUnprovableIndices")
