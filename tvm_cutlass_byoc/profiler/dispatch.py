@@ -57,7 +57,7 @@ def dispatch_paths(workload: Workload, samples: Sequence[Values]) -> list[Sequen
 
 
 def _by_rising_work(workload: Workload, sizes: Sequence[Values]) -> list[Values]:
-    """Of sizes with equal work, the last stays."""
+    """A later size replaces an earlier one of equal work."""
     by_work = {workload.work.at(values): values for values in sizes}
     return [by_work[work] for work in sorted(by_work)]
 

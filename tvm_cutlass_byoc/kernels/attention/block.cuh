@@ -144,7 +144,7 @@ struct Schedule {
   __device__ bool has_block() const { return work < count; }
 
   __device__ QueryBlock<Config> block() const {
-    unsigned head = work / shares;  // In all sequences.
+    unsigned head = work / shares;  // Heads count through all sequences.
     if constexpr (Config::kIsPacked) head = longest_first(head);
     return {params, head, int(is_paired && !is_second ? late() : early())};
   }

@@ -85,8 +85,7 @@ class HopperProjectedAttention(Config[ProjectedAttention]):
             return 0.9 if fits and length <= _SHORT else 1.1
         full, spare = _rows_of_a_wave(gpu)
         is_full = tiles * length + spare >= ceil_div(tiles, gpu.multiprocessors) * full
-        is_shallow = workload.producer.k.coefficient <= _DEEPEST
-        return 0.8 if is_full and is_shallow and length <= _LONGEST else 1.1
+        return 0.8 if is_full and _is_measured(workload) and length <= _LONGEST else 1.1
 
     def condition(self, workload: ProjectedAttention, options: Options) -> str:
         tiles, length = (size.spell(workload.signature.size_names) for size in _extents(workload))
@@ -98,8 +97,7 @@ class HopperProjectedAttention(Config[ProjectedAttention]):
             fewest = _fewest_short_tiles(workload, options.gpu)
             return f"{length} <= {_SHORT} && {fewest} <= {tiles} && {tiles} <= {count}"
         is_full = f"{tiles} * {length} + {spare} >= ({tiles} + {count - 1}) / {count} * {full}"
-        is_shallow = workload.producer.k.coefficient <= _DEEPEST
-        return f"{length} <= {_LONGEST} && {is_full}" if is_shallow else "false"
+        return f"{length} <= {_LONGEST} && {is_full}" if _is_measured(workload) else "false"
 
     @property
     def runtime_setting(self) -> int:
@@ -110,7 +108,7 @@ class HopperProjectedAttention(Config[ProjectedAttention]):
             **self._attention.members(workload.consumer),
             **self._attention.atoms(workload.consumer, workload.consumer.head_sizes[1]),
             **self._projection(workload).members(workload.producer),
-            "kHalvesLastWave": False,  # Its tiles follow the sequences.
+            "kHalvesLastWave": False,  # The tiles follow the sequences.
             "kAttentionOperands": len(workload.consumer.operands),
             "kScoreScale": repr(workload.consumer.scale),
         }
@@ -130,8 +128,8 @@ class HopperProjectedAttention(Config[ProjectedAttention]):
         return 3 * self.rows // _SHORT if self.is_spread else 1
 
     def _most_spread_tiles(self, workload: ProjectedAttention, gpu: Gpu) -> int:
-        is_shallow = workload.producer.k.coefficient <= _DEEPEST
-        return int((1 - _LEFT_FREE) * gpu.multiprocessors) // self._cluster_size * is_shallow
+        blocks = int((1 - _LEFT_FREE) * gpu.multiprocessors)
+        return blocks // self._cluster_size if _is_measured(workload) else 0
 
     def _projection(self, workload: ProjectedAttention) -> HopperGemm:
         """A small tile's main loop has no time to spare for moments."""
@@ -155,6 +153,10 @@ def _extents(workload: ProjectedAttention) -> tuple[Size, Size]:
     batch, heads, length, head = workload.consumer.query.shape
     columns = batch * heads * head
     return Size(columns.coefficient // _COLUMNS, columns.symbols), length
+
+
+def _is_measured(workload: ProjectedAttention) -> bool:
+    return workload.producer.k.coefficient <= _DEEPEST
 
 
 def _fewest_short_tiles(workload: ProjectedAttention, gpu: Gpu) -> int:

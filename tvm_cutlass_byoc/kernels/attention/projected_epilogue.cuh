@@ -36,14 +36,14 @@ struct AttendingEpilogue : HopperTree<Config, Tree, Atoms, Width, Width / kPanel
   using Products = WgmmaProducts<AttentionConfig>;
   static constexpr int kOutput = AttentionConfig::kOperands - 1;
   static constexpr int kKeys = Config::kKeys, kHead = Config::kHead, kThreads = Config::kTileM * 2;
-  static constexpr int kColumns = kPanelColumns, kHeads = kColumns / kHead;
+  static constexpr int kHeads = kPanelColumns / kHead;
   static constexpr int kOwnBiases = ceil_div(kHeads * kKeys, kThreads);
   static constexpr int kWarpBytes = kWarpRows * kTileRowBytes;
   static constexpr bool kNeedsRegisters = Cluster::kSize == 1;
   static_assert(Atoms == 1 && Config::kQueries == Config::kTileM);
 
   struct Staging {
-    Tile<T, kKeys, kColumns> tiles[3];  // The queries make way for the output.
+    Tile<T, kKeys, kPanelColumns> tiles[3];  // The queries make way for the output.
     float key_bias[kHeads * kKeys];
   };
 
@@ -73,7 +73,7 @@ struct AttendingEpilogue : HopperTree<Config, Tree, Atoms, Width, Width / kPanel
 
   AttentionParams<AttentionConfig> const& attention;
   Staging& staging;
-  Barrier& landed;  // It counts the keys and values from warps of the same number.
+  Barrier& landed;  // The barrier counts the keys and values from warps of the same number.
   float own_biases[kOwnBiases] = {};  // The threads take a key each, head after head.
 
   __device__ AttendingEpilogue(Params const& params, Staging& staging, int, Barrier& landed, int m,
@@ -118,8 +118,8 @@ struct AttendingEpilogue : HopperTree<Config, Tree, Atoms, Width, Width / kPanel
 
 #pragma unroll 1
     for (int head = 0; head < kHeads; ++head) attend(at, head);
-    staging.tiles[kQuery].template store_own_rows<kColumns>(block_at(at, 0).output(),
-                                                            this->m - Cluster::top(), [] {});
+    staging.tiles[kQuery].template store_own_rows<kPanelColumns>(block_at(at, 0).output(),
+                                                                 this->m - Cluster::top(), [] {});
   }
 
   __device__ void drain() const {}
@@ -174,8 +174,8 @@ struct AttendingEpilogue : HopperTree<Config, Tree, Atoms, Width, Width / kPanel
       int const column = i / 2 * 8, row = first_row + lane_row(i % 2);
       auto const results = this->apply(sums, vectors, 0, column, i % 2, [](auto) {});
       auto const pair = convert<T>(get<0>(results));
-      store_pack(staging.tiles[column / kColumns].at(row - Cluster::top(),
-                                                     column % kColumns + lane_column()),
+      store_pack(staging.tiles[column / kPanelColumns].at(row - Cluster::top(),
+                                                          column % kPanelColumns + lane_column()),
                  bit_cast<Pack<T, 2>>(row < this->m ? bit_cast<uint32_t>(pair) : 0u));
     }
   }

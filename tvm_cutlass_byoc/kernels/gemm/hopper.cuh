@@ -41,7 +41,8 @@ struct HopperGemm {
   static constexpr int kPerResult = kColumnsPerResult<Config>, kBlocksPerSm = Config::kBlocksPerSm;
   static constexpr bool kPingPong = Config::kPingPong, kGathers = Tiling::kGatherers > 0;
   static constexpr bool kHalves = Config::kHalvesLastWave;
-  static constexpr bool kCutsTiles = kIsGrouped<Config> || kHalves;  // Each has its own last row.
+  // A group or a half gives its tile a last row of its own.
+  static constexpr bool kCutsTiles = kIsGrouped<Config> || kHalves;
   static_assert(kSplitK == 1 || !(kPingPong || Config::kFusesMoments));
 
   using Scheduler = typename Parts::Scheduler;

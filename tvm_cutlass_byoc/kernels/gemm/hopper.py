@@ -32,8 +32,7 @@ _TILES: dict[str, dict[int, tuple[int, ...]]] = {
     "pingpong": {64: (64, 128, 192, 256), 128: (64, 96, 128, 160, 192)},
 }
 _RARE_WIDTHS = (48, 160, 224)  # CUTLASS keeps these atoms in a second header.
-# Blocks along M, along N and along K. No cluster has two axes: past an edge a block loads nothing
-# for one peer, which may then run ahead and free a stage that the other peer still reads.
+# Blocks along M, along N and along K. hopper_pipeline.cuh says why no cluster has two axes.
 _CLUSTERS = ((1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 4, 1), (1, 1, 2), (1, 1, 4), (1, 1, 8))
 _ATOM_TYPES = {
     "float32": "TF32",

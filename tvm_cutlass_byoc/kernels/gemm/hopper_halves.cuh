@@ -4,12 +4,12 @@
 // A half is summed in the order of its whole tile, so no bit of a result changes.
 #pragma once
 
-#include "kernels/gemm/hopper_loader.cuh"
+#include "kernels/common/wgmma.cuh"
 #include "kernels/gemm/scheduler.cuh"
 
 namespace tvm_cutlass {
 
-// Its `rows` end with the last tile that it located.
+// The scheduler's `rows` end with the last tile that it located.
 template <class Config>
 struct HalvingScheduler : SchedulerFor<Config> {
   using Base = SchedulerFor<Config>;

@@ -37,7 +37,7 @@ struct MatrixLoader : SharedTile<Config, Which> {
   int rows;      // The rows that land in the stage, from all blocks.
   int own_rows;  // The rows from this block's first one to the edge.
   OperandMaps const& maps;
-  TensorMap const& map;  // That of the first box.
+  TensorMap const& map;  // The first box loads through this map.
 
   __device__ MatrixLoader(OperandMaps const& maps, Problem const& problem, Operand const*,
                           Position tile, int part)

@@ -17,9 +17,10 @@ struct HopperTiling {
   static constexpr int kAtoms = Config::kTileM / kTileWarpgroups / kAtomRows;
   static constexpr int kConsumerThreads = Config::kConsumers * kWarpgroupThreads;
   static constexpr int kClusterSize = Config::kClusterM * Config::kClusterN * Config::kSplitK;
-  // This many blocks load into each stage. Each waits for all the others, even past an edge, where
-  // one may load nothing. With two axes, a block's peers could drift apart there.
+  // A block past an edge may load nothing for a peer. With two axes, that peer could then run ahead
+  // and free a stage that the block's other peer still reads.
   static_assert(Config::kClusterM == 1 || Config::kClusterN == 1);
+  // This many blocks load into each stage.
   static constexpr int kPeers = Config::kClusterM + Config::kClusterN - 1;
   // wgmma reads a 32-bit operand only along K. Two more warps transpose any other.
   static constexpr bool kNeedsTransposeA = Config::kTransposedA && kElementBytes == 4;

@@ -16,9 +16,9 @@ struct TokenPacking {
   enum { kBias, kNeedsAll, kTable = 1 + Config::kMayNeedAll, kRows, kOrigins, kIsNeeded, kMoved };
 
   struct Shared {
-    int spans[kWarps];  // Those of this block's sequences.
-    // What each warp has counted: all tokens, and for each of those sequences, the tokens before it
-    // and the sequences that rank before it.
+    int spans[kWarps];  // Each warp measures the span of one sequence.
+    // Each warp counts all tokens and, for each of this block's sequences, the tokens before it and
+    // the sequences that rank before it.
     int all[kWarps], earlier[kWarps][kWarps + 1], longer[kWarps][kWarps + 1];
   };
 
@@ -70,7 +70,8 @@ struct TokenPacking {
       all += span, earlier += each < served ? span : 0;
       longer += each < served ? span >= served_span : span > served_span;
     }
-    shared.all[warp] = all, shared.earlier[lane][warp] = earlier,
+    shared.all[warp] = all;
+    shared.earlier[lane][warp] = earlier;
     shared.longer[lane][warp] = longer;
     __syncthreads();
     int const total = __reduce_add_sync(~0u, shared.all[lane]);
