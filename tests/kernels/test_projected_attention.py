@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 from tvm.relax import op
 
+from tests.kernels.test_attention import causal, windowed
 from tests.support import models
 from tvm_cutlass_byoc import compile_model, load
 from tvm_cutlass_byoc.frontend import from_huggingface
 from tvm_cutlass_byoc.kernels.attention.projected import HopperProjectedAttention
 from tvm_cutlass_byoc.report import report_on
-from zoo.programs import program
+from zoo.programs import assert_close, program, random_array
 from zoo.saved_models import import_by
 
 RANGES = (1, 130), (1, 160)
@@ -88,6 +89,36 @@ def test_a_cluster_for_each_head_agrees_with_pytorch(family, heads, drop_padding
             }
             expected = next(iter(models.run_torch(model, inputs).values()))
             assert models.relative_error(run(**inputs)[0][kept], expected[kept]) < 3e-3
+
+
+@pytest.mark.parametrize(
+    "build", [with_references, pytest.param(with_kernels, marks=pytest.mark.gpu)]
+)
+@pytest.mark.parametrize(
+    ("dtype", "depth", "head", "window"),
+    [("bfloat16", 896, 64, 200), ("bfloat16", 1000, 32, 9), ("float16", 776, 64, 70)],
+)
+def test_a_cluster_attends_within_a_window_at_any_depth(
+    build, dtype, depth, head, window, tmp_path
+):
+    def body(x, weight):
+        parts = op.split(op.linear(x, weight), 3, axis=2)
+        sizes = [*x.ty.shape.values[:2], 192 // head, head]
+        return windowed(window)(*(op.reshape(parts[n], sizes) for n in range(3)))
+
+    random = np.random.default_rng(0)
+    weight = random_array(random, (3 * 192, depth), dtype, depth**-0.5)
+    mod = program(
+        body, (1, "s", depth), weight.shape, dtype=dtype, bounds={"s": (1, 128)}, num_input=1
+    )
+    params = {"x1": weight.astype(dtype)}
+    compiled, run = models.compiled(mod, params), build(mod, params, tmp_path)
+    for seq in 128, 77, 64, 1:
+        assert is_spread(compiled, s=seq)
+        x = random_array(random, (1, seq, depth), dtype)
+        packed = (x @ weight.T).astype(dtype).astype(float)
+        expected = causal(*packed.reshape(seq, 3, -1, head).swapaxes(0, 1), window)
+        assert_close(run(x0=x.astype(dtype))[0][0].astype(float), expected, dtype)
 
 
 def layer(batch=8, seq=128, head=64, order=(0, 1, 2), also_returns_it=False, sm=90, **settings):
