@@ -18,6 +18,10 @@ from zoo.saved_models import import_by
 RANGES = (1, 130), (1, 160)
 # A wave of whole tiles, two of ragged ones, short tiles, and two sizes that take two kernels.
 SIZES = (40, 128), (125, 101), (3, 64), (20, 37), (2, 128), (40, 129)
+# An sm_80 build joins nothing, so that backend is left out.
+ON_HOPPER = pytest.mark.parametrize(
+    "serve", ["reference", pytest.param("native", marks=pytest.mark.gpu)], indirect=True
+)
 
 
 def is_joined(program, **sizes):
@@ -29,17 +33,7 @@ def is_spread(program, **sizes):
     return any(getattr(config, "is_spread", 0) for _, config in program.launches("main", sizes))
 
 
-def with_references(mod, params, _folder):
-    return models.serve_on_cpu(mod, params)
-
-
-def with_kernels(mod, params, folder):
-    return load(compile_model(mod, params, folder / "compiled", tune=False))
-
-
-@pytest.mark.parametrize(
-    "build", [with_references, pytest.param(with_kernels, marks=pytest.mark.gpu)]
-)
+@ON_HOPPER
 @pytest.mark.parametrize(
     ("way", "family", "ranges", "heads"),
     [
@@ -50,12 +44,12 @@ def with_kernels(mod, params, folder):
         ("relay-onnx", "bert", None, 2),
     ],
 )
-def test_a_joined_model_agrees_with_pytorch(build, way, family, ranges, heads, tmp_path):
+def test_a_joined_model_agrees_with_pytorch(serve, way, family, ranges, heads, tmp_path):
     model = models.tiny_model(family, hidden=128, heads=heads)
     requests = [models.sample_inputs(model, *size) for size in (SIZES if ranges else [(50, 99)])]
     mod, params = import_by(way, model, requests[0], tmp_path, ranges)
     assert is_joined(models.compiled(mod, params), batch=40, seq=128)
-    run = build(mod, params, tmp_path)
+    run = serve(mod, params)
     for inputs in requests:
         for found, expected in zip(
             run(**inputs), models.run_torch(model, inputs).values(), strict=True
@@ -91,16 +85,12 @@ def test_a_cluster_for_each_head_agrees_with_pytorch(family, heads, drop_padding
             assert models.relative_error(run(**inputs)[0][kept], expected[kept]) < 3e-3
 
 
-@pytest.mark.parametrize(
-    "build", [with_references, pytest.param(with_kernels, marks=pytest.mark.gpu)]
-)
+@ON_HOPPER
 @pytest.mark.parametrize(
     ("dtype", "depth", "head", "window"),
     [("bfloat16", 896, 64, 200), ("bfloat16", 1000, 32, 9), ("float16", 776, 64, 70)],
 )
-def test_a_cluster_attends_within_a_window_at_any_depth(
-    build, dtype, depth, head, window, tmp_path
-):
+def test_a_cluster_attends_within_a_window_at_any_depth(serve, dtype, depth, head, window):
     def body(x, weight):
         parts = op.split(op.linear(x, weight), 3, axis=2)
         sizes = [*x.ty.shape.values[:2], 192 // head, head]
@@ -112,7 +102,7 @@ def test_a_cluster_attends_within_a_window_at_any_depth(
         body, (1, "s", depth), weight.shape, dtype=dtype, bounds={"s": (1, 128)}, num_input=1
     )
     params = {"x1": weight.astype(dtype)}
-    compiled, run = models.compiled(mod, params), build(mod, params, tmp_path)
+    compiled, run = models.compiled(mod, params), serve(mod, params)
     for seq in 128, 77, 64, 1:
         assert is_spread(compiled, s=seq)
         x = random_array(random, (1, seq, depth), dtype)
